@@ -1,0 +1,19 @@
+"""Workbench makes GPU kernels faster. Names load on first use, so that the CLI starts without PyTorch."""
+
+from importlib import import_module
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Problem": "workbench.problems.problem",
+    "evaluate": "workbench.evaluation.evaluate",
+    "open_run": "workbench.runs.reader",
+    "tune": "workbench.tuning.api",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

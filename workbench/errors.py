@@ -1,0 +1,13 @@
+"""Failures that are shown as one message. A failed candidate is not one of them: it is a value with a verdict."""
+
+
+class UserError(Exception):
+    """Bad input or a broken set-up. The message names the thing, the cause and the next step."""
+
+
+class ProblemError(UserError):
+    """The problem is at fault, so no candidate can be judged against it."""
+
+
+class AgentError(Exception):
+    """The agent cannot go on: a bad key, an unknown model, or a server that keeps failing."""

@@ -1,0 +1,37 @@
+"""What the loop asks of an agent, and what it gets back."""
+
+from typing import Literal, Protocol
+
+from workbench.records import Finding, Progress, Record, Usage
+
+
+class Request(Record):
+    system: str
+    """The same in every round of a run, so that providers can cache it."""
+    prompt: str
+    findings: list[Finding] = []
+    tried: list[str] = []
+    """The `origin` of every earlier proposal."""
+
+
+class Proposal(Record):
+    reply: str
+    kernel: str | None
+    idea: str
+    """One line, for the table of rounds and for later prompts."""
+    plan: str = ""
+    flaw: Literal["truncated", "refused", "no_kernel"] | None = None
+    """Why there is no kernel."""
+    origin: str | None = None
+    """The file that the kernel was taken from, if the agent did not write it."""
+    usage: Usage = Usage()
+
+
+class Proposer(Protocol):
+    description: str
+    """One line that tells a reader what kind of agent this is."""
+    priced: bool
+    """Whether the cost of a proposal can be known."""
+
+    def propose(self, request: Request, progress: Progress) -> Proposal | None:
+        """The next candidate, or None when there is nothing left to try. Raises AgentError if it cannot go on."""

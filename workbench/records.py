@@ -1,0 +1,133 @@
+"""What an evaluation says about a candidate. These models are the JSON of the CLI and of a run's folder."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Verdict = Literal["pass", "wrong", "rejected", "compile_error", "crash", "timeout", "unverified", "error"]
+Evidence = Literal["measured", "estimated"]
+Shape = dict[str, int]
+Config = dict[str, bool | int | float | str | None]
+Interval = tuple[float, float]
+Progress = Callable[[str], None]
+
+
+def quiet(message: str) -> None:
+    """The progress callback of a caller that wants none."""
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Failure(Record):
+    verdict: Verdict
+    reason: str
+
+
+class Finding(Record):
+    id: str
+    message: str
+    advice: str
+    share: float = 0.0
+    """The fraction of the time at stake, by the cost model. Findings are ranked by it."""
+
+
+class KernelInfo(Record):
+    """One compiled kernel, read from its machine code."""
+
+    name: str
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+    tensor_cores: bool
+    warps: int
+    occupancy: float
+    occupancy_limit: str
+    instructions: dict[str, int]
+
+
+class Timing(Record):
+    """A measured time, its 95% interval, and the samples behind it in the blocks they were taken in."""
+
+    time_us: float
+    interval_us: Interval
+    samples_us: list[list[float]]
+
+
+class Trial(Record):
+    """One config tried on one shape."""
+
+    config: Config
+    time_us: float | None
+    failure: str | None = None
+
+
+class Roofline(Record):
+    """Where a time stands against the least that the data sheet allows for the problem's work."""
+
+    bound: Literal["compute", "memory"]
+    floor_us: float
+    share: float
+    tflops: float
+    bandwidth_gbps: float
+
+
+class ShapeResult(Record):
+    shape: Shape
+    sizes: list[list[int]]
+    """The sizes of the tensor arguments, by which best.py recognises this shape."""
+    config: Config
+    evidence: Evidence
+    time_us: float
+    interval_us: Interval | None = None
+    baseline: str | None = None
+    speedup: float | None = None
+    speedup_interval: Interval | None = None
+    roofline: Roofline
+    estimate_us: float
+    samples_us: list[list[float]] = []
+    baselines: dict[str, Timing] = {}
+    skipped_baselines: dict[str, str] = {}
+    trials: list[Trial] = []
+
+
+class Coverage(Record):
+    """How far the numerical check went."""
+
+    cases: int
+    dropped: int
+    sizes_reached: Shape
+    timed_sizes: Shape
+    budget_used: float
+    """The largest error seen, as a fraction of the error budget."""
+
+
+class Evaluation(Record):
+    verdict: Verdict
+    reason: str
+    evidence: Evidence
+    gpu: str
+    kernels: list[KernelInfo] = []
+    coverage: Coverage | None = None
+    warnings: list[str] = []
+    time_us: float | None = None
+    interval_us: Interval | None = None
+    speedup: float | None = None
+    speedup_interval: Interval | None = None
+    roofline_share: float | None = None
+    shapes: list[ShapeResult] = []
+    findings: list[Finding] = []
+
+
+class Usage(Record):
+    """Tokens and dollars of one proposal, failed attempts included."""
+
+    input_tokens: int = 0
+    """All input, cached or not."""
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    output_tokens: int = 0
+    cost_usd: float | None = 0.0
+    """None where the price or the token count is unknown."""

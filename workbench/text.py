@@ -1,0 +1,85 @@
+"""Text from users, models and compilers: read from files, cut to size, and cleared of what must not be published."""
+
+import os
+import re
+import tokenize
+from pathlib import Path
+
+from workbench.errors import UserError
+
+MAX_SOURCE_BYTES = 1_000_000
+SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH", re.IGNORECASE)
+_ABSOLUTE_PATH = re.compile(r"(?<![\w./:)\]>-])/(?:[\w.+@~-]+/)+([\w.+@~-]*)")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def read_source(path: Path) -> str:
+    """A Python file's text with plain newlines, whichever way an editor saved it."""
+    try:
+        if path.stat().st_size > MAX_SOURCE_BYTES:
+            raise UserError(f"{path} is over {MAX_SOURCE_BYTES:,} bytes. Give a Python source file.")
+        if path.read_bytes().startswith((b"\xff\xfe", b"\xfe\xff")):
+            return path.read_text(encoding="utf-16")
+        with tokenize.open(path) as file:
+            return file.read()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Give the path of a Python file.") from None
+    except (UnicodeError, SyntaxError):
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def shorten(text: str, limit: int) -> str:
+    """The head and the tail of a long text, and how much was cut between them."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]}\n[... {len(text) - 2 * half} characters cut ...]\n{text[-half:]}"
+
+
+def one_line(text: str, limit: int = 200) -> str:
+    line = " ".join(printable(text).split())
+    return line if len(line) <= limit else line[: limit - 3] + "..."
+
+
+def printable(text: str) -> str:
+    """Without the control characters that would let a text steer a terminal."""
+    return _CONTROL.sub("", text)
+
+
+def without_secrets(text: str) -> str:
+    for name, value in os.environ.items():
+        if len(value) >= 12 and SECRET_NAME.search(name):
+            text = text.replace(value, f"<{name}>")
+    return text
+
+
+def publishable(message: str) -> str:
+    """An error message without keys, and with absolute paths, which hold user names, cut to the file's name."""
+    for folder in (str(Path.cwd()), str(Path.home())):
+        if folder != "/":  # These may hold spaces, which the pattern stops at.
+            message = message.replace(folder + "/", "/_/")
+    return _ABSOLUTE_PATH.sub(r"\1", printable(without_secrets(message)))
+
+
+def fenced(text: str, language: str = "") -> str:
+    """A Markdown code block that the text cannot break out of."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", text))])
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+
+
+def format_shape(shape: dict[str, int]) -> str:
+    return " ".join(f"{axis}={size}" for axis, size in shape.items())
+
+
+def format_config(config: dict) -> str:
+    return format_shape(config) or "defaults"
+
+
+def format_time(time_us: float) -> str:
+    return f"{time_us / 1000:.3f} ms" if time_us >= 1000 else f"{time_us:.1f} us"
+
+
+def format_cost(cost_usd: float | None) -> str:
+    if cost_usd is None:
+        return "unknown"
+    return f"${cost_usd:.4f}" if 0 < cost_usd < 0.1 else f"${cost_usd:.2f}"
