@@ -1,0 +1,34 @@
+# Every path here is relative, so the checkout's own path may hold spaces.
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
+
+.PHONY: tune test lint install gpu-check
+
+tune: install
+	$(BIN)/workbench tune attention
+
+test: install
+	$(BIN)/python -m pytest -n 2
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(INSTALLED)
+
+# Installs nothing: a GPU machine may have no network.
+gpu-check:
+	"$(PYTHON)" -m workbench gpu-check
+
+$(INSTALLED): pyproject.toml scripts/install.py
+	@for python in "$(PYTHON)" python3.12 python3.11 python3.13 python3.14; do \
+		if "$$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then \
+			exec "$$python" scripts/install.py; \
+		fi; \
+	done; \
+	echo "Workbench needs Python 3.11 or later. Install it, or name it: make PYTHON=/path/to/python" >&2; \
+	exit 2
+	@touch $@
