@@ -12,6 +12,9 @@ Config = dict[str, bool | int | float | str | None]
 Interval = tuple[float, float]
 Progress = Callable[[str], None]
 
+AUTOTUNE = "@autotune"
+"""The key in a config that picks among the configs of @triton.autotune. It is never passed to `run`."""
+
 
 def quiet(message: str) -> None:
     """The progress callback of a caller that wants none."""
@@ -62,6 +65,15 @@ class Trial(Record):
     config: Config
     time_us: float | None
     failure: str | None = None
+
+
+class Work(Record):
+    """The least that any kernel must do at one shape."""
+
+    flops: float
+    bytes: float
+    matrix_bits: int | None
+    """The width of the operands if tensor cores may do the FLOPs."""
 
 
 class Roofline(Record):

@@ -1,0 +1,66 @@
+"""What the data sheets say about each GPU. Rates are dense; NVIDIA often quotes the sparse ones, which are double."""
+
+from workbench.errors import UserError
+from workbench.records import Record
+
+
+class Gpu(Record):
+    key: str
+    name: str
+    arch: int
+    """The compute capability, times ten."""
+    half_tflops: float
+    tf32_tflops: float
+    fp32_tflops: float
+    bandwidth_gbps: float
+    sms: int
+    shared_bytes_per_sm: int
+    shared_bytes_per_block: int
+    warps_per_sm: int
+    blocks_per_sm: int
+    l2_bytes: int
+    registers_per_sm: int = 65536
+
+    @property
+    def fp32_lanes(self) -> int:
+        return 64 if self.arch <= 80 else 128
+
+    @property
+    def clock_mhz(self) -> float:
+        return self.fp32_tflops * 1e6 / (2 * self.fp32_lanes * self.sms)
+
+    def matrix_tflops(self, bits: int) -> float:
+        """The tensor cores' rate for operands of this width. 32 bits means TF32."""
+        if bits >= 32:
+            return self.tf32_tflops or self.fp32_tflops
+        return self.half_tflops * (2 if bits == 8 else 1)
+
+
+_ROWS = [
+    # key, name, arch, fp16/bf16, tf32, fp32, GB/s, SMs, shared KiB per SM and block, warps, blocks, L2 MiB
+    ("t4", "T4", 75, 65, 0, 8.1, 320, 40, 64, 64, 32, 16, 4),
+    ("a100", "A100-SXM4-80GB", 80, 312, 156, 19.5, 2039, 108, 164, 163, 64, 32, 40),
+    ("l4", "L4", 89, 121, 60, 30.3, 300, 58, 100, 99, 48, 24, 48),
+    ("l40s", "L40S", 89, 362, 183, 91.6, 864, 142, 100, 99, 48, 24, 96),
+    ("rtx4090", "GeForce RTX 4090", 89, 165, 82.6, 82.6, 1008, 128, 100, 99, 48, 24, 72),
+    ("h100", "H100 80GB HBM3", 90, 989, 495, 66.9, 3350, 132, 228, 227, 64, 32, 50),
+    ("h100-pcie", "H100 PCIe", 90, 756, 378, 51, 2039, 114, 228, 227, 64, 32, 50),
+    ("h200", "H200", 90, 989, 495, 66.9, 4800, 132, 228, 227, 64, 32, 50),
+    ("b200", "B200", 100, 2250, 1100, 75, 7672, 148, 228, 227, 64, 32, 126),
+]
+_UNITS = {"shared_bytes_per_sm": 2**10, "shared_bytes_per_block": 2**10, "l2_bytes": 2**20}
+
+
+def _from_row(row: tuple) -> Gpu:
+    fields = zip(Gpu.model_fields, row, strict=False)
+    return Gpu.model_validate({name: value * _UNITS.get(name, 1) for name, value in fields})
+
+
+GPUS = {gpu.key: gpu for gpu in map(_from_row, _ROWS)}
+DEFAULT = GPUS["h100"]
+
+
+def named(key: str) -> Gpu:
+    if key.lower() not in GPUS:
+        raise UserError(f"Unknown GPU {key!r}. Choose one of: {', '.join(GPUS)}.")
+    return GPUS[key.lower()]

@@ -1,0 +1,27 @@
+"""How a launch can fail in the simulation of a GPU."""
+
+
+class LaunchFault(Exception):
+    """`line` is the line of the candidate's file, where it is known."""
+
+    line = 0
+
+
+class BadAccess(LaunchFault):
+    """The kernel touched memory that is not its own."""
+
+
+class DeviceFault(LaunchFault):
+    """The GPU would have stopped this launch."""
+
+
+class DoesNotCompile(LaunchFault):
+    """The compiler refuses the kernel."""
+
+
+class DoesNotFit(LaunchFault):
+    """The kernel compiles, but the GPU would refuse to load or launch it."""
+
+
+class Unsupported(LaunchFault):
+    """The kernel may be right, but only a GPU can run it."""

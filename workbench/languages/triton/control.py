@@ -1,0 +1,179 @@
+"""Runs the IR's control flow for a batch of programs in lockstep, much as a warp runs its threads.
+
+Programs that leave a loop early or take the other branch are masked off: their arithmetic goes on, on values that
+are thrown away, and their memory accesses do not happen.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from workbench.languages.faults import LaunchFault, Unsupported
+from workbench.languages.triton import arithmetic, ir
+from workbench.languages.triton.arithmetic import Function, choose
+from workbench.languages.triton.ir import Block, Module, Op
+
+Values = Sequence[Any]
+Scope = dict[str, Any]
+EVERYONE = np.ones(1, np.bool_)
+_NO_EFFECT = ("ttg.barrier", "gpu.barrier", "tt.print", "llvm.intr.assume")
+
+
+class Machine:
+    """Subclasses say what memory operations do. A value of None is unknown, and so is what is computed from it."""
+
+    def __init__(self, module: Module, grid: tuple[int, int, int]) -> None:
+        self.module = module
+        self.grid = grid
+        self.programs = np.zeros(1, np.int64)
+        self.active = EVERYONE
+        self.lines: set[int] = set()
+        """The lines of the candidate that have run."""
+        self._steps: dict[Block, list[tuple[Op, Function]]] = {}
+
+    def run(self, programs: np.ndarray, arguments: Values) -> None:
+        self.programs, self.active = programs, EVERYONE
+        with np.errstate(all="ignore"):
+            self._region(self.module.entry.regions[0], 0, arguments, {})
+
+    def function(self, op: Op) -> Function:
+        """What to call with the operands of an op that has no regions."""
+        if op.name in _NO_EFFECT:
+            return lambda *_: None
+        if op.name in ("tt.get_program_id", "tt.get_num_programs"):
+            axis = "xyz".index(op.keyword)
+            stride, size = int(np.prod(self.grid[:axis])), self.grid[axis]
+            if op.name == "tt.get_num_programs":
+                return lambda: np.array([size], np.int32)
+            return lambda: (self.programs // stride % size).astype(np.int32)
+        return arithmetic.function(op)
+
+    def reduction(self, op: Op, scope: Scope, values: Values) -> Values:
+        raise NotImplementedError
+
+    def block(self, block: Block, arguments: Values, scope: Scope) -> Values:
+        """Runs a block and gives the operands of its terminator."""
+        op = block.ops[0] if block.ops else None
+        try:
+            if block not in self._steps:
+                steps = []
+                for op in block.ops:
+                    steps.append((op, self._step(op)))
+                self._steps[block] = steps
+                self.lines.update(op.line for op in block.ops)
+            scope.update(zip(block.arguments, arguments, strict=True))
+            for op, step in self._steps[block]:
+                values = [scope[name] for name in op.operands]
+                if step is _end:
+                    return values
+                result = step(op, scope, values) if op.regions else step(*values)
+                if len(op.results) == 1 and not op.regions:
+                    scope[op.results[0]] = result
+                elif op.results:
+                    scope.update(zip(op.results, result or [None] * len(op.results), strict=True))
+        except LaunchFault as fault:
+            fault.line = fault.line or (op.line if op else 0)
+            raise
+        return []
+
+    def _step(self, op: Op) -> Function:
+        if op.name.startswith("cf.") or op.name.endswith((".yield", ".return", ".condition")):
+            return _end
+        if op.name == "tt.call":
+            region = self.module.functions[ir.symbol(op)].regions[0]
+            if len(op.results) == 1:
+                return lambda *values: self._region(region, 0, values, {})[0]
+            return lambda *values: self._region(region, 0, values, {})
+        if not op.regions:
+            return self.function(op)
+        structured: dict[str, Function] = {
+            "scf.for": self.for_loop,
+            "scf.while": self.while_loop,
+            "scf.if": self._if,
+            "tt.reduce": self.reduction,
+            "tt.scan": self.reduction,
+        }
+        if op.name not in structured:
+            raise Unsupported(f"the interpreter cannot run the operation {op.name}")
+        return structured[op.name]
+
+    def _region(self, region: list[Block], index: int, arguments: Values, scope: Scope) -> Values:
+        """Early returns give a function several blocks. They never form a loop."""
+        values = self.block(region[index], arguments, scope)
+        last = region[index].ops[-1]
+        if not last.name.startswith("cf."):
+            return values
+        labels = [block.label for block in region]
+        targets, offset = [], len(last.operands)
+        for text in reversed(last.text.split("^")[1:]):
+            target = labels.index("^" + text.split("(")[0].strip(", "))
+            count = len(region[target].arguments)
+            offset -= count
+            targets.append(
+                lambda t=target, given=values[offset : offset + count]: self._region(region, t, given, scope)
+            )
+        return targets[0]() if last.name == "cf.br" else self.branch(values[0], targets[1], targets[0])
+
+    def _if(self, op: Op, scope: Scope, values: Values) -> Values:
+        return self.branch(
+            values[0],
+            lambda: self.block(op.body, [], scope),
+            lambda: self.block(op.regions[1][0], [], scope) if len(op.regions) > 1 else [],
+        )
+
+    def branch(self, condition: Any, then: Function, otherwise: Function) -> Values:
+        outer = self.active
+        if not (outer & ~condition).any():
+            return then()
+        if not (outer & condition).any():
+            return otherwise()
+        self.active = outer & condition
+        taken = then()
+        self.active = outer & ~condition
+        results = self._merge(condition, taken, otherwise())
+        self.active = outer
+        return results
+
+    def for_loop(self, op: Op, scope: Scope, values: Values) -> Values:
+        start, _, step, *carried = values
+        trips = self.trips(values)
+        together = int(np.where(self.active, trips, trips.max()).min())
+        outer = self.active
+        for trip in range(int(trips.max())):
+            index = (start + trip * step.astype(np.int64)).astype(start.dtype)
+            if trip >= together:
+                self.active = trip < trips
+            results = self.block(op.body, [index, *carried], scope)
+            carried = list(results if trip < together else self._merge(self.active, results, carried))
+        self.active = outer
+        return carried
+
+    def trips(self, values: Values) -> np.ndarray:
+        """How often each program goes round a `for` loop."""
+        start, stop, step = (value.astype(np.int64) for value in values[:3])
+        # A step of zero or less never reaches the end.
+        trips = np.where(step > 0, -((start - stop) // np.maximum(step, 1)), 2**62)
+        return np.where(self.active & (start < stop), trips, 0)
+
+    def while_loop(self, op: Op, scope: Scope, values: Values) -> Values:
+        outer, results, trip = self.active, None, 0
+        while True:
+            condition, *passed = self.block(op.body, values, scope)
+            results = passed if results is None else self._merge(self.active, passed, results)
+            if not self.goes_on(op, condition, trip):
+                self.active = outer
+                return results if condition is not None else [None] * len(results)
+            self.active = self.active if condition is None else self.active & condition
+            values, trip = self.block(op.regions[1][0], passed, scope), trip + 1
+
+    def goes_on(self, op: Op, condition: Any, trip: int) -> bool:
+        return bool((self.active & condition).any())
+
+    @staticmethod
+    def _merge(condition: np.ndarray, new: Values, old: Values) -> list[Any]:
+        return [None if x is None or y is None else choose(condition, x, y) for x, y in zip(new, old, strict=True)]
+
+
+def _end() -> None:
+    """Marks a block's terminator."""

@@ -1,0 +1,78 @@
+"""The IR's number formats, and conversions between them that round as a GPU does."""
+
+import ml_dtypes
+import numpy as np
+
+from workbench.languages.faults import Unsupported
+
+_DTYPES = {
+    "i1": np.bool_,
+    "i8": np.int8,
+    "i16": np.int16,
+    "i32": np.int32,
+    "i64": np.int64,
+    "f16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "f32": np.float32,
+    "f64": np.float64,
+    "f8E4M3FN": ml_dtypes.float8_e4m3fn,
+    "f8E5M2": ml_dtypes.float8_e5m2,
+    "f8E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "f8E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+}
+
+
+def dtype(element: str) -> np.dtype:
+    if element not in _DTYPES:
+        raise Unsupported(f"the interpreter has no type {element}")
+    return np.dtype(_DTYPES[element])
+
+
+def is_float(element: str) -> bool:
+    return not element.startswith("i")
+
+
+def unsigned(x: np.ndarray) -> np.ndarray:
+    """The same bits as an unsigned integer. The IR's integers have no sign; its operations do."""
+    return x.view(f"u{x.itemsize}")
+
+
+def signed(x: np.ndarray) -> np.ndarray:
+    return -x.astype(np.int8) if x.dtype == np.bool_ else x
+
+
+def constant(literal: str, to: np.dtype) -> np.ndarray:
+    if literal in ("true", "false"):
+        return np.array(literal == "true")
+    if literal.startswith("0x"):
+        return np.array(int(literal, 16), f"u{to.itemsize}").view(to)
+    return np.array(int(literal) if to.kind in "ib" else float(literal)).astype(to)
+
+
+def to_float(x: np.ndarray, to: np.dtype, *, toward_zero: bool = False) -> np.ndarray:
+    if to.itemsize == 1:  # Conversions to 8 bits saturate.
+        largest = np.float32(ml_dtypes.finfo(to).max)
+        x = np.clip(x.astype(np.float32), -largest, largest)
+    rounded = x.astype(to)
+    if not toward_zero:
+        return rounded
+    overshot = np.abs(rounded.astype(np.float64)) > np.abs(x.astype(np.float64))
+    return (unsigned(rounded) - overshot).view(to)
+
+
+def to_integer(x: np.ndarray, to: np.dtype, *, is_signed: bool) -> np.ndarray:
+    """Truncates and saturates; NaN gives 0. The hardware converts to 16 bits at least, and 8 bits are cut from that."""
+    wide = np.dtype(f"{'i' if is_signed else 'u'}{max(2, to.itemsize)}")
+    limits = np.iinfo(wide)
+    value = np.nan_to_num(x.astype(np.float64), nan=0.0)
+    return np.where(value >= limits.max, wide.type(limits.max), np.maximum(value, limits.min).astype(wide)).astype(to)
+
+
+def dot_operand(x: np.ndarray, precision: str | None) -> np.ndarray:
+    """What the matrix unit sees of an operand, in a type that NumPy multiplies quickly and exactly."""
+    if x.dtype.kind == "i" or x.dtype == np.float64:
+        return x.astype(np.float64)
+    dropped_bits = {"tf32": 13, "bf16x3": 7, "tf32x3": 1}.get(precision or "", 0)
+    if x.dtype == np.float32 and dropped_bits:
+        return (x.view(np.int32) & np.int32(-(1 << dropped_bits))).view(np.float32)
+    return x.astype(np.float32, copy=False)

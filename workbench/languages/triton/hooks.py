@@ -1,0 +1,239 @@
+"""Every private Python interface of Triton that the workbench touches: its driver, compiler, launcher and autotuner."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+import triton.compiler
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.compiler.compiler import CompiledKernel, make_backend
+from triton.compiler.errors import CompilationError
+from triton.runtime.autotuner import Autotuner
+from triton.runtime.cache import triton_key
+from triton.runtime.errors import OutOfResources
+
+from workbench.hardware.gpus import Gpu
+from workbench.hardware.occupancy import occupancy
+from workbench.languages.launch import Pause
+from workbench.profiling import sass
+from workbench.profiling.machine_code import MachineCode
+
+_compile = triton.compiler.compile
+
+
+@dataclass
+class Request:
+    """What Triton hands to its launcher."""
+
+    kernel: Any
+    grid: tuple[int, int, int]
+    stream: int
+    arguments: list[tuple[str, Any]]
+    """The run-time arguments by name, with tuples flattened and compile-time constants left out."""
+    start: Callable[[], None]
+    """Hands the launch to the driver."""
+
+
+class CompileFailure(Exception):
+    """Whatever the compiler raised, in its `__cause__`."""
+
+
+class AbsentDriver:
+    """Lets Triton compile and load kernels for a GPU that is not here. It starts nothing."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self.utils = self
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self._gpu.arch, 32)
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int = 0) -> int:
+        return torch.cuda.current_stream().cuda_stream
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("cuda", 0)
+
+    def get_device_properties(self, device: int) -> dict[str, int]:
+        return {
+            "max_shared_mem": self._gpu.shared_bytes_per_block,
+            "max_num_regs": self._gpu.registers_per_sm,
+            "multiprocessor_count": self._gpu.sms,
+            "warpSize": 32,
+        }
+
+    def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
+        return lambda *_: None
+
+    def load_binary(self, name: str, cubin: bytes, shared_bytes: int, device: int) -> tuple:
+        code = machine_code(cubin)
+        warps = occupancy(self._gpu, warps=1, registers=code.registers, shared_bytes=0).blocks
+        return name, name, code.registers, code.stack_bytes // 4, 32 * (32 if code.registers <= 64 else warps)
+
+    def unload_module(self, module: Any) -> None:
+        pass
+
+
+@functools.cache
+def machine_code(cubin: bytes) -> MachineCode:
+    tools = triton.knobs.nvidia
+    return sass.read(cubin, nvdisasm=tools.nvdisasm.path, cuobjdump=tools.cuobjdump.path)
+
+
+class _FrontEndKernel:
+    """A kernel taken only as far as the IR. The rest of the compiler runs if the candidate asks for more."""
+
+    function = packed_metadata = None
+    __getitem__ = CompiledKernel.__getitem__
+
+    def __init__(self, source: Any, target: GPUTarget, options: dict[str, Any], finish: Callable[[], Any]) -> None:
+        backend, context, stages = make_backend(target), ir.context(), dict[str, Any]()
+        parsed = backend.parse_options(options)
+        ir.load_dialects(context)
+        backend.load_dialects(context)
+        backend.add_stages(stages, parsed, source.language)
+        self.src, self.name, self.asm, self._finish = source, source.name, {}, functools.cache(finish)
+        if "ttir" in stages:
+            functions, modules = backend.get_codegen_implementation(parsed), backend.get_module_map()
+            self.asm["ttir"] = str(stages["ttir"](source.make_ir(target, parsed, functions, modules, context), {}))
+
+    def _init_handles(self) -> None:
+        pass
+
+    def launch_metadata(self, *_: Any) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("metadata", "n_regs", "n_spills", "n_max_threads"):
+            raise AttributeError(name)
+        self._finish()._init_handles()
+        return getattr(self._finish(), name)
+
+
+def warm_up() -> None:
+    """Work that every compilation needs and that can be done once, before a fork."""
+    triton_key()
+    make_backend(GPUTarget("cuda", 90, 32)).hash()
+    import triton.compiler.code_generator  # noqa: F401
+
+
+def use_absent(gpu: Gpu) -> None:
+    triton.runtime.driver.set_active(AbsentDriver(gpu))
+
+
+def use_present() -> None:
+    """Starts the real driver now, because it runs a C compiler, and gives device-side descriptors their memory."""
+    triton.runtime.driver.active.get_current_target()
+    triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device="cuda"))
+
+
+def intercept(on_launch: Callable[[Request], None], pause: Pause, *, front_end_only: bool) -> None:
+    """Sends every launch to `on_launch`. Triton's own work, such as running ptxas, happens inside `pause`."""
+    load = CompiledKernel._init_handles
+    launcher = CompiledKernel.run.fget
+
+    def compile_kernel(
+        source: Any, target: Any = None, options: Any = None, *, whole: bool = False, **more: Any
+    ) -> Any:
+        with pause():
+            try:
+                if whole or not front_end_only:
+                    return _compile(source, target, options, **more)
+                return _FrontEndKernel(
+                    source, target, options, lambda: compile_kernel(source, target, options, whole=True)
+                )
+            except Exception as error:
+                raise CompileFailure from error
+
+    def load_kernel(kernel: Any) -> None:
+        with pause():
+            load(kernel)
+
+    def run(kernel: Any) -> Callable[..., None]:
+        start = launcher(kernel) if isinstance(kernel, CompiledKernel) else lambda *_: None
+        return lambda *raw: on_launch(as_request(kernel, raw, lambda: start(*raw)))
+
+    triton.compiler.compile = compile_kernel
+    CompiledKernel._init_handles = load_kernel
+    CompiledKernel.run = _FrontEndKernel.run = property(run)  # type: ignore[attr-defined]
+
+
+def as_request(kernel: Any, raw: tuple, start: Callable[[], None]) -> Request:
+    """`raw` is what Triton gives a launcher: the grid, the stream, five handles and hooks, then the arguments."""
+
+    def flatten(name: str, kind: Any, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(kind, tuple):
+            for index, pair in enumerate(zip(kind, value, strict=True)):
+                yield from flatten(f"{name}[{index}]", *pair)
+        elif kind != "constexpr":
+            yield name, value
+
+    signature = kernel.src.signature.items()
+    arguments = [
+        each for (name, kind), value in zip(signature, raw[9:], strict=False) for each in flatten(name, kind, value)
+    ]
+    return Request(kernel, (raw[0].__index__(), raw[1].__index__(), raw[2].__index__()), raw[3], arguments, start)
+
+
+def steer_autotuners(pause: Pause) -> SimpleNamespace:
+    """Makes every @triton.autotune take config number `choice`, so that each can be judged and timed by itself.
+
+    The chosen config still gets one trial run on the caller's buffers, inside `pause`, when `rehearse` is set.
+    """
+    state = SimpleNamespace(choice=0, most=1, rehearse=True)
+    create, run, prune, bench = Autotuner.__init__, Autotuner.run, Autotuner.prune_configs, Autotuner._bench
+    loser = triton.Config({"never chosen": 0})
+
+    def counted(tuner: Any, *args: Any, **kwargs: Any) -> None:
+        create(tuner, *args, **kwargs)
+        state.most = max(state.most, len(tuner.configs))
+
+    def steered_run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        tuner.cache = tuner.__dict__.setdefault("caches", {}).setdefault(state.choice, {})
+        tuner.cache_results = False
+        tuner.do_bench = lambda call, quantiles: call()
+        return run(tuner, *args, **kwargs)
+
+    def steered_prune(tuner: Any, kwargs: Any) -> list[Any]:
+        configs = list(prune(tuner, kwargs))
+        return [configs[state.choice % len(configs)], loser]
+
+    def steered_bench(tuner: Any, *args: Any, config: Any, **meta: Any) -> list[float]:
+        if config is not loser and state.rehearse:
+            with pause():
+                bench(tuner, *args, config=config, **meta)
+        return [float(config is loser)] * 3
+
+    Autotuner.run, Autotuner.prune_configs, Autotuner._bench = steered_run, steered_prune, steered_bench
+    Autotuner.__init__ = counted
+    return state
+
+
+def explain(error: BaseException, source: str) -> tuple[str, int] | None:
+    """The compiler's message and the candidate's line, or None if the error is not the compiler's."""
+    if isinstance(error, OutOfResources):
+        unit = " bytes of" if error.name == "shared memory" else ""
+        need = f"the kernel needs {error.required}{unit} {error.name} and the GPU allows {error.limit}"
+        return f"does not fit the GPU: {need}. Use smaller tiles or fewer stages.", 0
+    if not isinstance(error, CompileFailure):
+        return None
+    message, line = "", 0
+    cause = error.__cause__
+    while cause is not None:
+        if isinstance(cause, CompilationError):
+            message = cause.error_message or message
+            definition = source.find(cause.src.strip()) if cause.src else -1
+            if definition >= 0 and hasattr(cause.node, "lineno"):
+                line = source.count("\n", 0, definition) + cause.node.lineno
+        else:
+            message = f"{type(cause).__name__}: {cause}"
+        cause = cause.__cause__
+    return f"the compiler refuses it: {message}", line

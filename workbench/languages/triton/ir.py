@@ -1,0 +1,167 @@
+"""Reads the Triton IR that the compiler's front end prints. The text is a private interface of Triton."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from workbench.languages.faults import Unsupported
+
+_VALUE = r"%[\w.$-]+"
+_RESULTS = re.compile(rf"((?:{_VALUE}(?::\d+)?(?:, )?)+) = ")
+_OPERAND = re.compile(rf"{_VALUE}(?:#\d+)?")
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
+_TYPE = re.compile(r"(!tt\.tensordesc<)?((?:\d+x)*)(!tt\.ptr<)?(?<![A-Za-wyz_.])(?:[su](?=i))?(b?f\d+\w*|i\d+)\b")
+
+
+@dataclass(frozen=True)
+class Type:
+    shape: tuple[int, ...]
+    element: str
+    """For a pointer, the type pointed to."""
+    pointer: bool = False
+    descriptor: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(eq=False)
+class Op:
+    name: str
+    results: list[str]
+    operands: list[str]
+    text: str
+    """What follows the name. Attributes are read from it."""
+    types: list[Type]
+    regions: list[list["Block"]] = field(default_factory=list)
+    line: int = 0
+    """The innermost line of the candidate's own file, or 0."""
+
+    def attribute(self, name: str) -> str | None:
+        found = re.search(rf'\b{name} = "?([\w.-]*)', self.text)
+        return found[1] if found else None
+
+    @property
+    def keyword(self) -> str:
+        """The word after the name: a comparison's predicate, an atomic's operation, a program id's axis."""
+        return re.split(r"[ ,]", self.text)[0]
+
+    @property
+    def body(self) -> "Block":
+        return self.regions[0][0]
+
+    def walk(self) -> Iterator["Op"]:
+        yield self
+        for region in self.regions:
+            for block in region:
+                for op in block.ops:
+                    yield from op.walk()
+
+
+@dataclass(eq=False)
+class Block:
+    label: str = ""
+    arguments: list[str] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Module:
+    entry: Op
+    functions: dict[str, Op]
+
+    def walk(self) -> Iterator[Op]:
+        for function in self.functions.values():
+            yield from function.walk()
+
+
+def parse(text: str) -> Module:
+    locations = _Locations(text)
+    root = Op("root", [], [], "", [], [[Block()]])
+    stack = [root]
+    for raw in text.splitlines():
+        line, _, location = raw.strip().partition(" loc(") if not raw.rstrip().endswith(("{", ":")) else (raw, "", "")
+        line = line.strip()
+        if not line or line.startswith("#"):
+            continue
+        region = stack[-1].regions[-1]
+        if line.startswith("^"):
+            block = Block(re.split("[(:]", line)[0], re.findall(_VALUE, _STRING.sub("", raw)))
+            region[:] = [*region, block] if region[0].ops else [block]
+        elif line.startswith("}") and line.endswith("{"):
+            stack[-1].regions.append([Block()])
+        elif line.startswith("}"):
+            op = stack.pop()
+            op.types = op.types or _types(line)
+            op.line = locations.line(location)
+        else:
+            op = _parse_op(line)
+            op.line = locations.line(location)
+            region[-1].ops.append(op)
+            if op.regions:
+                stack.append(op)
+    functions = {symbol(op): op for op in root.walk() if op.name == "tt.func"}
+    entries = [op for op in functions.values() if op.keyword == "public"]
+    if len(stack) != 1 or len(entries) != 1:
+        raise Unsupported("this version of Triton prints its IR in a form that the interpreter does not know")
+    return Module(entries[0], functions)
+
+
+def symbol(op: Op) -> str:
+    """The name of the function that an op defines or calls."""
+    return re.findall(r'@("[^"]+"|[^\s(]+)', op.text)[0]
+
+
+def _parse_op(line: str) -> Op:
+    results: list[str] = []
+    if found := _RESULTS.match(line):
+        line = line[found.end() :]
+        for result in found[1].split(", "):
+            value, _, count = result.partition(":")
+            results += [f"{value}#{i}" for i in range(int(count))] if count else [value]
+    name, text = re.findall(r'"?([\w.]+)"? ?(.*)', line)[0]
+    bare = _STRING.sub("", text)
+    op = Op(name, results, _OPERAND.findall(bare), text, _types(bare))
+    if not line.endswith("{"):
+        return op
+    arguments: list[str] = []
+    if name == "tt.func":
+        parameters = re.findall(rf"({_VALUE}): (\S+)", bare)
+        arguments, op.operands = [value for value, _ in parameters], []
+        op.types = [_types(": " + type_text)[0] for _, type_text in parameters]
+    elif name in ("scf.for", "scf.while"):
+        arguments = re.findall(rf"({_VALUE}) = ", bare)
+        op.operands = _OPERAND.findall(re.sub(rf"{_VALUE} = ", "", bare))
+    elif name != "scf.if":
+        op.types = []  # Reductions and scans give their types after their region.
+    op.regions = [[Block(arguments=arguments)]]
+    return op
+
+
+def _types(text: str) -> list[Type]:
+    """The types of an op's signature, which follows its last colon."""
+    signature = re.sub(r"\{[^{}]*\}", "", text).rpartition(": ")[2] if ": " in text else ""
+    signature = signature.replace("tensordesc<tensor<", "tensordesc<")
+    return [
+        Type(tuple(map(int, sizes.split("x")[:-1])), element, bool(pointer), bool(descriptor))
+        for descriptor, sizes, pointer, element in _TYPE.findall(signature)
+    ]
+
+
+class _Locations:
+    def __init__(self, text: str) -> None:
+        self._aliases = dict(re.findall(r"^(#loc\d*) = (.*)$", text, re.MULTILINE))
+        self._lines: dict[str, int] = {}
+        own = re.match(r'loc\("([^"]*)":', self._aliases.get("#loc", ""))
+        self._file = own[1] if own else None
+
+    def line(self, location: str) -> int:
+        """A call site lists the callee first, so the first match is the innermost."""
+        for alias, file, line in re.findall(r'(#loc\d*)|"([^"]*)":(\d+)', location):
+            if alias and alias not in self._lines:
+                self._lines[alias] = self.line(self._aliases.get(alias, ""))
+            if found := self._lines[alias] if alias else int(line) * (file == self._file):
+                return found
+        return 0

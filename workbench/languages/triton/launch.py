@@ -1,0 +1,69 @@
+"""A Triton launch, as the workers see it."""
+
+from dataclasses import dataclass
+
+import torch
+
+from workbench.hardware.cost_model import Workload
+from workbench.hardware.gpus import Gpu
+from workbench.languages.faults import Unsupported
+from workbench.languages.launch import Buffers, Inspection, Simulated
+from workbench.languages.schedule import Schedule
+from workbench.languages.triton import hooks, workload
+from workbench.languages.triton.binding import bind
+from workbench.languages.triton.interpreter import Interpreter, coarse_arithmetic
+from workbench.languages.triton.tracing import Counter, Probe
+from workbench.profiling.machine_code import describe
+
+SAMPLED_TRIPS = 4
+CHECKED_TRIPS = 1024
+
+
+@dataclass
+class TritonLaunch:
+    request: hooks.Request
+
+    @property
+    def name(self) -> str:
+        return self.request.kernel.name
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        return self.request.grid
+
+    @property
+    def stream(self) -> int:
+        return self.request.stream
+
+    @property
+    def tensors(self) -> list[tuple[str, torch.Tensor]]:
+        # Descriptors and reinterpreted tensors keep theirs in `base`.
+        unwrapped = ((name, getattr(value, "base", value)) for name, value in self.request.arguments)
+        return [(name, value) for name, value in unwrapped if isinstance(value, torch.Tensor)]
+
+    def start(self) -> None:
+        self.request.start()
+
+    def simulate(self, buffers: Buffers, schedule: Schedule) -> Simulated:
+        bound = bind(self.request, buffers)
+        interpreter = Interpreter(bound, schedule)
+        interpreter.execute()
+        return Simulated(
+            bound.memory.read, interpreter.lines, interpreter.undefined_lines, coarse_arithmetic(bound.module)
+        )
+
+    def inspect(self, buffers: Buffers, gpu: Gpu, *, check_bounds: bool) -> Inspection:
+        code, metadata = hooks.machine_code(self.request.kernel.kernel), self.request.kernel.metadata
+        kernel, blocks = describe(self.name, code, gpu, warps=metadata.num_warps, shared_bytes=metadata.shared)
+        try:
+            bound = bind(self.request, buffers)
+            counter, probe = Counter(bound), Probe(bound, max_trips=SAMPLED_TRIPS)
+            if check_bounds:
+                Probe(bound, max_trips=CHECKED_TRIPS)
+        except Unsupported:  # A GPU can still judge and time it.
+            return Inspection(kernel, code.listing, Workload(0, 0, 0, 0), guessed=True)
+        work = workload.build(
+            code, counter, probe, warps=kernel.warps, blocks_per_sm=blocks, stages=metadata.num_stages
+        )
+        written = float("inf") if counter.guessed else workload.most_bytes_written(counter)
+        return Inspection(kernel, code.listing, work, counter.lines, written, counter.guessed)

@@ -1,0 +1,179 @@
+"""Follows a launch at its full shape without its floating-point data: where it loops, and what it touches."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from workbench.languages.faults import Unsupported
+from workbench.languages.triton import access, formats
+from workbench.languages.triton.arithmetic import Function
+from workbench.languages.triton.control import Machine, Scope, Values
+from workbench.languages.triton.interpreter import Bound, pointer_function
+from workbench.languages.triton.ir import Block, Op
+from workbench.languages.triton.memory import as_array
+
+SECTOR_BYTES = 32
+MAX_COUNTED_PROGRAMS = 2**15
+
+
+def _unknown(*_: Any) -> None:
+    return None
+
+
+class _Tracer(Machine):
+    def __init__(self, launch: Bound) -> None:
+        super().__init__(launch.module, launch.grid)
+        self.launch = launch
+        self.guessed = False
+        """Whether control flow depended on data that does not exist at this shape."""
+
+    def function(self, op: Op) -> Function:
+        if op.name in access.ACCESSES:
+            return lambda *values: self._access(op, values)
+        if (
+            op.types
+            and formats.is_float(op.types[-1].element)
+            and not (op.types[-1].pointer or "descriptor" in op.name)
+        ):
+            return _unknown
+        try:
+            known = pointer_function(op, self.launch.memory) or super().function(op)
+        except Unsupported:
+            return _unknown
+        return lambda *values: None if any(value is None for value in values) else known(*values)
+
+    def _access(self, op: Op, values: tuple[Any, ...]) -> np.ndarray | None:
+        """Checks an access, and gives the values of a load from an integer tensor that has some."""
+        if any(values[position] is None for position in access.address_operands(op)):
+            return None
+        at = access.resolve(op, values, self.active, len(self.programs))
+        element = access.tile(op).element
+        dtype, verb = formats.dtype(element), "reads" if op.name in access.LOADS else "writes"
+        touched = list(self.launch.memory.locate(at.pointers, at.mask, dtype, verb))
+        self.touch(op, at, touched)
+        if op.name not in access.LOADS or formats.is_float(element) or not all(t[0].has_data for t in touched):
+            return None
+        loaded = np.zeros(at.pointers.shape, dtype)
+        loaded = loaded if at.value is None or at.mask is None else np.where(at.mask, loaded, at.value)
+        for buffer, indices, lanes in touched:
+            loaded[... if lanes is None else np.broadcast_to(lanes, loaded.shape)] = as_array(buffer, dtype)[indices]
+        return loaded
+
+    def touch(self, op: Op, at: access.Access, touched: list[Any]) -> None:
+        pass
+
+    def reduction(self, op: Op, scope: Scope, values: Values) -> Values:
+        return [None] * len(values)
+
+    def branch(self, condition: Any, then: Function, otherwise: Function) -> Values:
+        return self.guess(then, otherwise) if condition is None else super().branch(condition, then, otherwise)
+
+    def for_loop(self, op: Op, scope: Scope, values: Values) -> Values:
+        if all(value is not None for value in values[:3]):
+            return super().for_loop(op, scope, values)
+        self.guess(lambda: self.block(op.body, [None] * len(op.body.arguments), scope))
+        return [None] * len(op.results)
+
+    def goes_on(self, op: Op, condition: Any, trip: int) -> bool:
+        if condition is None:
+            self.guessed = True
+            return False
+        return super().goes_on(op, condition, trip)
+
+    def guess(self, *paths: Function) -> Values:
+        """Code behind a condition that is unknown: its accesses may never happen, so they are not checked."""
+        self.guessed = True
+        return []
+
+
+class Counter(_Tracer):
+    """Counts how often every program runs every block. It computes scalars only, so it can take a whole grid."""
+
+    def __init__(self, launch: Bound) -> None:
+        super().__init__(launch)
+        programs = np.arange(launch.programs) if launch.programs <= MAX_COUNTED_PROGRAMS else _sample(launch.programs)
+        self.counts: dict[Block, np.ndarray] = defaultdict(lambda: np.zeros(len(programs)))
+        self._guessing = False
+        self.run(programs, launch.arguments)
+
+    def function(self, op: Op) -> Function:
+        tensor = op.types and op.types[-1].shape and not op.name.startswith("tt.make_tensor")
+        return _unknown if tensor else super().function(op)
+
+    def _access(self, op: Op, values: tuple[Any, ...]) -> np.ndarray | None:
+        return None if self._guessing else super()._access(op, values)
+
+    def block(self, block: Block, arguments: Values, scope: Scope) -> Values:
+        self.counts[block] += self.active
+        return super().block(block, arguments, scope)
+
+    def for_loop(self, op: Op, scope: Scope, values: Values) -> Values:
+        inner = [each for each in op.walk() if each.name.startswith(("scf.for", "scf.if", "scf.while", "tt.call"))]
+        if len(inner) > 1 or any(value is None for value in values[:3]):
+            return super().for_loop(op, scope, values)
+        trips = self.trips(values)
+        self.counts[op.body] += trips
+        if trips.any():
+            self.lines.update(each.line for each in op.body.ops)
+        return [None] * len(op.results)
+
+    def guess(self, *paths: Function) -> Values:
+        """Each path is counted once."""
+        self.guessed, before = True, self._guessing
+        self._guessing = True
+        results = [path() for path in paths]
+        self._guessing = before
+        return [None] * len(results[0])
+
+
+class Probe(_Tracer):
+    """Runs the address arithmetic of a few programs, and notes how many bytes of which buffer each access moves."""
+
+    def __init__(self, launch: Bound, *, max_trips: int) -> None:
+        super().__init__(launch)
+        self._max_trips = max_trips
+        self.moved: dict[Op, list[tuple[int, int, int]]] = defaultdict(list)
+        """For each time that a program ran an access: the buffer's address, the bytes asked for, the bytes moved."""
+        for program in sorted({0, launch.programs // 2, launch.programs - 1}) if launch.programs else []:
+            self.run(np.array([program]), launch.arguments)
+
+    def trips(self, values: Values) -> np.ndarray:
+        return np.minimum(super().trips(values), self._max_trips)
+
+    def for_loop(self, op: Op, scope: Scope, values: Values) -> Values:
+        results = super().for_loop(op, scope, values)
+        cut = all(value is not None for value in values[:3]) and super().trips(values).max() > self._max_trips
+        return [None] * len(results) if cut else results
+
+    def goes_on(self, op: Op, condition: Any, trip: int) -> bool:
+        if trip >= self._max_trips:
+            raise _Enough
+        return super().goes_on(op, condition, trip)
+
+    def run(self, programs: np.ndarray, arguments: Values) -> None:
+        try:
+            super().run(programs, arguments)
+        except _Enough:
+            self.guessed = True
+
+    def touch(self, op: Op, at: access.Access, touched: list[Any]) -> None:
+        if len(self.moved[op]) >= 16:
+            return
+        item_bytes = formats.dtype(access.tile(op).element).itemsize
+        for buffer, indices, _ in touched:
+            ordered = np.sort(indices, axis=None)
+            elements = 1 + np.count_nonzero(np.diff(ordered))
+            sectors = 1 + np.count_nonzero(np.diff(ordered * item_bytes // SECTOR_BYTES))
+            self.moved[op].append((buffer.address, int(elements) * item_bytes, int(sectors) * SECTOR_BYTES))
+        if not touched:
+            self.moved[op].append((0, 0, 0))
+
+
+class _Enough(Exception):
+    """A probe has followed a `while` loop for long enough."""
+
+
+def _sample(programs: int) -> np.ndarray:
+    """At random, because a stride could fall in step with the tiles."""
+    return np.sort(np.random.default_rng(0).integers(programs, size=MAX_COUNTED_PROGRAMS))

@@ -1,0 +1,168 @@
+"""Joins a launch's machine code to its counted work, giving what the cost model needs."""
+
+from collections import Counter as Tally
+from collections import defaultdict
+from dataclasses import dataclass, field
+from statistics import fmean, mode
+
+import numpy as np
+
+from workbench.hardware.cost_model import Section, Workload
+from workbench.languages.triton import access, formats, ir
+from workbench.languages.triton.ir import Op
+from workbench.languages.triton.tracing import Counter, Probe
+from workbench.profiling.machine_code import Instruction, MachineCode
+
+_NEWEST_MMA = ("GMMA", "UTC")
+
+
+@dataclass(eq=False)
+class _Scope:
+    """A loop of the IR, or the kernel itself."""
+
+    trips: np.ndarray
+    parent: "_Scope | None" = None
+    ops: dict[Op, float] = field(default_factory=dict)
+    """Its own ops, and how often each runs in the whole launch."""
+    code: list[Instruction] = field(default_factory=list)
+
+    @property
+    def lines(self) -> set[int]:
+        return {op.line for op in self.ops}
+
+
+def build(
+    code: MachineCode, counter: Counter, probe: Probe, *, warps: int, blocks_per_sm: int, stages: int
+) -> Workload:
+    entry = counter.module.entry
+    scopes = [_Scope(counter.counts[entry.body])]
+    _gather(entry, scopes[0], scopes, counter)
+    _assign(code, scopes)
+    live = [scope for scope in scopes if scope.code and scope.trips.any()]
+    launch = counter.launch
+    per_program = launch.programs / max(len(counter.programs), 1)
+    traffic: dict[tuple[int, bool], float] = defaultdict(float)
+    wasted_bytes = 0.0
+    for scope in live:
+        for op, count in scope.ops.items():
+            if op.name in access.ACCESSES:
+                address, asked, moved = _moved(op, probe)
+                traffic[address, op.name in access.LOADS] += count * per_program * moved
+                wasted_bytes += count * per_program * (moved - asked)
+    sizes = {buffer.address: buffer.size_bytes for buffer in launch.memory.buffers.values()}
+    # Accesses whose buffer is unknown are held to the buffers that no other access is known to touch.
+    unclaimed = sum(size for address, size in sizes.items() if address not in {each for each, _ in traffic})
+    dram_bytes = sum(min(moved, sizes.get(address, unclaimed)) for (address, _), moved in traffic.items())
+    sections = [_section(scope, probe, warps, stages) for scope in live]
+    return Workload(launch.programs, warps, blocks_per_sm, dram_bytes, sections, wasted_bytes)
+
+
+def most_bytes_written(counter: Counter) -> float:
+    """If every lane of every store were live."""
+    per_program = counter.launch.programs / max(len(counter.programs), 1)
+    stores = [
+        (op, n) for block, n in counter.counts.items() for op in block.ops if op.name in access.STORES + access.ATOMICS
+    ]
+    return sum(float(count.sum()) * per_program * _tile_bytes(op) for op, count in stores)
+
+
+def _gather(parent: Op, scope: _Scope, scopes: list[_Scope], counter: Counter) -> None:
+    for block in (block for region in parent.regions for block in region):
+        for op in block.ops:
+            scope.ops[op] = float(counter.counts[block].sum())
+            if op.name in ("scf.for", "scf.while"):
+                scopes.append(_Scope(counter.counts[op.regions[-1][0]], scope))
+                _gather(op, scopes[-1], scopes, counter)
+            elif op.name == "scf.if":
+                _gather(op, scope, scopes, counter)
+            elif op.name == "tt.call":
+                _gather(counter.module.functions[ir.symbol(op)], scope, scopes, counter)
+
+
+def _assign(code: MachineCode, scopes: list[_Scope]) -> None:
+    """Gives each loop of the machine code to the loop of the IR whose source lines it shares."""
+    scopes[0].code = code.straight
+    # Longest first, so that an unrolled loop wins over the short one that takes its remainder. Waits are shorter still.
+    for loop in sorted(code.loops, key=len, reverse=True):
+        lines = {instruction.line for instruction in loop} - {0}
+        likeness = {scope: len(lines & scope.lines) / len(lines | scope.lines or {0}) for scope in scopes[1:]}
+        best = max(likeness, key=lambda scope: (likeness[scope], not scope.code), default=None)
+        waits = all(instruction.kind in ("other", "mask", "address", "alu") for instruction in loop) and len(loop) < 8
+        if best and likeness[best] and not best.code and not waits:
+            best.code = loop
+    # A loop with no machine loop of its own was either fused with the loop inside it, or unrolled into its parent.
+    for scope in reversed(scopes[1:]):
+        if not scope.code:
+            fused = next((inner for inner in scopes if inner.parent is scope and inner.code), None)
+            heir = fused if fused and _holds_code_of(fused, scope) else scope.parent
+            assert heir is not None
+            heir.ops |= scope.ops
+
+
+def _holds_code_of(inner: _Scope, outer: _Scope) -> bool:
+    own = {op.line for op in outer.ops if op.name in access.ACCESSES} - inner.lines
+    return any(instruction.line in own for instruction in inner.code)
+
+
+def _tile_bytes(op: Op) -> int:
+    return access.tile(op).size * formats.dtype(access.tile(op).element).itemsize
+
+
+def _moved(op: Op, probe: Probe) -> tuple[int, float, float]:
+    """The buffer that an access goes to, and the mean bytes that it asks for and moves."""
+    samples = probe.moved.get(op)
+    if not samples:
+        return 0, _tile_bytes(op), _tile_bytes(op)
+    addresses, asked, moved = zip(*samples, strict=True)
+    return mode([address for address in addresses if address] or [0]), fmean(asked), fmean(moved)
+
+
+def _unrolling(scope: _Scope, warps: int) -> int:
+    """How many trips of the IR's loop one trip of the machine's makes, judged by the bytes that each accesses."""
+    accesses = [op for op in scope.ops if op.name in ("tt.load", "tt.store")]
+    if scope.parent is None or not accesses or any(op.name == "tt.dot" for op in scope.ops):
+        return 1
+    expected = sum(_tile_bytes(op) / min(access.tile(op).size, 32 * warps) for op in accesses)
+    found = sum(each.thread_bytes for each in scope.code if each.kind in ("global", "async_load"))
+    return max(1, round(found / expected))
+
+
+def _section(scope: _Scope, probe: Probe, warps: int, stages: int) -> Section:
+    total = float(scope.trips.sum())
+    per_trip = {op: count / total for op, count in scope.ops.items()}
+    # Code under a branch runs on only some trips.
+    share: dict[int, float] = defaultdict(float)
+    for op, runs in per_trip.items():
+        share[op.line] = max(share[op.line], min(runs, 1.0))
+    unrolling = _unrolling(scope, warps)
+    counts: dict[str, float] = defaultdict(float)
+    moved: dict[str, float] = defaultdict(float)
+    for instruction, copies in Tally(scope.code).items():
+        weight = copies * (share.get(instruction.line, 1.0) if instruction.line else 1.0) / unrolling
+        counts[instruction.kind] += weight
+        size = instruction.matrix_shared_bytes if instruction.kind == "matrix" else 32 * instruction.thread_bytes
+        moved[instruction.kind] += weight * warps * size
+    matrix = [each.name for each in scope.code if each.kind == "matrix"]
+    dots = {op: runs for op, runs in per_trip.items() if op.name == "tt.dot"} if matrix else {}
+
+    def traffic(names: tuple[str, ...]) -> float:
+        return sum(runs * _moved(op, probe)[2] for op, runs in per_trip.items() if op.name in names)
+
+    return Section(
+        trips=scope.trips,
+        instructions=dict(counts),
+        matrix_flops=sum(runs * _dot_flops(op) for op, runs in dots.items()),
+        matrix_bits=max((8 * formats.dtype(op.types[0].element).itemsize for op in dots), default=16),
+        newest_mma=any(mark in name for name in matrix for mark in _NEWEST_MMA),
+        matrix_shared_bytes=moved["matrix"],
+        shared_bytes=moved["shared"],
+        spill_bytes=moved["spill"],
+        load_bytes=traffic(access.LOADS),
+        store_bytes=traffic(access.STORES + access.ATOMICS),
+        prefetch_trips=max(stages - 1, 0) if scope.parent and counts.get("async_load") else 0,
+    )
+
+
+def _dot_flops(op: Op) -> float:
+    passes = {"tf32x3": 3, "bf16x3": 1.5, "bf16x6": 3}.get(op.attribute("inputPrecision") or "", 1)
+    return 2 * op.types[-1].size * op.types[0].shape[-1] * passes

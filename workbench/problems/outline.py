@@ -1,0 +1,138 @@
+"""What a problem's tensors and work are at a shape, found without allocating them."""
+
+import math
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.flop_counter import flop_registry
+
+from workbench.errors import ProblemError
+from workbench.problems.load import blame
+from workbench.problems.problem import Problem, as_outputs
+from workbench.records import Shape, Work
+
+MAX_REAL_INTEGERS = 2**24
+
+
+class Mode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # The default imports torch._dynamo, which takes a second.
+
+
+@dataclass(frozen=True)
+class Outline:
+    inputs: list[Any]
+    """Floating-point tensors are on the meta device. Integer ones keep their values, which loop bounds may need."""
+    outputs: list[torch.Tensor] | None
+    """None if the reference needs real values to run."""
+    work: Work
+    counted_flops: float
+    """The matrix FLOPs of the reference as it is written."""
+
+    @property
+    def elements(self) -> int:
+        return sum(each.numel() for each in (*self.inputs, *(self.outputs or [])) if isinstance(each, torch.Tensor))
+
+
+class _FloatsOnMeta(Mode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(isinstance(each, torch.Tensor) and each.is_meta for each in tree_leaves((args, kwargs))):
+            args, kwargs = tree_map(to_meta, (args, kwargs))
+            return func(*args, **{**kwargs, **({"device": torch.device("meta")} if "device" in kwargs else {})})
+        if "device" in kwargs and not any(isinstance(each, torch.Tensor) for each in args):
+            shaped = func(*args, **{**kwargs, "device": torch.device("meta")})
+            if shaped.numel() > (4096 if shaped.is_floating_point() else MAX_REAL_INTEGERS):
+                return shaped
+        return func(*args, **kwargs)
+
+
+class Meter(Mode):
+    """Counts the matrix FLOPs of what runs, and the most bytes that its tensors hold at once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops = 0.0
+        self.peak_bytes = 0
+        self._alive: weakref.WeakSet = weakref.WeakSet()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket in flop_registry:
+            self.flops += flop_registry[func.overloadpacket](*args, **(kwargs or {}), out_val=result)
+        self._alive.update(each.untyped_storage() for each in tree_leaves(result) if isinstance(each, torch.Tensor))
+        self.peak_bytes = max(self.peak_bytes, sum(storage.nbytes() for storage in self._alive))
+        return result
+
+
+class _CausalWaste(TorchFunctionMode):
+    """The FLOPs that are counted for causal attention and that no kernel needs to do."""
+
+    flops = 0.0
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if (
+            func is torch.nn.functional.scaled_dot_product_attention
+            and len(args) >= 2
+            and (kwargs or {}).get("is_causal")
+        ):
+            (queries, width), keys = args[0].shape[-2:], args[1].shape[-2]
+            side = min(queries, keys)
+            hidden_pairs = side * keys - side * (side + 1) // 2
+            self.flops += 2 * math.prod(result.shape[:-2]) * hidden_pairs * (width + result.shape[-1])
+        return result
+
+
+def to_meta(value: Any) -> Any:
+    return value.to("meta") if isinstance(value, torch.Tensor) else value
+
+
+def outline(problem: Problem, shape: Shape) -> Outline:
+    inputs = _inputs(problem, shape)
+    with Meter() as meter, _CausalWaste() as waste, torch.no_grad():
+        try:
+            outputs = as_outputs(problem.reference(*map(to_meta, inputs)))
+        except Exception:  # It may only need values. If it is broken, running it on real ones will say so.
+            outputs = None
+    tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
+    written = [*(outputs or []), *(inputs[position] for position in problem.positions(problem.mutates))]
+    least_bytes = sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in (*tensors, *written))
+    bits = min((8 * each.element_size() for each in tensors if each.is_floating_point() and each.dim() > 1), default=32)
+    flops = _declared(problem, problem.flops, shape, meter.flops - waste.flops)
+    work = Work(
+        flops=flops,
+        bytes=_declared(problem, problem.bytes, shape, least_bytes),
+        matrix_bits=bits if meter.flops and (bits < 32 or (bits == 32 and problem.tf32)) else None,
+    )
+    return Outline(inputs, outputs, work, max(meter.flops, flops))
+
+
+def _inputs(problem: Problem, shape: Shape) -> list[Any]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        try:
+            with _FloatsOnMeta():
+                return problem.make_inputs(shape, "cpu")
+        except Exception as error:
+            if math.prod(shape.values()) > 2**28:
+                raise ProblemError(blame(error, problem.file)) from None
+        try:  # `inputs` may need its own values, to sort or to normalise them.
+            values = problem.make_inputs(shape, "cpu")
+        except Exception as error:
+            raise ProblemError(blame(error, problem.file)) from None
+    return [to_meta(each) if isinstance(each, torch.Tensor) and each.is_floating_point() else each for each in values]
+
+
+def _declared(problem: Problem, function: Callable[..., float] | None, shape: Shape, counted: float) -> float:
+    try:
+        return float(function(**shape)) if function else counted
+    except Exception as error:
+        raise ProblemError(f"{blame(error, problem.file)}. `flops` and `bytes` take one keyword per axis.") from None

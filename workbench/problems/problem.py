@@ -1,0 +1,119 @@
+"""What a user writes to describe an operator. docs/problems.md explains each field."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from workbench.errors import ProblemError
+from workbench.records import Shape
+
+
+@dataclass(kw_only=True)
+class Problem:
+    reference: Callable[..., Any]
+    inputs: Callable[..., Any]
+    shapes: list[Shape]
+    fixed: Sequence[str] = ()
+    dtype: torch.dtype = torch.float32
+    tf32: bool = False
+    valid: Callable[..., bool] | None = None
+    multiple_of: dict[str, int] = field(default_factory=dict)
+    check_shapes: Sequence[Shape] = ()
+    keep: Sequence[str | int] = ()
+    mutates: Sequence[str | int] = ()
+    backward: bool = False
+    baselines: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    flops: Callable[..., float] | None = None
+    bytes: Callable[..., float] | None = None
+    weights: Sequence[float] = ()
+    cache: Literal["cold", "warm"] = "cold"
+    tolerance: float = 1.0
+
+    file: Path | None = field(default=None, init=False)
+    """Where it was loaded from."""
+
+    def __post_init__(self) -> None:
+        _require(callable(self.reference) and callable(self.inputs), "`reference` and `inputs` must be functions")
+        example = '`shapes` must be a list such as [{"rows": 8192, "cols": 4096}]'
+        _require(isinstance(self.shapes, list | tuple) and len(self.shapes) > 0, example)
+        for shape in (*self.shapes, *self.check_shapes):
+            _require(
+                isinstance(shape, dict) and all(type(n) is int and n > 0 for n in shape.values()),
+                f"{example}, with whole sizes of 1 or more",
+            )
+            _require(shape.keys() == self.shapes[0].keys(), f"every shape must have the same axes, and {shape} differs")
+        for name in ("fixed", "keep", "mutates"):
+            _require(not isinstance(getattr(self, name), str), f"`{name}` must be a list of names")
+        for axis in (*self.fixed, *self.multiple_of):
+            _require(axis in self.shapes[0], f"{axis!r} is not an axis; the axes are {', '.join(self.shapes[0])}")
+        _require(all(type(n) is int and n > 0 for n in self.multiple_of.values()), "`multiple_of` needs whole numbers")
+        for shape in (*self.shapes, *self.check_shapes):
+            _require(self.allows(shape), f"the shape {shape} breaks `valid` or `multiple_of`")
+        self.weights = list(self.weights) or [1.0] * len(self.shapes)
+        _require(
+            len(self.weights) == len(self.shapes) and min(self.weights) > 0,
+            "`weights` needs one positive number per shape",
+        )
+        _require(isinstance(self.dtype, torch.dtype), "`dtype` must be one of PyTorch's, such as torch.bfloat16")
+        _require(self.cache in ("cold", "warm"), '`cache` must be "cold" or "warm"')
+        _require(self.tolerance > 0, "`tolerance` must be a positive factor")
+        _require(not self.backward, "`backward=True` is not supported; make the backward pass a problem of its own")
+        _require(
+            isinstance(self.baselines, dict) and all(map(callable, self.baselines.values())),
+            "`baselines` must map names to functions",
+        )
+        _require(
+            all(each is None or callable(each) for each in (self.flops, self.bytes)),
+            "`flops` and `bytes` must be functions of the axes",
+        )
+        self.positions([*self.keep, *self.mutates])
+
+    @property
+    def argument_names(self) -> list[str]:
+        try:
+            return list(inspect.signature(self.reference).parameters)
+        except ValueError:  # PyTorch's built-in functions have no signature.
+            return []
+
+    def positions(self, arguments: Sequence[str | int]) -> list[int]:
+        names = self.argument_names
+        for each in arguments:
+            _require(
+                isinstance(each, int) or each in names,
+                f"{each!r} is not an argument of the reference ({', '.join(names)})",
+            )
+        return [each if isinstance(each, int) else names.index(each) for each in arguments]
+
+    def allows(self, shape: Shape) -> bool:
+        aligned = all(shape[axis] % unit == 0 for axis, unit in self.multiple_of.items())
+        return aligned and (self.valid is None or bool(self.valid(**shape)))
+
+    def make_inputs(self, shape: Shape, device: str) -> list[Any]:
+        made = self.inputs(**shape, dtype=self.dtype, device=device)
+        values = list(made) if isinstance(made, tuple | list) else [made]
+        for position, value in enumerate(values):
+            parts = value if isinstance(value, tuple | list) else [value]
+            plain = all(part is None or isinstance(part, bool | int | float | str) for part in parts)
+            _require(
+                plain or isinstance(value, torch.Tensor),
+                f"argument {position} from `inputs` is a {type(value).__name__}; give tensors and plain Python values",
+            )
+        return [value.detach() if isinstance(value, torch.Tensor) else value for value in values]
+
+
+def as_outputs(result: Any) -> list[torch.Tensor]:
+    outputs = [] if result is None else list(result) if isinstance(result, tuple | list) else [result]
+    _require(
+        all(isinstance(each, torch.Tensor) for each in outputs),
+        "the reference must return a tensor or a tuple of tensors",
+    )
+    return outputs
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise ProblemError(f"{message}.")

@@ -1,0 +1,131 @@
+"""A compiled kernel's instructions, loops and resources, whichever maker's they are."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import networkx
+
+from workbench.hardware.gpus import Gpu
+from workbench.hardware.occupancy import occupancy
+from workbench.records import KernelInfo
+
+Kind = Literal[
+    "matrix",
+    "fma",
+    "special",
+    "double",
+    "mask",
+    "address",
+    "alu",
+    "spill",
+    "shared",
+    "async_load",
+    "global",
+    "barrier",
+    "other",
+]
+
+
+@dataclass(frozen=True)
+class Instruction:
+    name: str
+    kind: str
+    """One of Kind."""
+    line: int
+    """The innermost line of the kernel's own file, or 0."""
+    thread_bytes: int = 4
+    """What a memory instruction moves for each thread."""
+    matrix_shared_bytes: int = 0
+    """What a warp's share of a matrix instruction fetches from shared memory."""
+    jumps_to: tuple[str, ...] = ()
+    falls_through: bool = True
+
+
+@dataclass
+class MachineCode:
+    listing: str
+    registers: int
+    stack_bytes: int
+    straight: list[Instruction]
+    """The instructions outside all loops."""
+    loops: list[list[Instruction]]
+    """Each loop's own instructions, without those of the loops inside it, in the order of the code."""
+
+    @property
+    def instructions(self) -> list[Instruction]:
+        return [instruction for part in (self.straight, *self.loops) for instruction in part]
+
+
+class Classifier:
+    """Gives an instruction's kind, from a pattern for the start of its name."""
+
+    def __init__(self, patterns: dict[Kind, str]) -> None:
+        self._pattern = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in patterns.items()))
+
+    def __call__(self, name: str) -> str:
+        found = self._pattern.match(name)
+        return (found.lastgroup if found else None) or "other"
+
+
+def describe(name: str, code: MachineCode, gpu: Gpu, *, warps: int, shared_bytes: int) -> tuple[KernelInfo, int]:
+    """The kernel's record, and how many of its blocks an SM holds."""
+    fit = occupancy(gpu, warps=warps, registers=code.registers, shared_bytes=shared_bytes)
+    kinds = {instruction.kind for instruction in code.instructions}
+    kernel = KernelInfo(
+        name=name,
+        registers=code.registers,
+        spill_bytes=code.stack_bytes if "spill" in kinds else 0,
+        shared_bytes=shared_bytes,
+        tensor_cores="matrix" in kinds,
+        warps=warps,
+        occupancy=fit.fraction,
+        occupancy_limit=fit.limit,
+        instructions=dict(Counter(each.name for each in code.instructions).most_common()),
+    )
+    return kernel, max(fit.blocks, 1)
+
+
+def split_loops(stream: Iterable[Instruction | str]) -> tuple[list[Instruction], list[list[Instruction]]]:
+    """The straight code and the loops of a stream of instructions and labels."""
+    blocks, graph = _basic_blocks(stream)
+    dominators = {0: 0, **networkx.immediate_dominators(graph, 0)}
+    bodies: dict[int, set[int]] = {}
+    for tail, head in graph.edges:
+        above = tail
+        while above in dominators and above not in (head, 0):
+            above = dominators[above]
+        # A branch back to a block that every path has passed closes a loop. Other backward branches only return
+        # from code that the assembler moved out of line.
+        if above == head and tail in dominators:
+            inside = networkx.ancestors(networkx.restricted_view(graph, [head], []), tail) if tail != head else set()
+            bodies.setdefault(head, {head}).update({tail}, inside & dominators.keys())
+    owner = {block: head for head in sorted(bodies, key=lambda head: -len(bodies[head])) for block in bodies[head]}
+    parts: dict[int | None, list[Instruction]] = {head: [] for head in (None, *sorted(bodies))}
+    for block in sorted(dominators):
+        parts[owner.get(block)] += blocks[block]
+    return parts.pop(None), list(parts.values())
+
+
+def _basic_blocks(stream: Iterable[Instruction | str]) -> tuple[list[list[Instruction]], networkx.DiGraph]:
+    blocks: list[list[Instruction]] = [[]]
+    labels: dict[str, int] = {}
+    for item in stream:
+        if isinstance(item, str):
+            labels[item] = len(blocks)
+            blocks.append([])
+        else:
+            blocks[-1].append(item)
+            if item.jumps_to or not item.falls_through:
+                blocks.append([])
+    graph = networkx.DiGraph()
+    graph.add_nodes_from(range(len(blocks)))
+    for number, block in enumerate(blocks[:-1]):
+        graph.add_edges_from(
+            (number, labels[label]) for label in (block[-1].jumps_to if block else ()) if label in labels
+        )
+        if not block or block[-1].falls_through:
+            graph.add_edge(number, number + 1)
+    return blocks, graph
