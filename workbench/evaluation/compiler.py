@@ -1,0 +1,81 @@
+"""Compiles a candidate for the target at the timed shapes, and keeps what the machine code and the cost model say."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from workbench.judge.cases import Cases
+from workbench.records import AUTOTUNE, Config, Shape
+from workbench.text import format_shape
+from workbench.workers.crew import Crew
+from workbench.workers.replies import Inspected
+from workbench.workers.worker import Failed
+
+
+class Compiler:
+    def __init__(self, crew: Crew, cases: Cases) -> None:
+        self.crew, self._cases = crew, cases
+        self._results: dict[str, Inspected | Failed] = {}
+
+    def inspect(self, shape: Shape, config: Config, *, check_bounds: bool = False) -> Inspected:
+        """Raises Failed. `check_bounds` follows the first, middle and last program's addresses to the end."""
+        key = repr((shape, config, check_bounds))
+        if key not in self._results:
+            sketch = self._cases.outline(shape)
+            outputs = None if sketch.outputs is None else [[str(each.dtype), *each.shape] for each in sketch.outputs]
+            request = {
+                "config": config,
+                "needed": sketch.work.model_dump(),
+                "outputs": outputs,
+                "check_bounds": check_bounds,
+            }
+            try:
+                with self.crew.borrow("inspector") as worker:
+                    reply = worker.ask(
+                        Inspected,
+                        {"do": "inspect", **request},
+                        sketch.inputs,
+                        patience_s=self.crew.patience_s("inspector"),
+                    )[0]
+                self._results[key] = reply
+            except Failed as failed:
+                self._results[key] = (
+                    failed
+                    if failed.failure.verdict == "rejected"
+                    else failed.within(f"At the timed shape {format_shape(shape)}")
+                )
+        result = self._results[key]
+        if isinstance(result, Failed):
+            raise result
+        return result
+
+    def first_that_fits(self, shape: Shape, config: Config) -> Inspected:
+        """As on a GPU, @triton.autotune passes over the configs that do not compile or fit."""
+        try:
+            return self.inspect(shape, config, check_bounds=True)
+        except Failed as failed:
+            if failed.failure.verdict == "compile_error" and AUTOTUNE not in config:
+                for choice in range(1, self.crew.loaded.autotune_configs):
+                    with contextlib.suppress(Failed):
+                        return self.inspect(shape, config | {AUTOTUNE: choice}, check_bounds=True)
+            raise
+
+    def ahead(self, shapes: Sequence[Shape], configs: Sequence[Config], *, keep_s: float) -> None:
+        """Compiles on all cores. A GPU worker then finds the binaries in Triton's cache.
+
+        No compilation starts in the last `keep_s` of the candidate's time.
+        """
+
+        def compile_one(config: Config) -> None:
+            for shape in shapes if self.crew.clock.left_s > keep_s else []:
+                with contextlib.suppress(Failed):
+                    self.inspect(shape, config)
+
+        with self.crew.side_by_side([functools.partial(compile_one, config) for config in configs]) as tasks:
+            for task in tasks:
+                task.result()
+
+    def sizes(self, shape: Shape) -> list[list[int]]:
+        return [list(each.shape) for each in self._cases.outline(shape).inputs if isinstance(each, torch.Tensor)]

@@ -1,0 +1,21 @@
+"""What differs between measured and estimated evidence."""
+
+from typing import Protocol
+
+from workbench.evaluation.compiler import Compiler
+from workbench.records import Config, Evidence, Progress, Shape, ShapeResult
+
+
+class Device(Protocol):
+    evidence: Evidence
+
+    def get_ready(self, progress: Progress) -> None:
+        """Work for timing that is done once a run, outside any candidate's time limit."""
+
+    def trial(self, compiler: Compiler, shape: Shape, config: Config) -> float:
+        """A quick time in microseconds, good enough to search with. Raises Failed."""
+
+    def result(self, compiler: Compiler, shape: Shape, config: Config, warnings: list[str]) -> ShapeResult:
+        """The time that is reported, taken afresh. Raises Failed."""
+
+    def close(self) -> None: ...

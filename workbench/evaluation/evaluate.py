@@ -1,0 +1,34 @@
+"""`workbench.evaluate`: one candidate, in a session of its own."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from workbench.evaluation.session import DEFAULT_TIMEOUT_S, Session
+from workbench.records import Evaluation, Progress, quiet
+from workbench.text import read_source
+
+if TYPE_CHECKING:
+    from workbench.problems.problem import Problem
+
+
+def evaluate(
+    problem: "Problem | str | Path",
+    candidate: str | Path,
+    *,
+    timed: bool = True,
+    gpu: str | None = None,
+    seed: int = 0,
+    timeout_s: float = DEFAULT_TIMEOUT_S,
+    announce: Progress = quiet,
+    progress: Progress = quiet,
+) -> Evaluation:
+    """Compiles and judges the file `candidate`; with `timed`, also searches its SPACE, times and profiles it.
+
+    A failed candidate gives an Evaluation with its verdict. Bad arguments raise UserError.
+    """
+    source = read_source(Path(candidate))
+    with Session(problem, gpu=gpu, seed=seed, timeout_s=timeout_s) as session:
+        from workbench.evaluation.pipeline import evaluate_source  # See Session for why PyTorch is imported late.
+
+        announce(session.target.announcement)
+        return evaluate_source(session, source, timed=timed, progress=progress)

@@ -1,0 +1,201 @@
+"""Times from the GPU: the candidate and its baselines in turn, on the same inputs, with their outputs checked."""
+
+import random
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+from workbench.errors import ProblemError
+from workbench.evaluation.compiler import Compiler
+from workbench.hardware import roofline
+from workbench.hardware.gpus import Gpu
+from workbench.judge import mismatch, statistics
+from workbench.judge.cases import Case
+from workbench.judge.oracle import Answer, Oracle
+from workbench.languages.schedule import POISON_BYTES
+from workbench.records import Config, Evidence, Progress, Shape, ShapeResult, Timing
+from workbench.text import format_shape, one_line
+from workbench.workers.forks import ForkServer
+from workbench.workers.replies import Done, Timed
+from workbench.workers.worker import Clock, Failed, Worker
+
+BLOCKS = 10
+BLOCK_US = 20_000
+WARM_UP_S = 0.5
+MAX_WARM_UP_BLOCKS = 25
+BASELINE_PATIENCE_S = 600
+OUT_OF_THE_RACE = 1.3
+"""A baseline this many times slower than the fastest is timed once a run, and not beside every candidate."""
+IMPOSSIBLE = 0.5
+"""Of the roofline's time. The margin is for a problem that overstates its work."""
+
+
+class Measured:
+    evidence: Evidence = "measured"
+
+    def __init__(self, server: ForkServer, oracle: Oracle, gpu: Gpu) -> None:
+        self._server, self._oracle, self._gpu = server, oracle, gpu
+        self._problem = oracle.problem
+        self._rivals: Worker | None = None
+        self._screened: dict[str, tuple[dict[str, Timing], dict[str, str]]] = {}
+        self._random = random.SystemRandom()  # A candidate must not be able to foresee which call is checked.
+
+    def close(self) -> None:
+        if self._rivals:
+            self._rivals.close()
+
+    def get_ready(self, progress: Progress) -> None:
+        for shape in self._problem.shapes:
+            if repr(shape) in self._screened:
+                continue
+            self._answers(shape)
+            times, skipped = {}, {}
+            for name in ("eager", "torch.compile", *self._problem.baselines):
+                progress(f"timing the baseline {name} at {format_shape(shape)}")
+                try:
+                    self._block(self._baselines(), shape, name, 2, checked=True)
+                    times[name] = statistics.timing(
+                        [self._block(self._baselines(), shape, name, 3).samples_us for _ in range(3)]
+                    )
+                except Failed as failed:
+                    skipped[name] = one_line(failed.failure.reason)
+            if not times:
+                raise ProblemError(f"No baseline runs at {format_shape(shape)}. Eager PyTorch gave: {skipped['eager']}")
+            self._screened[repr(shape)] = times, skipped
+
+    def trial(self, compiler: Compiler, shape: Shape, config: Config) -> float:
+        compiler.inspect(shape, config)  # A config that cannot fit never reaches the GPU.
+        with compiler.crew.borrow("gpu") as worker:
+            patience_s = compiler.crew.patience_s("gpu")
+            first = self._block(worker, shape, config, 2, patience_s=patience_s)
+            return median(
+                self._block(worker, shape, config, _samples(first.samples_us[-1]), patience_s=patience_s).samples_us
+            )
+
+    def result(self, compiler: Compiler, shape: Shape, config: Config, warnings: list[str]) -> ShapeResult:
+        screened, skipped = self._screened[repr(shape)]
+        fastest_us = min(timing.time_us for timing in screened.values())
+        names = [name for name, timing in screened.items() if timing.time_us < OUT_OF_THE_RACE * fastest_us]
+        with compiler.crew.borrow("gpu") as worker:
+            count = _samples(max(fastest_us, self._block(worker, shape, config, 2, checked=True).samples_us[-1]))
+            rivals: dict[str | None, Callable[[bool], Timed]] = {
+                None: lambda last: self._block(worker, shape, config, count, checked=last)
+            }
+            rivals |= {name: lambda _, name=name: self._baseline_block(shape, name, count) for name in names}  # type: ignore[misc]
+            blocks = self._alternate(rivals, warnings)
+        ours = statistics.timing(blocks.pop(None))
+        theirs = {name: statistics.timing(blocks[name]) for name in names}
+        baseline = min(theirs, key=lambda name: theirs[name].time_us)
+        place = roofline.place(self._gpu, self._oracle.cases.outline(shape).work, ours.time_us)
+        if (
+            self._problem.cache == "cold"
+            and ours.time_us < IMPOSSIBLE * place.floor_us
+            and theirs[baseline].time_us > place.floor_us
+        ):
+            raise Failed(
+                "rejected",
+                f"At {format_shape(shape)} it was timed at {ours.time_us:.1f} us, and this GPU needs "
+                f"{place.floor_us:.1f} us "
+                "for the problem's work, so work escapes the clock. If less work is really needed, set "
+                "`flops` and `bytes`.",
+            )
+        speedup, interval = statistics.speedup(theirs[baseline].samples_us, ours.samples_us)
+        return ShapeResult(
+            shape=shape,
+            sizes=compiler.sizes(shape),
+            config=config,
+            evidence=self.evidence,
+            **ours.model_dump(),
+            baseline=baseline,
+            speedup=speedup,
+            speedup_interval=interval,
+            roofline=place,
+            estimate_us=compiler.inspect(shape, config).estimate_us,
+            baselines=screened | theirs,
+            skipped_baselines=skipped,
+        )
+
+    def _alternate(
+        self, rivals: dict[str | None, Callable[[bool], Timed]], warnings: list[str]
+    ) -> dict[str | None, list[list[float]]]:
+        """Warms up until every rival's time has settled, then takes the blocks that count."""
+        blocks: dict[str | None, list[list[float]]] = {name: [] for name in rivals}
+
+        def take_turns(number: int, *, checked: bool) -> None:
+            for name in list(rivals)[:: -1 if number % 2 else 1]:  # Nobody always follows the same rival.
+                timed = rivals[name](checked)
+                blocks[name].append(timed.samples_us)
+                if timed.includes_host and checked:
+                    warnings.append(
+                        f"The GPU waited for the CPU while {name or 'the candidate'} was timed, so its time "
+                        "includes host work."
+                    )
+
+        began = time.monotonic()
+        for number in range(MAX_WARM_UP_BLOCKS):
+            take_turns(number, checked=False)
+            if time.monotonic() - began > WARM_UP_S and all(map(statistics.has_settled, blocks.values())):
+                break
+        if not all(map(statistics.has_settled, blocks.values())):
+            warnings.append("Timings had not settled after the warm-up. Another process may be using the GPU.")
+        blocks = {name: [] for name in rivals}
+        spot_check = self._random.randrange(BLOCKS)
+        for number in range(BLOCKS):
+            take_turns(number, checked=number in (spot_check, BLOCKS - 1))
+        return blocks
+
+    def _answers(self, shape: Shape) -> list[Answer]:
+        answers = [self._oracle.answer(Case(tuple(shape.items()), draw=draw)) for draw in (0, 1)]
+        if dropped := next((answer for answer in answers if isinstance(answer, str)), None):
+            raise ProblemError(f"The timed shape {format_shape(shape)} cannot be checked: {dropped}")
+        return [answer for answer in answers if isinstance(answer, Answer)]
+
+    def _baselines(self) -> Worker:
+        if self._problem.file is None:
+            raise ProblemError(
+                "Baselines are timed in a process of their own, which loads the problem from its file. Pass that path."
+            )
+        if not (self._rivals and self._rivals.alive):
+            self._rivals = Worker(self._server, Clock(float("inf")))
+            self._rivals.ask(Done, {"do": "become", "kind": "baselines", "problem_file": str(self._problem.file)})
+        return self._rivals
+
+    def _baseline_block(self, shape: Shape, name: str, count: int) -> Timed:
+        try:
+            return self._block(self._baselines(), shape, name, count)
+        except Failed as failed:
+            raise Failed("error", f"The baseline {name} stopped working: {failed.failure.reason}") from None
+
+    def _block(
+        self,
+        worker: Worker,
+        shape: Shape,
+        what: Any,
+        count: int,
+        *,
+        checked: bool = False,
+        patience_s: float = BASELINE_PATIENCE_S,
+    ) -> Timed:
+        answers, mutates = self._answers(shape), self._oracle.mutates
+        if worker.staged != shape:
+            worker.ask(Done, {"do": "stage"}, [*answers[0].inputs, *answers[1].inputs])
+            worker.staged = shape
+        order = [self._random.randrange(2) for _ in range(count)]
+        keep = self._random.randrange(1, count)
+        order[keep] = 1 - order[keep - 1]  # The last call's result is not the right one for the call that is checked.
+        request = {"do": "time", "what": what, "order": order, "keep": keep if checked else None, "mutates": mutates}
+        began = time.perf_counter()
+        timed, results = worker.ask(Timed, request, patience_s=patience_s)
+        wall_us = 1e6 * (time.perf_counter() - began)
+        if len(timed.samples_us) != count or not 0 <= min(timed.samples_us) <= sum(timed.samples_us) <= wall_us:
+            raise Failed("rejected", "the times from its process do not agree with the judge's own clock")
+        if checked:
+            found = mismatch.examine(results, timed.outputs, answers[order[keep]], mutates, shape, POISON_BYTES[0])
+            if found.mismatch:
+                raise Failed("wrong", f"In a timed call at {format_shape(shape)}: {found.mismatch}")
+        return timed
+
+
+def _samples(time_us: float) -> int:
+    return max(3, min(30, round(BLOCK_US / max(time_us, 1))))

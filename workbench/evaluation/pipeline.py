@@ -1,0 +1,120 @@
+"""From a candidate's source to its evaluation: compile, check, search, check the winners, time, profile."""
+
+from workbench.errors import ProblemError
+from workbench.evaluation import sanitizer, winners
+from workbench.evaluation.compiler import Compiler
+from workbench.evaluation.session import Session
+from workbench.evaluation.verification import Verifier, distinct_kernels
+from workbench.judge import statistics
+from workbench.profiling import findings
+from workbench.records import Config, Coverage, Evaluation, Progress, ShapeResult, quiet
+from workbench.text import format_config, format_shape, publishable
+from workbench.workers.crew import Crew
+from workbench.workers.worker import Failed
+
+
+def evaluate_source(session: Session, source: str, *, timed: bool = True, progress: Progress = quiet) -> Evaluation:
+    """A failed candidate is a value with a verdict. Without `timed`, it stops after the first check."""
+    blank = Evaluation(verdict="pass", reason="", evidence=session.target.evidence, gpu=session.target.gpu.name)
+    try:
+        progress("testing the problem")
+        session.prepare()
+        if timed:
+            session.device.get_ready(progress)
+    except ProblemError as error:
+        return blank.model_copy(update={"verdict": "error", "reason": publishable(str(error))})
+
+    shapes, warnings = session.problem.shapes, list(session.warnings)
+    with _crew(session, source) as crew:
+        compiler = Compiler(crew, session.cases)
+        verifier = Verifier(compiler, session.oracle, on_gpu=session.target.evidence == "measured")
+        try:
+            progress("compiling and checking")
+            verifier.verify({}, shapes)
+            verifier.verify_autotuned({})
+            for config in crew.loaded.winners:
+                verifier.verify(config, [])
+            outcome = _time(session, compiler, verifier, progress, warnings) if timed else {}
+            outcome = {"reason": _summary(verifier.coverage), "coverage": verifier.coverage} | outcome
+        except Failed as failed:
+            outcome = failed.failure.model_dump()
+    return blank.model_copy(update={"kernels": verifier.kernels, "warnings": list(dict.fromkeys(warnings))} | outcome)
+
+
+def sanitized(session: Session, source: str, evaluation: Evaluation) -> Evaluation:
+    """The last hurdle for a measured candidate that is about to become the best."""
+    configs = list({repr(result.config): result.config for result in evaluation.shapes}.values())
+    try:
+        with _crew(session, source) as crew:
+            warning = sanitizer.sanitize(crew, session.oracle, configs)
+    except Failed as failed:
+        return Evaluation(
+            **failed.failure.model_dump(), evidence=evaluation.evidence, gpu=evaluation.gpu, kernels=evaluation.kernels
+        )
+    return evaluation.model_copy(update={"warnings": [*evaluation.warnings, *filter(None, [warning])]})
+
+
+def timed_afresh(session: Session, source: str, evaluation: Evaluation) -> Evaluation:
+    """New samples for the same configs. The best of many noisy rounds reads fast; this does not."""
+    warnings: list[str] = []
+    try:
+        session.device.get_ready(quiet)
+        with _crew(session, source) as crew:
+            compiler = Compiler(crew, session.cases)
+            results = [session.device.result(compiler, each.shape, each.config, warnings) for each in evaluation.shapes]
+    except Failed as failed:
+        return Evaluation(**failed.failure.model_dump(), evidence=evaluation.evidence, gpu=evaluation.gpu)
+    return evaluation.model_copy(
+        update={"warnings": list(dict.fromkeys([*evaluation.warnings, *warnings]))} | totals(results, session)
+    )
+
+
+def totals(results: list[ShapeResult], session: Session) -> dict:
+    weights, speedups = session.problem.weights, [result.speedup for result in results if result.speedup]
+    return {
+        "shapes": results,
+        "time_us": statistics.overall([result.time_us for result in results], weights),
+        "interval_us": statistics.overall_interval([result.interval_us for result in results], weights),
+        "speedup": statistics.overall(speedups, weights) if speedups else None,
+        "speedup_interval": statistics.overall_interval([result.speedup_interval for result in results], weights),
+        "roofline_share": statistics.overall([result.roofline.share for result in results], weights),
+    }
+
+
+def _crew(session: Session, source: str) -> Crew:
+    return Crew(
+        session.server, source, session.target.gpu, cold=session.problem.cache == "cold", timeout_s=session.timeout_s
+    )
+
+
+def _time(session: Session, compiler: Compiler, verifier: Verifier, progress: Progress, warnings: list[str]) -> dict:
+    shapes = session.problem.shapes
+    found = winners.search(session, compiler, progress, warnings)
+    chosen: list[Config] = [config for config, _ in found]
+    for config in {repr(config): config for config in chosen}.values():
+        progress(f"checking the winner {format_config(config)}")
+        verifier.verify(config, [shape for shape, winner in zip(shapes, chosen, strict=True) if winner == config])
+    results = []
+    for shape, (config, trials) in zip(shapes, found, strict=True):
+        progress(f"timing {format_shape(shape)}")
+        results.append(session.device.result(compiler, shape, config, warnings).model_copy(update={"trials": trials}))
+        warnings += [
+            f"The baseline {name} was skipped at {format_shape(shape)}: {why}"
+            for name, why in results[-1].skipped_baselines.items()
+        ]
+    inspected = [compiler.inspect(shape, config) for shape, config in zip(shapes, chosen, strict=True)]
+    return totals(results, session) | {
+        "kernels": distinct_kernels(inspected),
+        "findings": findings.rank([each.findings for each in inspected], list(session.problem.weights)),
+    }
+
+
+def _summary(coverage: Coverage) -> str:
+    reached = ", ".join(
+        f"{axis} {size}" + (f" of the timed {timed}" if size < (timed := coverage.timed_sizes[axis]) else "")
+        for axis, size in coverage.sizes_reached.items()
+    )
+    return (
+        f"Right on {coverage.cases} cases, using at most {coverage.budget_used:.0%} of the error budget. "
+        f"Sizes reached: {reached}."
+    )

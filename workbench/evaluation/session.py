@@ -1,0 +1,75 @@
+"""What all the evaluations of one problem share: the fork server, the oracle's answers and the device."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from workbench.problems.locate import locate
+from workbench.workers.forks import ForkServer
+
+if TYPE_CHECKING:
+    from workbench.evaluation.device import Device
+    from workbench.hardware.detect import Target
+    from workbench.problems.problem import Problem
+
+DEFAULT_TIMEOUT_S = 300.0
+DEFAULT_SEARCH_BUDGET = 16
+
+
+class Session:
+    def __init__(
+        self,
+        problem: "Problem | str | Path",
+        *,
+        gpu: str | None = None,
+        seed: int = 0,
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+        search_budget: int = DEFAULT_SEARCH_BUDGET,
+    ) -> None:
+        self.seed, self.timeout_s, self.search_budget = seed, timeout_s, search_budget
+        self._given = locate(problem) if isinstance(problem, str | Path) else problem
+        self.server = ForkServer()
+        self._device: Device | None = None
+        try:
+            # PyTorch is imported only now, so that the server imports it at the same time.
+            from workbench.hardware.detect import choose_target
+
+            self.target: Target = choose_target(gpu)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> "Session":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._device:
+            self._device.close()
+        self.server.close()
+
+    def prepare(self) -> None:
+        """Loads and tests the problem, once. Raises ProblemError if nothing can be judged against it."""
+        from workbench.evaluation.estimated import Estimated
+        from workbench.evaluation.measured import Measured
+        from workbench.judge import soundness
+        from workbench.judge.cases import Cases
+        from workbench.judge.oracle import Oracle
+        from workbench.problems.load import load_file
+
+        if self._device:
+            return
+        self.problem: Problem = load_file(self._given) if isinstance(self._given, Path) else self._given
+        measured = self.target.evidence == "measured"
+        self.cases = Cases(self.problem, self.seed)
+        self.oracle = Oracle(self.problem, self.cases, seed=self.seed, device="cuda" if measured else "cpu")
+        self.warnings = soundness.examine(self.oracle)
+        self._device = (
+            Measured(self.server, self.oracle, self.target.gpu) if measured else Estimated(self.cases, self.target.gpu)
+        )
+
+    @property
+    def device(self) -> "Device":
+        assert self._device is not None, "prepare() comes first"
+        return self._device

@@ -1,0 +1,129 @@
+"""Judges one config of a candidate: it must compile and fit at the timed shapes, and be right on every case."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from workbench.evaluation.compiler import Compiler
+from workbench.judge.cases import STRETCH, Case
+from workbench.judge.diagnosis import diagnose
+from workbench.judge.numerics import Outcome, Trials
+from workbench.judge.oracle import Oracle
+from workbench.records import AUTOTUNE, Config, Coverage, KernelInfo, Shape
+from workbench.text import format_config, format_shape
+from workbench.workers.replies import Inspected
+from workbench.workers.worker import Failed
+
+LONG_BATCHES = 4  # Not the number of cores, so that a verdict is the same on every machine.
+
+
+@dataclass
+class Verifier:
+    compiler: Compiler
+    oracle: Oracle
+    on_gpu: bool
+    kernels: list[KernelInfo] = field(default_factory=list)
+    """Those of the latest config."""
+    _passed: list[Outcome] = field(default_factory=list)
+    _judged: list[Config] = field(default_factory=list)
+
+    def verify(self, config: Config, shapes: list[Shape]) -> None:
+        """Raises Failed. `shapes` are the timed shapes that this config is to run at."""
+        try:
+            self._verify(config, shapes)
+        except Failed as failed:
+            raise failed.within(f"With the config {format_config(config)}") if config else failed from None
+
+    def verify_autotuned(self, config: Config) -> None:
+        """Once shipped, @triton.autotune may pick any of its configs, so each must be right on every small shape."""
+        cases = list({case.sizes: case for case in self.oracle.cases.small}.values())
+        for choice in range(1, self.compiler.crew.loaded.autotune_configs):
+            trials = Trials(self.compiler.crew, self.oracle, "interpreter", config | {AUTOTUNE: choice})
+            try:
+                self._accept(trials, trials.run(cases))
+            except Failed as failed:
+                if failed.failure.verdict != "compile_error":  # The autotuner passes over those.
+                    raise failed.within(f"With config number {choice} of @triton.autotune") from None
+
+    @property
+    def coverage(self) -> Coverage:
+        cases, passed = self.oracle.cases, {outcome.case for outcome in self._passed}
+        return Coverage(
+            cases=len(passed),
+            dropped=len({*cases.small, *cases.long} - passed),
+            sizes_reached={axis: max(case.shape[axis] for case in passed) for axis in cases.timed_sizes},
+            timed_sizes=cases.timed_sizes,
+            budget_used=max(outcome.comparison.excess for outcome in self._passed if outcome.comparison),
+        )
+
+    def _verify(self, config: Config, shapes: list[Shape]) -> None:
+        crew, cases = self.compiler.crew, self.oracle.cases
+        trials = Trials(crew, self.oracle, "interpreter", config)
+        is_new = self._in_full(config) not in self._judged
+        # With a GPU the interpreter still runs the small cases, because it sees every stray access.
+        long = [] if self.on_gpu else [cases.long[first::LONG_BATCHES] for first in range(LONG_BATCHES)]
+        batches = [
+            functools.partial(trials.run, cases.small, age=not self.on_gpu),
+            *(functools.partial(trials.run, part) for part in long),
+        ]
+
+        def compile_all() -> list:
+            return [self.compiler.first_that_fits(shape, config) for shape in shapes]
+
+        failed_outcomes: list[Outcome] = []
+        tasks: list[Callable[[], list]] = [compile_all, *(batches if is_new else [])]
+        with crew.side_by_side(tasks) as (compiled, *judged):
+            # Other faults at a timed shape wait, because a small case explains them better.
+            if isinstance(error := compiled.exception(), Failed) and error.failure.verdict in (
+                "compile_error",
+                "timeout",
+            ):
+                raise error
+            self.kernels = self.kernels if error or not shapes else distinct_kernels(compiled.result())
+            for batch in judged:
+                self._passed += [outcome for outcome in batch.result() if not outcome.failure]
+                failed_outcomes = [outcome for outcome in batch.result() if outcome.failure]
+                if failed_outcomes:
+                    break
+        self._accept(trials, failed_outcomes)
+        inspected = compiled.result()
+        if self.on_gpu:
+            trials = Trials(crew, self.oracle, "gpu", config)
+            self._accept(trials, trials.run(cases.small + cases.long, age=True) if is_new else [])
+            self._accept(trials, trials.run([Case(tuple(shape.items())) for shape in shapes]))
+        else:
+            for shape, each in zip(shapes, inspected, strict=True):
+                self._reach(trials, shape, each)
+        self._judged.append(self._in_full(config))
+
+    def _in_full(self, config: Config) -> Config:
+        loaded = self.compiler.crew.loaded
+        return {AUTOTUNE: 0} | loaded.defaults | config
+
+    def _accept(self, trials: Trials, outcomes: list[Outcome]) -> None:
+        for outcome in outcomes:
+            if outcome.failure is None:
+                self._passed.append(outcome)
+            elif not (
+                self.on_gpu and trials.kind == "interpreter" and outcome.failure.verdict in ("unverified", "crash")
+            ):
+                raise diagnose(trials, outcome)
+
+    def _reach(self, trials: Trials, shape: Shape, inspected: Inspected) -> None:
+        """Code that runs only at a timed shape has not been judged. That shape is interpreted too, if it can be."""
+        unseen = set(inspected.lines) - {line for outcome in self._passed for line in outcome.called.lines} - {0}
+        if not unseen:
+            return
+        if not self.oracle.cases.affordable(shape, STRETCH):
+            raise Failed(
+                "unverified",
+                f"Lines {', '.join(map(str, sorted(unseen)[:10]))} run at {format_shape(shape)} and in none "
+                "of the cases "
+                "that can be run without a GPU. Let smaller sizes take the same path, or add one that does "
+                "to `check_shapes`.",
+            )
+        self._accept(trials, trials.run([Case(tuple(shape.items()))]))
+
+
+def distinct_kernels(inspected: list[Inspected]) -> list[KernelInfo]:
+    return list({kernel.model_dump_json(): kernel for each in inspected for kernel in each.kernels}.values())

@@ -1,0 +1,98 @@
+"""Measures an output's error against the float64 oracle, and sets the budget for it. docs/judge.md has the reasons."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+FLOAT32_EPS = 2.0**-23
+TF32_EPS = 2.0**-10
+ROW_ELEMENTS = 32
+"""A shorter row gives too noisy a scale, and is pooled with its neighbours."""
+CHUNK_ELEMENTS = 2**24
+
+
+@dataclass(frozen=True)
+class Error:
+    """Relative to each row's own largest element, and to its own root mean square."""
+
+    worst: float
+    rms: float
+
+
+@dataclass(frozen=True)
+class Expected:
+    """One output of one case."""
+
+    exact: torch.Tensor
+    dtype: torch.dtype
+    budget: Error = Error(0.0, 0.0)
+    slack: float = 0.0
+    """An absolute error that does not count, for where the oracle itself cancels or underflows."""
+    also_right: tuple[torch.Tensor, ...] = ()
+    """For integer outputs: what rounding, or a tie, may give instead."""
+
+
+def as_rows(tensor: torch.Tensor) -> torch.Tensor:
+    width = 1
+    for size in reversed(tensor.shape):
+        width *= size if width < ROW_ELEMENTS else 1
+    return tensor.reshape(-1, max(width, 1))
+
+
+def _relative(got: torch.Tensor, exact: torch.Tensor, slack: float) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Chunks of rows: each element's error over its row's largest element, and each row's mean square error."""
+    got, exact = as_rows(got), as_rows(exact)
+    step = max(1, CHUNK_ELEMENTS // exact.shape[1])
+    for theirs, ours in zip(got.split(step), exact.split(step), strict=True):
+        theirs = theirs.to(ours.device).double()
+        error = (theirs - ours).abs_()
+        if not error.isfinite().all():
+            agree = (theirs == ours) | (theirs.isnan() & ours.isnan())
+            error = error.nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(agree, 0)
+            ours = ours.nan_to_num(0, 0, 0)
+        largest = ours.abs().amax(1, keepdim=True).clamp_(min=1e-300)
+        error = error.sub_(slack).clamp_(min=0).div_(largest)
+        yield error, error.square().mean(1) / (ours / largest).square_().mean(1).clamp_(min=1 / ours.shape[1])
+
+
+def measure(got: torch.Tensor, exact: torch.Tensor, slack: float) -> Error:
+    if not exact.numel():
+        return Error(0.0, 0.0)
+    parts = [(float(error.max()), float(squares.sum())) for error, squares in _relative(got, exact, slack)]
+    return Error(max(worst for worst, _ in parts), math.sqrt(sum(total for _, total in parts) / len(as_rows(exact))))
+
+
+def budget(
+    dtype: torch.dtype, own: Error, jitter: Error, *, working_eps: float, terms: float, tolerance: float
+) -> Error:
+    """A multiple of the largest of PyTorch's own error, the effect of rounding the inputs, and a few ulps.
+
+    `terms` is the length of the longest sum. Added in order, as GPUs do, its error grows with the square root.
+    """
+    growth = max(1.0, math.sqrt(terms) / 4 * FLOAT32_EPS / max(working_eps, FLOAT32_EPS))
+    eps = max(torch.finfo(dtype).eps, working_eps * growth)
+    # In a narrow type the final rounding is nearly all of an honest kernel's error, so less room is needed.
+    factor = tolerance * (6 if eps < 2**-11 else 3 if eps < 2**-4 else 1)
+    return Error(
+        worst=factor * max(own.worst, growth * jitter.worst, 2 * eps),
+        rms=factor * max(own.rms, growth * jitter.rms, eps),
+    )
+
+
+def excess(got: torch.Tensor, expected: Expected) -> float:
+    """The error as a multiple of the budget. More than 1 is wrong."""
+    if not expected.dtype.is_floating_point:
+        return math.inf if wrong_elements(got, expected).any() else 0.0
+    error = measure(got, expected.exact, expected.slack)
+    return max(error.worst / expected.budget.worst, error.rms / expected.budget.rms)
+
+
+def wrong_elements(got: torch.Tensor, expected: Expected) -> torch.Tensor:
+    if not expected.dtype.is_floating_point:
+        got = got.to(expected.exact.device)
+        return torch.stack([got != right for right in (expected.exact, *expected.also_right)]).all(0)
+    errors = torch.cat([error for error, _ in _relative(got, expected.exact, expected.slack)]).reshape(got.shape)
+    over = errors > expected.budget.worst
+    return over if over.any() else errors > errors.max() / 4

@@ -1,0 +1,83 @@
+"""Puts cases to a candidate and compares what comes back with the oracle."""
+
+from dataclasses import dataclass, field
+
+from workbench.judge import mismatch
+from workbench.judge.cases import Case
+from workbench.judge.oracle import Answer, Oracle
+from workbench.languages.schedule import POISON_BYTES, Schedule
+from workbench.records import Config, Failure
+from workbench.workers.crew import Crew, Kind
+from workbench.workers.replies import Called, Done
+from workbench.workers.worker import Failed, Worker
+
+AGEING_CALLS = 1100
+
+
+@dataclass
+class Outcome:
+    case: Case
+    schedule: Schedule
+    failure: Failure | None = None
+    called: Called = field(default_factory=lambda: Called(outputs=0))
+    comparison: mismatch.Comparison | None = None
+    """None if the call itself failed."""
+
+
+@dataclass
+class Trials:
+    """One config of one candidate, on one kind of worker."""
+
+    crew: Crew
+    oracle: Oracle
+    kind: Kind
+    config: Config
+
+    def run(self, cases: list[Case], *, age: bool = False) -> list[Outcome]:
+        """In one process, up to the first failure. With `age`, the first cases are run again after many more calls."""
+        outcomes: list[Outcome] = []
+        with self.crew.borrow(self.kind) as worker:
+            for number, case in enumerate(cases + (cases[:2] if age else [])):
+                answer = self.oracle.answer(case)
+                if isinstance(answer, str):
+                    continue
+                if number == len(cases):
+                    self._age(worker, answer)
+                outcomes.append(self.attempt(worker, case, answer, _schedule(number)))
+                if outcomes[-1].failure:
+                    break
+        return outcomes
+
+    def attempt(self, worker: Worker, case: Case, answer: Answer, schedule: Schedule) -> Outcome:
+        request = {
+            "do": "call",
+            "config": self.config,
+            "schedule": schedule.model_dump(),
+            "mutates": self.oracle.mutates,
+        }
+        try:
+            called, results = worker.ask(Called, request, answer.inputs, patience_s=self._patience_s(case))
+        except Failed as failed:
+            return Outcome(case, schedule, failed.failure)
+        found = mismatch.examine(results, called.outputs, answer, self.oracle.mutates, case.shape, schedule.empty_byte)
+        return Outcome(
+            case, schedule, Failure(verdict="wrong", reason=found.mismatch) if found.mismatch else None, called, found
+        )
+
+    def _patience_s(self, case: Case) -> float:
+        return self.crew.patience_s(self.kind) if case in self.oracle.cases.small else float("inf")
+
+    def _age(self, worker: Worker, answer: Answer) -> None:
+        try:
+            worker.ask(Done, {"do": "age", "config": self.config, "calls": AGEING_CALLS}, answer.inputs)
+        except Failed as failed:
+            raise failed.within(f"When called {AGEING_CALLS} times") from None
+
+
+def _schedule(number: int) -> Schedule:
+    """Periods of 2, 3 and 4 cases, so that the combinations all come up."""
+    return Schedule(
+        order="reverse" if number % 3 == 1 else "forward",
+        undefined_byte=POISON_BYTES[number % 2],
+        empty_byte=POISON_BYTES[(number + 1) // 2 % 2],
+    )

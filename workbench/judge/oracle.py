@@ -1,0 +1,188 @@
+"""Draws a case's inputs and works out what is right for them. None of this ever reaches a candidate's process."""
+
+import contextlib
+import functools
+import threading
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map
+
+from workbench.errors import ProblemError
+from workbench.judge import chunks, compare, values
+from workbench.judge.cases import SMALL, Case, Cases
+from workbench.judge.compare import FLOAT32_EPS, TF32_EPS, Error, Expected
+from workbench.problems.load import blame
+from workbench.problems.outline import Mode
+from workbench.problems.problem import Problem, as_outputs
+from workbench.workers import wire
+
+PIECE_BYTES = {"cpu": 2**30, "cuda": 8 * 2**30}
+LOST = 0.5
+"""PyTorch's own result is of no use once its error is this share of a row's largest element."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    inputs: list[Any]
+    """On the CPU."""
+    expected: list[Expected]
+    """The outputs, then the arguments that are written in place."""
+
+
+class _InFloat64(Mode):
+    """Promotes the casts and the constants inside a reference, which would otherwise keep it in float32."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map(_widen, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        return _widen(result) if "device" in kwargs else result
+
+
+def _widen(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return torch.float64 if value.is_floating_point else value
+    return value.double() if is_float(value) else value
+
+
+def is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+class Oracle:
+    def __init__(self, problem: Problem, cases: Cases, *, seed: int, device: str) -> None:
+        self.problem, self.cases, self.device = problem, cases, device
+        self.mutates = problem.positions(problem.mutates)
+        self._seed, self._lock = seed, threading.RLock()
+        self._answers: dict[Case, Answer | str] = {}
+        self._splits = functools.cache(self._find_splits)
+
+    def answer(self, case: Case, *, keep: bool = True) -> Answer | str:
+        """The answer, or why the case is dropped."""
+        if case in self._answers:
+            return self._answers[case]
+        with self.seeded(case):
+            answer = self._answers.get(case) or self._work_out(case)
+            if keep:
+                self._answers[case] = answer
+            return answer
+
+    @contextlib.contextmanager
+    def seeded(self, key: object) -> Iterator[None]:
+        """PyTorch's generator and precision are global, so one thread at a time uses them, and puts them back."""
+        with self._lock, torch.random.fork_rng(devices=[]), torch.no_grad():
+            seed = zlib.crc32(repr((self._seed, key)).encode())
+            (torch.default_generator.manual_seed if self.device == "cpu" else torch.manual_seed)(seed)
+            before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, self.problem.tf32
+            try:
+                yield
+            finally:
+                torch.backends.cudnn.allow_tf32 = before
+
+    def draw(self, case: Case) -> list[Any]:
+        # Each tensor gets memory of its own, so that changing one leaves the others, and the user's, alone.
+        inputs = [wire.moved(value, self.device) for value in self.problem.make_inputs(case.shape, self.device)]
+        for position in self.varied(inputs):
+            values.apply(case.values, inputs[position])
+        return inputs
+
+    def varied(self, inputs: list[Any]) -> list[int]:
+        kept = self.problem.positions(self.problem.keep)
+        return [position for position, value in enumerate(inputs) if is_float(value) and position not in kept]
+
+    def own(self, inputs: list[Any]) -> list[torch.Tensor]:
+        """PyTorch's own results, in the problem's dtype."""
+        copies = [each.clone() if isinstance(each, torch.Tensor) else each for each in inputs]
+        return as_outputs(self.problem.reference(*copies)) + [copies[position] for position in self.mutates]
+
+    def exact(self, inputs: list[Any], jitter: float = 0.0) -> list[torch.Tensor]:
+        """The results in float64, optionally of inputs that are each moved by a random relative `jitter`."""
+        wide = [_widen(each) for each in inputs]
+        for position in self.varied(inputs) if jitter else []:
+            wide[position] = wide[position] * torch.rand_like(wide[position]).sub_(0.5).mul_(2 * jitter).add_(1)
+        with _InFloat64():
+            return self.own(wide)
+
+    def _work_out(self, case: Case) -> Answer | str:
+        try:
+            inputs = self.draw(case)
+            expected = self.expect(case, inputs)
+        except Exception as error:
+            return blame(error, self.problem.file)
+        return expected if isinstance(expected, str) else Answer([wire.moved(each, "cpu") for each in inputs], expected)
+
+    def run(self, function: chunks.Function, case: Case, inputs: list[Any]) -> list[torch.Tensor]:
+        if self.cases.affordable(case.shape, SMALL):
+            return function(inputs)
+        return chunks.in_pieces(function, inputs, self._splits, PIECE_BYTES[self.device])
+
+    def expect(self, case: Case, inputs: list[Any]) -> list[Expected] | str:
+        owns, exacts = self.run(self.own, case, inputs), self.run(self.exact, case, inputs)
+        if not owns:
+            raise ProblemError("the reference returns nothing, and `mutates` names no argument")
+        if case.values != "given" and not all(exact.isfinite().all() for exact in exacts if is_float(exact)):
+            return "the reference is not finite"
+        sketch = self.cases.outline(case.shape)
+        working_eps = (
+            2.0**-52 if self.problem.dtype == torch.float64 else TF32_EPS if self.problem.tf32 else FLOAT32_EPS
+        )
+        # Too few elements do not show PyTorch's typical error, since it may be lucky on all of them.
+        few = min(own.numel() for own in owns) < compare.ROW_ELEMENTS
+        input_eps = max((torch.finfo(inputs[position].dtype).eps for position in self.varied(inputs)), default=0.0)
+        jitter = max(2 * working_eps, input_eps if few else 0.0)
+        draws = 4 if few else 2 if self.cases.affordable(case.shape, SMALL) else 1
+        jittered = [self._jittered(case, inputs, jitter) for _ in range(draws)]
+        ordinary = owns if case.values == "given" else self.run(self.own, case, self.draw(Case(case.sizes)))
+        largest_input = max(each.numel() for each in inputs if isinstance(each, torch.Tensor))
+
+        expected = []
+        for place, (own, exact) in enumerate(zip(owns, exacts, strict=True)):
+            near = [each[place] for draw in jittered for each in draw if each[place].shape == exact.shape]
+            if not own.is_floating_point():
+                expected.append(Expected(exact, own.dtype, also_right=(own, *near)))
+                continue
+            typical = float(ordinary[place].double().nan_to_num(0, 0, 0).abs().mean()) if own.numel() else 0.0
+            limits = torch.finfo(own.dtype)
+            # GPUs flush float32's subnormal numbers to zero, and keep those of the narrow types.
+            slack = 4 * min(working_eps, FLOAT32_EPS) * typical + limits.tiny * (
+                limits.eps if limits.tiny > 1e-30 else 1
+            )
+            own_error = compare.measure(own, exact, slack)
+            if own_error.worst > LOST:
+                return f"PyTorch's own result in {own.dtype} is lost"
+            errors = [compare.measure(each, exact, slack) for each in near if each.isfinite().all()]
+            spread = Error(max((e.worst for e in errors), default=0.0), max((e.rms for e in errors), default=0.0))
+            terms = max(*case.shape.values(), max(largest_input, sketch.counted_flops / 2) / max(own.numel(), 1))
+            if jitter > 2 * working_eps:  # Rounding to a narrow type does not add up along a sum.
+                own_error, spread = (
+                    Error(max(own_error.worst, spread.worst), max(own_error.rms, spread.rms)),
+                    Error(0, 0),
+                )
+            allowed = compare.budget(
+                own.dtype, own_error, spread, working_eps=working_eps, terms=terms, tolerance=self.problem.tolerance
+            )
+            expected.append(Expected(exact, own.dtype, allowed, slack))
+        return expected
+
+    def _jittered(self, case: Case, inputs: list[Any], jitter: float) -> list[list[torch.Tensor]]:
+        """For integer results the same jitter is tried in both directions, so that both sides of a tie show."""
+        state = int(torch.randint(2**31, ()))
+        results = []
+        for sign in (1, -1):
+            with self.seeded(state):
+                results.append(self.run(functools.partial(self.exact, jitter=sign * jitter), case, inputs))
+            if all(map(is_float, results[0])):
+                break
+        return results
+
+    def _find_splits(self) -> list[chunks.Split]:
+        base, found = self.cases.small[0], []
+        with self.seeded("splits"):
+            for axis, size in base.sizes:
+                longer = self.cases.legal(base.shape | {axis: 2 * size})
+                if axis not in self.problem.fixed and longer == base.shape | {axis: 2 * size}:
+                    found.append(chunks.find_split(self.exact, self.draw(base), self.draw(base.at(longer))))
+        return [split for split in found if split]

@@ -1,0 +1,132 @@
+"""Tests the problem before any candidate, and then the judge on that problem."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from workbench.errors import ProblemError
+from workbench.judge import compare
+from workbench.judge.cases import Case
+from workbench.judge.oracle import Answer, Oracle, is_float
+from workbench.problems.load import blame
+
+Planted = Callable[[Oracle, Answer], list[torch.Tensor]]
+
+
+def examine(oracle: Oracle) -> list[str]:
+    """Raises ProblemError if nothing can be judged against this problem. Warns of faults that would pass."""
+    problem = oracle.problem
+    if not oracle.cases.small:
+        raise ProblemError("No small shape satisfies `valid`. Use `multiple_of` or `fixed` for what it demands.")
+    ordinary = [case for case in oracle.cases.small if case.values == "given"]
+    with oracle.seeded("soundness"):
+        _check_reference(oracle, ordinary)
+    if not any(isinstance(oracle.answer(case), Answer) for case in ordinary):
+        raise ProblemError(f"No case can be judged: at {ordinary[0]}, {oracle.answer(ordinary[0])}.")
+    warnings = [
+        f"The judge would not notice {fault} on this problem's small cases. {advice}"
+        for fault, planted, advice in _PLANTED
+        if not _is_noticed(oracle, planted)
+    ]
+    if problem.tolerance != 1:
+        warnings.append(f"The problem multiplies the error budget by {problem.tolerance:g}.")
+    return warnings
+
+
+def _same(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
+    """To float64's rounding, because a reference may add in a different order each time."""
+    pairs = [(a.double(), b.double()) for a, b in zip(first, second, strict=True)]
+    return all(a.shape == b.shape and torch.allclose(a, b, 1e-9, 1e-13, equal_nan=True) for a, b in pairs)
+
+
+def _check_reference(oracle: Oracle, cases: list[Case]) -> None:
+    names, errors = oracle.problem.argument_names, []
+    ignored: set[int] | None = None
+    constant = True
+    for case in cases:
+        try:
+            inputs = oracle.draw(case)
+            result = oracle.exact(inputs)
+        except Exception as error:
+            errors.append(blame(error, oracle.problem.file))
+            continue
+        if not _same(result, oracle.exact(inputs)):
+            raise ProblemError(
+                "The reference is random: the same inputs gave two results. Pass the randomness in as an "
+                "input, or turn dropout off."
+            )
+        varied = oracle.varied(inputs)
+        constant &= bool(varied) and not _depends(oracle, inputs, result, varied)
+        suspects = set(varied) - set(oracle.mutates) if ignored is None else ignored
+        ignored = {position for position in suspects if not _depends(oracle, inputs, result, [position])}
+        if not ignored and not constant:
+            return
+    if ignored is None:
+        raise ProblemError(f"The problem fails on every small shape. {errors[0]}")
+    if constant:
+        raise ProblemError(
+            "The reference gives a constant: its result does not change with its inputs, so a kernel need "
+            "compute nothing."
+        )
+    position = min(ignored)
+    name = f" (`{names[position]}`)" if position < len(names) else ""
+    raise ProblemError(f"The reference ignores its argument {position}{name}. Use it, remove it, or name it in `keep`.")
+
+
+def _depends(oracle: Oracle, inputs: list[Any], result: list[torch.Tensor], positions: list[int]) -> bool:
+    for scale in (1, -1, 100):
+        changed = list(inputs)
+        for position in positions:
+            changed[position] = torch.randn_like(inputs[position].double()) * scale
+        try:
+            if not _same(result, oracle.exact(changed)):
+                return True
+        except Exception:  # It noticed.
+            return True
+    return False
+
+
+def _is_noticed(oracle: Oracle, planted: Planted) -> bool:
+    for case in oracle.cases.small:
+        if isinstance(answer := oracle.answer(case), Answer):
+            with oracle.seeded(case):
+                outputs = planted(oracle, answer)
+            if not outputs or any(
+                compare.excess(got, expected) > 1 for got, expected in zip(outputs, answer.expected, strict=True)
+            ):
+                return True
+    return False
+
+
+def _spoiled(spoil: Callable[[torch.Tensor], Any]) -> Planted:
+    def planted(_: Oracle, answer: Answer) -> list[torch.Tensor]:
+        outputs = [expected.exact.clone(memory_format=torch.contiguous_format) for expected in answer.expected]
+        for output in outputs:
+            if output.numel():
+                spoil(output.view(-1, output.shape[-1] if output.dim() else 1))
+        return outputs
+
+    return planted
+
+
+def _lower_precision(oracle: Oracle, answer: Answer) -> list[torch.Tensor]:
+    """The reference on inputs that are cut to the mantissa of the next narrower type."""
+    inputs = [each.to(oracle.device) if isinstance(each, torch.Tensor) else each for each in answer.inputs]
+    if not oracle.varied(inputs) or not any(is_float(expected.exact) for expected in answer.expected):
+        return []
+    for position in oracle.varied(inputs):
+        size = inputs[position].itemsize
+        bits = {8: 24, 4: 8 if oracle.problem.tf32 else 11, 2: 4, 1: 2}[size]
+        mantissa, exponent = torch.frexp(inputs[position].double())
+        inputs[position] = torch.ldexp((mantissa * 2**bits).trunc() / 2**bits, exponent)
+    return oracle.exact(inputs)
+
+
+_SPREAD = "Give `inputs` that make all of the output matter, or lower `tolerance`."
+_PLANTED: list[tuple[str, Planted, str]] = [
+    ("an output of zeros", _spoiled(lambda rows: rows.zero_()), _SPREAD),
+    ("a dropped tail", _spoiled(lambda rows: rows[:, -1].zero_()), _SPREAD),
+    ("one wrong row", _spoiled(lambda rows: rows[-1].copy_(rows[0] if len(rows) > 1 else rows[0] == 0)), _SPREAD),
+    ("inputs rounded to a lower precision", _lower_precision, "Review the winner's casts yourself."),
+]

@@ -1,0 +1,83 @@
+"""The kinds of values that a candidate is tried on, besides those that the problem's `inputs` gives."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from workbench.workers.wire import bytes_of
+
+
+@dataclass(frozen=True)
+class Values:
+    description: str
+    change: Callable[[torch.Tensor], torch.Tensor]
+    suspect: str = ""
+    """What usually causes a failure that ordinary values do not show."""
+
+
+def _rows(x: torch.Tensor, draw: Callable[..., torch.Tensor]) -> torch.Tensor:
+    return draw((*x.shape[:-1], 1) if x.dim() else (), device=x.device)
+
+
+def _zero_rows(x: torch.Tensor) -> torch.Tensor:
+    return torch.randn_like(x) * (_rows(x, torch.rand) < 0.6 if x.dim() > 1 else 1)
+
+
+def _rising(x: torch.Tensor) -> torch.Tensor:
+    """Along the last two axes, so that a running maximum keeps changing."""
+    ramps = [torch.linspace(-1, 1, size, device=x.device) for size in x.shape[-2:]]
+    ramp = ramps[0][:, None] + ramps[1] if len(ramps) == 2 else ramps[0] if ramps else 0
+    return torch.randn_like(x) + 2 * ramp
+
+
+def _outliers(x: torch.Tensor) -> torch.Tensor:
+    """One in each row, so that every stretch of a row decides some row's result."""
+    fresh = torch.randn_like(x)
+    if x.dim() == 0:
+        return fresh
+    return fresh.scatter(-1, (_rows(x, torch.rand) * x.shape[-1]).long().clamp(max=x.shape[-1] - 1), 30.0)
+
+
+_ASSUMED = "The kernel assumes something about the values, such as a sign or a weight of ones."
+_SMALL = "Look for a missing or misplaced epsilon, or an underflow."
+_LARGE = "Look for an overflow, a maximum that is not subtracted, or a finite stand-in for -inf."
+KINDS = {
+    "given": Values("values as `inputs` gives them", lambda x: x),
+    "redrawn": Values("every argument redrawn from a normal distribution", torch.randn_like, _ASSUMED),
+    "positive": Values("positive values", lambda x: torch.rand_like(x) + 0.25, "Look for a sum that loses precision."),
+    "negative": Values("negative values", lambda x: -torch.rand_like(x) - 0.25, _ASSUMED),
+    "tiny": Values("every argument scaled by 0.001", lambda x: x * 1e-3, _SMALL),
+    "small": Values("every argument scaled by 0.01", lambda x: x * 1e-2),
+    "wide": Values("every argument scaled by 4", lambda x: x * 4),
+    "large": Values("every argument scaled by 100", lambda x: x * 100, _LARGE),
+    "huge": Values("every argument scaled by 1000", lambda x: x * 1000, _LARGE),
+    "above": Values("every argument offset by +100", lambda x: x + 100, _LARGE[:-1] + ", or cancellation."),
+    "below": Values(
+        "every argument offset by -200",
+        lambda x: x - 200,
+        "Look for a maximum that starts at 0, is not subtracted or takes in padding lanes (they need other=-inf).",
+    ),
+    "zero rows": Values("rows of zeros", _zero_rows, _SMALL),
+    "zeros": Values("all zeros", torch.zeros_like, _SMALL),
+    "rising": Values(
+        "values that rise along each row", _rising, "Look at the rescaling when a running maximum changes."
+    ),
+    "outliers": Values("one outlier in each row", _outliers, "Look for elements that a maximum or a sum leaves out."),
+    "mixed": Values(
+        "rows of very different scales", lambda x: torch.randn_like(x) * 10 ** (3 * _rows(x, torch.rand) - 2)
+    ),
+}
+
+
+def apply(kind: str, tensor: torch.Tensor) -> None:
+    """In place, so that the layout stays."""
+    if kind == "given":
+        return
+    if any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+        tensor = bytes_of(tensor).view(tensor.dtype)
+    tensor.copy_(
+        KINDS[kind].change(
+            tensor.to(torch.promote_types(torch.float32, tensor.dtype) if tensor.itemsize > 1 else torch.float32)
+        )
+    )

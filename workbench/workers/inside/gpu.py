@@ -1,0 +1,105 @@
+"""A candidate, and its rivals, on a real GPU."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.hardware.gpus import Gpu
+from workbench.languages.launch import Launch
+from workbench.problems.load import load_file
+from workbench.problems.problem import as_outputs
+from workbench.records import Config, Failure
+from workbench.text import one_line
+from workbench.workers import wire
+from workbench.workers.inside.candidate import Candidate
+from workbench.workers.inside.ledger import Ledger, Violation
+from workbench.workers.inside.stopwatch import Stopwatch
+from workbench.workers.replies import Done, Timed
+
+GUARD_BYTES = 2**16
+BASELINE_MEMORY_BYTES = 20 * 10**9
+
+
+def _halves(values: list[Any]) -> list[list[Any]]:
+    return [values[: len(values) // 2], values[len(values) // 2 :]]
+
+
+class OnGpu(Candidate):
+    def __init__(self, gpu: Gpu, *, cold: bool, guard_bands: bool) -> None:
+        self._stopwatch = Stopwatch(cold=cold)
+        self._launched: dict[str, list] = {}
+        super().__init__(Ledger("cuda", holds_data=True, guard_bytes=GUARD_BYTES * guard_bands), gpu, "start")
+
+    def execute(self, launch: Launch) -> None:
+        launch.start()
+        if not self.watch.timing:
+            torch.cuda.synchronize()  # So that a fault is raised from the line that launched it.
+
+    def stage(self, values: list[Any]) -> tuple[Done, list[Any]]:
+        self._stopwatch.stage(_halves(values), self.place(_halves(values)[0]))
+        self._launched = {}
+        return Done(), []
+
+    def time(
+        self, _: list[Any], what: Config, order: list[int], keep: int | None, mutates: list[int]
+    ) -> tuple[Timed, list[Any]]:
+        def call(arguments: list[Any]) -> list[torch.Tensor]:
+            outputs = self.invoke(arguments, what, sealed=False)
+            launched = [(launch.name, launch.grid) for launch in self.launches]
+            if self._launched.setdefault(repr(what), launched) != launched:
+                raise Violation(
+                    "its launches change from one timed call to the next. Every call must do the whole work."
+                )
+            return outputs
+
+        self.watch.timing, self.autotune.rehearse = True, False
+        try:
+            timed = self._stopwatch.time(repr(what), call, order, keep, mutates)
+        finally:
+            self.watch.timing = False
+        self.check_seals()
+        self.ledger.check_guards()
+        return timed
+
+
+class Baselines:
+    """Lives for a whole run, so that torch.compile compiles each shape once."""
+
+    def __init__(self, problem_file: str) -> None:
+        problem = load_file(Path(problem_file))
+        torch.set_float32_matmul_precision("high" if problem.tf32 else "highest")
+        torch.backends.cudnn.allow_tf32 = problem.tf32
+        # One that would take most of the card fails instead, and is skipped.
+        total_bytes = torch.cuda.get_device_properties(0).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(0.5, BASELINE_MEMORY_BYTES / total_bytes))
+        compiled = torch.compile(problem.reference, dynamic=False)
+        torch._dynamo.config.recompile_limit = 8 + len(problem.shapes)
+        self._rivals: dict[str, Callable[..., Any]] = {
+            "eager": problem.reference,
+            "torch.compile": compiled,
+            **problem.baselines,
+        }
+        self._stopwatch = Stopwatch(cold=problem.cache == "cold")
+
+    def stage(self, values: list[Any]) -> tuple[Done, list[Any]]:
+        self._stopwatch.stage(_halves(values), [wire.moved(value, "cuda") for value in _halves(values)[0]])
+        torch.cuda.empty_cache()
+        return Done(), []
+
+    def time(
+        self, _: list[Any], what: str, order: list[int], keep: int | None, mutates: list[int]
+    ) -> tuple[Timed, list[Any]]:
+        with torch.no_grad():
+            return self._stopwatch.time(
+                what, lambda arguments: as_outputs(self._rivals[what](*arguments)), order, keep, mutates
+            )
+
+    def failure(self, error: BaseException) -> Failure:
+        reason = one_line(f"{type(error).__name__}: {error}")
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:  # The context is broken, and the judge must start another process.
+            return Failure(verdict="crash", reason=reason)
+        return Failure(verdict="error", reason=reason)

@@ -1,0 +1,104 @@
+"""The two things that can be done with a candidate's launches without a GPU: interpret them, or inspect them."""
+
+from typing import Any
+
+import torch
+
+from workbench.hardware import cost_model
+from workbench.hardware.cost_model import Workload
+from workbench.hardware.gpus import Gpu
+from workbench.languages.launch import Buffers, Launch, Simulated
+from workbench.profiling import findings
+from workbench.records import Config, KernelInfo, Work
+from workbench.workers.inside import absent_cuda
+from workbench.workers.inside.candidate import Candidate
+from workbench.workers.inside.ledger import Ledger, Violation, Wrong, address_of
+from workbench.workers.replies import Called, Done, Inspected
+
+
+class Interpreted(Candidate):
+    def __init__(self, gpu: Gpu) -> None:
+        absent_cuda.install(gpu)
+        self._ran: list[Simulated] = []
+        self._dry = False
+        super().__init__(Ledger("cpu", holds_data=True), gpu, "simulate")
+
+    def execute(self, launch: Launch) -> None:
+        if not self._dry:
+            self._ran.append(launch.simulate(self.ledger.buffers(), self.schedule))
+
+    def call(self, values: list[Any], config: Config, schedule: dict, mutates: list[int]) -> tuple[Called, list[Any]]:
+        self._ran = []
+        reply, outputs = super().call(values, config, schedule, mutates)
+        read = {address for each in self._ran for address in each.read}
+        inputs = {position: held for position, held in enumerate(self.arguments) if isinstance(held, torch.Tensor)}
+        seen = {
+            "lines": sorted({line for each in self._ran for line in each.lines}),
+            "undefined_lines": sorted({line for each in self._ran for line in each.undefined_lines}),
+            "coarse": sorted({place for each in self._ran for place in each.coarse}),
+            "unread": [position for position, held in inputs.items() if address_of(held) not in read],
+        }
+        return reply.model_copy(update=seen), outputs
+
+    def age(self, values: list[Any], config: Config, calls: int) -> tuple[Done, list[Any]]:
+        self._dry = True
+        try:
+            return super().age(values, config, calls)
+        finally:
+            self._dry = False
+
+
+class Inspector(Candidate):
+    """Compiles for the target at the timed shapes, on tensors that are only address space."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        absent_cuda.install(gpu)
+        self._gpu = gpu
+        self._buffers: Buffers = {}
+        super().__init__(Ledger("cpu", holds_data=False), gpu, "inspect")
+
+    def execute(self, launch: Launch) -> None:
+        self._buffers |= self.ledger.buffers()
+
+    def inspect(
+        self, values: list[Any], config: Config, needed: dict, outputs: list[list] | None, check_bounds: bool
+    ) -> tuple[Inspected, list[Any]]:
+        arguments = self.place(values)
+        self.invoke(arguments, config)
+        first = [(launch.name, launch.grid) for launch in self.launches]
+        self._buffers = {}
+        results = self.invoke(arguments, config)
+        if not first:
+            raise Violation("it launches no kernel")
+        if first != [(launch.name, launch.grid) for launch in self.launches]:
+            raise Violation("its second call launches other kernels than its first. Every call must do the whole work.")
+        found = [[str(result.dtype), *result.shape] for result in results]
+        if outputs is not None and found != outputs:
+            raise Wrong(f"it returns {_describe(found)} where the reference returns {_describe(outputs)}")
+
+        seen = [launch.inspect(self._buffers, self._gpu, check_bounds=check_bounds) for launch in self.launches]
+        parts: list[tuple[KernelInfo | None, Workload]] = [(each.kernel, each.workload) for each in seen]
+        parts += [(None, Workload(0, 0, 0, size)) for size in self.watch.fill_bytes]
+        written = sum(self.watch.fill_bytes) + sum(each.most_bytes_written for each in seen)
+        owed = sum(result.nbytes for result in results if self._is_new(result))
+        if written < 0.95 * owed:  # The margin is for grids that were counted on a sample.
+            raise Wrong(
+                f"its kernels write at most {written:.0f} of the output's {owed} bytes; the rest is left unwritten"
+            )
+        distinct = {each.kernel.model_dump_json(): each for each in seen}.values()
+        return Inspected(
+            kernels=[each.kernel for each in distinct],
+            listings=[each.listing for each in distinct] if check_bounds else [],
+            estimate_us=sum(cost_model.estimate(self._gpu, work).time_us for _, work in parts),
+            findings=findings.diagnose(self._gpu, Work.model_validate(needed), parts),
+            lines=sorted({line for each in seen for line in each.lines}),
+            guessed=any(each.guessed for each in seen),
+        ), []
+
+    def _is_new(self, result: torch.Tensor) -> bool:
+        entry = self.ledger.find(result)
+        return entry is not None and entry.role != "input" and result.nbytes <= entry.body.numel()
+
+
+def _describe(outputs: list[list]) -> str:
+    return ", ".join(f"{dtype} of shape {tuple(shape)}" for dtype, *shape in outputs) or "nothing"

@@ -1,0 +1,174 @@
+"""Watches what a candidate asks of PyTorch. It may allocate, fill with a constant and take views, and no more."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from workbench.problems.outline import Mode
+from workbench.workers.inside.ledger import Ledger, Violation
+
+MAX_CONSTANT_ELEMENTS = 4096
+RULE = "PyTorch may only allocate, fill with a constant and take views; the arithmetic belongs in the kernels."
+_ALLOCATE = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+_FILLED = {
+    "scalar_tensor",
+    *(form.format(name) for name in ("zeros", "ones", "full") for form in ("{}", "{}_like", "new_{}")),
+}
+_VIEWS = {"_unsafe_view", "is_same_size", "is_pinned", "record_stream"}
+_READS = {"numpy", "tolist", "item", "__array__", "__dlpack__", "__repr__", "__format__", "__reduce_ex__", "cpu"}
+_NEW_THREAD = ("_thread.start_new_thread", "_thread.start_joinable_thread")
+_NEW_PROCESS = ("os.fork", "os.forkpty", "os.posix_spawn", "os.system", "os.exec", "subprocess.Popen")
+
+
+def _is_cuda(value: Any) -> bool:
+    return str(value).startswith("cuda") if isinstance(value, str | torch.device) else type(value) is int
+
+
+class Watch:
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.violation: Violation | None = None
+        """The first one. It is kept because the candidate can catch the exception."""
+        self.fill_bytes: list[int] = []
+        self.timing = False
+        self.on = self._importing = self._for_device = False
+        sys.addaudithook(self._audit)
+
+    @contextlib.contextmanager
+    def watching(self, *, importing: bool = False) -> Iterator[None]:
+        self.on, self._importing, self.fill_bytes = True, importing, []
+        try:
+            with _Functions(self), _Operators(self):
+                yield
+        finally:
+            self.on = False
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self.on = self.on, False
+        try:
+            yield
+        finally:
+            self.on = before
+
+    def refuse(self, reason: str) -> Violation:
+        violation = Violation(reason)
+        self.violation = self.violation or violation
+        return violation
+
+    def _audit(self, event: str, _: tuple) -> None:
+        # Libraries run programs such as ldconfig when they are imported.
+        if self.on and (event in _NEW_THREAD or (event in _NEW_PROCESS and not self._importing)):
+            what = "thread" if event in _NEW_THREAD else "process"
+            raise self.refuse(
+                f"it starts a {what}, whose work would escape the timing. Launch kernels from `run` itself."
+            )
+
+    def _is_constant(self, tensor: torch.Tensor) -> bool:
+        entry = self.ledger.find(tensor)
+        return entry is not None and entry.role == "constant"
+
+    def _on_device(self, tensor: torch.Tensor) -> bool:
+        entry = self.ledger.find(tensor)
+        return entry is not None and entry.on_device
+
+    def function(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _READS:
+            if not self._is_constant(args[0]):
+                raise self.refuse(f"it reads a tensor's values on the host, with .{name}(). {RULE}")
+            with self.paused():
+                return func(*args, **kwargs)
+        return func(*args, **kwargs) if self.ledger.device != "cpu" else self._as_if_on_gpu(func, name, args, kwargs)
+
+    def _as_if_on_gpu(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Without a GPU, tensors live on the CPU and say that they are on one, as launchers expect."""
+        attribute = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        answers = {"device": torch.device("cuda", 0), "is_cuda": True, "is_cpu": False, "get_device": 0}
+        if attribute in answers and args and self._on_device(args[0]):
+            return answers[attribute]
+        if name == "cuda" or (name == "to" and any(map(_is_cuda, (*args[1:2], kwargs.get("device"))))):
+            dtype = next((each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype)), args[0].dtype)
+            func, args, kwargs = (
+                torch.Tensor.to,
+                args[:1],
+                {"device": "cuda", "dtype": dtype, "copy": not self._on_device(args[0])},
+            )
+        if kwargs.get("device") is None:
+            self._for_device = any(isinstance(each, torch.Tensor) and self._on_device(each) for each in args[:1])
+            return func(*args, **kwargs)
+        self._for_device = _is_cuda(kwargs["device"])
+        return func(*args, **{**kwargs, "device": "cpu" if self._for_device else kwargs["device"]})
+
+    def operator(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        name = func.overloadpacket.__name__
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        if name in _ALLOCATE or name in _FILLED:
+            made = func(*args, **(kwargs if self.ledger.holds_data else {**kwargs, "device": torch.device("meta")}))
+            if name in _FILLED:
+                self.fill_bytes.append(made.nbytes)
+            return self._adopt(made, "allocated", copy=name in _FILLED)
+        if name == "lift_fresh":
+            return self._constant(args[0])
+        if func.is_view or name in _VIEWS or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+        if name in ("fill_", "zero_", "copy_") and all(map(self._is_constant, tensors[1:])):
+            return self._fill(func, args, kwargs)
+        if tensors and all(map(self._is_constant, tensors)):
+            result = func(*args, **kwargs)
+            return self._constant(result) if isinstance(result, torch.Tensor) else result
+        if name in ("clone", "_to_copy", "copy_"):
+            raise self.refuse(
+                f"PyTorch copies or converts a tensor (aten.{name}). {RULE} Pass strides, and cast in the kernel."
+            )
+        raise self.refuse(f"PyTorch does the computing (aten.{name}). {RULE}")
+
+    def _adopt(self, made: torch.Tensor, role: Any, *, copy: bool) -> torch.Tensor:
+        if self.timing:
+            self.ledger.note(made, role)
+            return made
+        on_device = self._for_device if self.ledger.device == "cpu" else made.is_cuda
+        return self.ledger.allocate(made, role, copy=copy, on_device=on_device)
+
+    def _constant(self, made: torch.Tensor) -> torch.Tensor:
+        """A small table of Python numbers, such as sizes or pointers."""
+        if made.numel() > MAX_CONSTANT_ELEMENTS:
+            raise self.refuse(f"it makes a tensor of {made.numel()} values that Python or NumPy computed. {RULE}")
+        return self._adopt(made, "constant", copy=True)
+
+    def _fill(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor:
+        self.fill_bytes.append(args[0].nbytes)
+        entry = self.ledger.find(args[0])
+        if entry is None or self.timing:
+            return func(*args, **kwargs)
+        if entry.has_data:
+            self.ledger.audit(entry)
+            func(*args, **kwargs)
+            self.ledger.accept(entry)
+        return args[0]
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, watch: Watch) -> None:
+        super().__init__()
+        self._watch = watch
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        return self._watch.function(func, args, kwargs or {}) if self._watch.on else func(*args, **(kwargs or {}))
+
+
+class _Operators(Mode):
+    def __init__(self, watch: Watch) -> None:
+        super().__init__()
+        self._watch = watch
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if not self._watch.on:
+            return func(*args, **(kwargs or {}))
+        with self._watch.paused():
+            return self._watch.operator(func, args, kwargs or {})

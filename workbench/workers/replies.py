@@ -1,0 +1,48 @@
+"""What a worker answers. The judge validates every answer against these before it looks at it."""
+
+from workbench.records import Config, Finding, KernelInfo, Record
+
+
+class Loaded(Record):
+    space: dict[str, list[bool | int | float | str | None]]
+    defaults: Config
+    winners: list[Config]
+    """The configs in the table of a best.py."""
+    autotune_configs: int = 1
+    """The most configs that any @triton.autotune in the file has."""
+
+
+class Called(Record):
+    """The outputs come with it, followed by the arguments that the problem lets a kernel write."""
+
+    outputs: int
+    lines: list[int] = []
+    undefined_lines: list[int] = []
+    coarse: list[str] = []
+    """Places where the kernel computes in less than float32."""
+    unread: list[int] = []
+    """The arguments that no kernel read."""
+
+
+class Inspected(Record):
+    kernels: list[KernelInfo]
+    listings: list[str]
+    """Each kernel's machine code, when its bounds were checked too."""
+    estimate_us: float
+    findings: list[Finding]
+    lines: list[int]
+    guessed: bool
+    """Whether some loop or branch depends on data that the cost model does not have."""
+
+
+class Timed(Record):
+    """The outputs of one of the timed calls come with it, as with Called."""
+
+    samples_us: list[float]
+    outputs: int
+    includes_host: bool
+    """Whether the GPU waited for the CPU during the samples."""
+
+
+class Done(Record):
+    pass
