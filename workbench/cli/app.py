@@ -1,0 +1,65 @@
+"""The command line. Each command imports what it needs when it runs, so that `--help` is instant."""
+
+import json
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from workbench import __version__
+from workbench.cli import doctor, gpu_check, judging, reviewing, tuning
+from workbench.errors import UserError
+
+app = typer.Typer(
+    help="Makes GPU kernels faster: an agent proposes them, and a judge checks, times and logs them.\n\n"
+    "Start with: workbench tune attention",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+app.command()(tuning.tune)
+app.command()(judging.check)
+app.command()(judging.bench)
+app.command("list")(reviewing.list_content)
+app.command()(reviewing.runs)
+app.command()(reviewing.show)
+app.command()(reviewing.diff)
+app.command()(doctor.doctor)
+app.command()(gpu_check.gpu_check)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"workbench {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="workbench")
+    except UserError as error:
+        _fail(str(error))
+    except ModuleNotFoundError as error:
+        _fail(f"The package {error.name} is not installed for {sys.executable}. Run `make install`, or pip install it.")
+    except OSError as error:
+        place = f" {error.filename}" if error.filename else " a file"
+        _fail(f"Cannot use{place}: {error.strerror or error}. What was already written is kept.")
+
+
+def _fail(message: str) -> None:
+    from workbench.text import printable
+
+    if "--json" in sys.argv:
+        print(json.dumps({"verdict": "error", "reason": message}))
+    print(f"error: {printable(message)}", file=sys.stderr)
+    sys.exit(2)

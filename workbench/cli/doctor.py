@@ -1,0 +1,109 @@
+"""`doctor`: tries each thing that the workbench needs, and says how to mend what fails."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import typer
+
+from workbench.cli import options
+from workbench.errors import UserError
+
+
+class Check(NamedTuple):
+    name: str
+    state: Literal["ok", "absent", "broken"]
+    """Something absent only narrows what can be done."""
+    detail: str
+
+
+def doctor(as_json: options.Json = False) -> None:
+    """Say what works on this machine, and how to mend the rest."""
+    from workbench.cli.screen import Screen
+
+    checks = []
+    with Screen(as_json) as screen:
+        screen.progress("checking")
+        for check in _checks():
+            checks.append(check)
+            style = {"ok": "green", "absent": "yellow", "broken": "bold red"}[check.state]
+            screen.say(f"{check.state:7}{check.name}: {check.detail}", style)
+    if as_json:
+        screen.print_json({"checks": [check._asdict() for check in checks]})
+    raise typer.Exit(2 if any(check.state == "broken" for check in checks) else 0)
+
+
+def _checks() -> Iterator[Check]:
+    from importlib import metadata
+
+    from workbench.proposers.profiles import load_profiles
+
+    yield Check("python", "ok", sys.version.split()[0])
+    missing = []
+    for package in ("torch", "triton", "ml-dtypes", "nvidia-ml-py", "openai", "anthropic"):
+        try:
+            yield Check(package, "ok", metadata.version(package))
+        except metadata.PackageNotFoundError:
+            missing += [] if package in ("openai", "anthropic") else [package]
+            yield Check(package, "broken" if package in missing else "absent", "not installed. Run `make install`.")
+    if not missing:
+        yield from _device()
+    try:
+        for variable in sorted({profile.key_variable for profile in load_profiles().values()}):
+            advice = "not set. Export it to use that provider; the built-in agent and local servers need no key."
+            yield (
+                Check(variable, "ok", "set (not tried)")
+                if os.environ.get(variable)
+                else Check(variable, "absent", advice)
+            )
+    except UserError as error:
+        yield Check("agents", "broken", str(error))
+    try:
+        tempfile.TemporaryFile(dir="results" if Path("results").exists() else ".").close()
+        yield Check("results/", "ok", "can be written")
+    except OSError as error:
+        yield Check("results/", "broken", f"{error.strerror}. Give another folder with --out DIR.")
+
+
+def _device() -> Iterator[Check]:
+    from workbench import content
+    from workbench.evaluation import sanitizer
+    from workbench.evaluation.evaluate import evaluate
+    from workbench.hardware.detect import choose_target
+
+    try:
+        target = choose_target(None)
+    except UserError as error:
+        yield Check("gpu", "broken", str(error))
+        return
+    measured = target.evidence == "measured"
+    yield Check("gpu", "ok" if measured else "absent", target.announcement)
+    if measured:
+        compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+        yield Check(
+            "c compiler", "ok" if compiler else "broken", compiler or "Triton's launcher needs one. Install gcc."
+        )
+        tool = sanitizer.find()
+        yield Check(
+            "compute-sanitizer",
+            "ok" if tool else "absent",
+            tool or "it comes with the CUDA toolkit, and adds a memory check of each new best.",
+        )
+    folder = content.SHIPPED / "kernels" / "attention"
+    try:
+        evaluation = evaluate(folder, folder / "start.py", timed=False)
+    except UserError as error:
+        yield Check("judge", "broken", str(error).removesuffix(" Run `workbench doctor`.") + " Run `make install`.")
+        return
+    if evaluation.verdict == "pass":
+        yield Check("judge", "ok", "the shipped attention kernel compiles and passes")
+    else:
+        yield Check(
+            "judge",
+            "broken",
+            f"the shipped attention kernel gets {evaluation.verdict}: {evaluation.reason} Run `make install`.",
+        )

@@ -1,0 +1,49 @@
+"""`check` and `bench`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from workbench.cli import options
+
+File = Annotated[Path, typer.Argument(help="A Python file that defines `run`.")]
+_EXIT_STATUS = {"pass": 0, "error": 2, "unverified": 3}
+
+
+def check(
+    problem: options.Problem,
+    file: File,
+    gpu: options.Gpu = None,
+    seed: options.Seed = None,
+    timeout: options.Timeout = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compile and judge one candidate."""
+    _evaluate(problem, file, as_json, timed=False, gpu=gpu, seed=seed, timeout_s=timeout)
+
+
+def bench(
+    problem: options.Problem,
+    file: File,
+    gpu: options.Gpu = None,
+    seed: options.Seed = None,
+    timeout: options.Timeout = None,
+    as_json: options.Json = False,
+) -> None:
+    """Judge one candidate, then search, time and profile it."""
+    _evaluate(problem, file, as_json, timed=True, gpu=gpu, seed=seed, timeout_s=timeout)
+
+
+def _evaluate(problem: str, file: Path, as_json: bool, **settings: Any) -> None:
+    from workbench.cli.screen import Screen
+    from workbench.evaluation.evaluate import evaluate
+
+    given = {name: value for name, value in settings.items() if value is not None}
+    with Screen(as_json) as screen:
+        evaluation = evaluate(problem, file, announce=screen.say, progress=screen.progress, **given)
+    if as_json:
+        screen.print_json(evaluation.model_dump(mode="json"))
+    else:
+        screen.evaluation(evaluation)
+    raise typer.Exit(_EXIT_STATUS.get(evaluation.verdict, 1))

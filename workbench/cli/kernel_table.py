@@ -1,0 +1,48 @@
+"""The last step of `gpu-check`: each kernel, at its default config, beside its baselines and its estimate."""
+
+import sys
+from pathlib import Path
+
+import pandas
+
+from workbench import content
+from workbench.evaluation.pipeline import evaluate_source
+from workbench.evaluation.session import Session
+from workbench.problems import locate
+from workbench.records import Evaluation
+from workbench.text import format_shape, one_line, read_source
+
+
+def _rows(name: str, evaluation: Evaluation) -> list[dict]:
+    row = {"kernel": name, "verdict": evaluation.verdict}
+    return [
+        row
+        | {
+            "shape": format_shape(each.shape),
+            f"{each.evidence}_us": each.time_us,
+            "model_estimate_us": each.estimate_us,
+        }
+        | {"speedup": each.speedup, "over": each.baseline}
+        | {f"{baseline}_us": timing.time_us for baseline, timing in each.baselines.items()}
+        for each in evaluation.shapes
+    ] or [row | {"reason": one_line(evaluation.reason)}]
+
+
+def write_table(out: Path, problems: dict[str, Path]) -> bool:
+    """Whether all passed. The files are rewritten after each kernel, so that running out of time loses only one."""
+    rows: list[dict] = []
+    for problem, file in problems.items():
+        start = locate.start_of(file)
+        with Session(file, search_budget=1) as session:
+            for kernel in [*reversed(locate.variants_of(file)), *filter(None, [start])]:
+                evaluation = evaluate_source(session, read_source(kernel))
+                (out / f"{problem}-{kernel.stem}.json").write_text(evaluation.model_dump_json(indent=1))
+                rows += _rows(f"{problem}/{kernel.stem}", evaluation)
+                (out / "kernels.txt").write_text(
+                    pandas.DataFrame(rows).round(2).to_string(index=False, na_rep="-") + "\n"
+                )
+    return all(row["verdict"] == "pass" for row in rows)
+
+
+if __name__ == "__main__":
+    sys.exit(not write_table(Path(sys.argv[1]), content.problems()))

@@ -1,0 +1,15 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+PROBLEM_HELP = "A name under kernels/, a folder that holds problem.py, or a file."
+Problem = Annotated[str, Argument(help=PROBLEM_HELP)]
+Run = Annotated[str, Argument(help="A run's folder, its name, or `latest`.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object; progress goes to standard error.")]
+Out = Annotated[Path, Option(metavar="DIR", help="The folder that holds the runs.")]
+Gpu = Annotated[str | None, Option(metavar="NAME", help="The target GPU. One that is not here gives estimates.")]
+Seed = Annotated[int | None, Option(metavar="N", help="For the judge's cases and the search.  [default: 0]")]
+Timeout = Annotated[float | None, Option(min=0.001, metavar="SECONDS", help="For each candidate.  [default: 300]")]

@@ -1,0 +1,125 @@
+"""`list`, `runs`, `show` and `diff`. None of them imports PyTorch."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from workbench.cli import options
+from workbench.errors import UserError
+
+
+def list_content(as_json: options.Json = False) -> None:
+    """List the problems, agents and GPUs that can be named."""
+    from workbench import content
+    from workbench.cli.screen import Screen
+    from workbench.hardware.gpus import GPUS
+    from workbench.problems import locate
+    from workbench.proposers.profiles import load_profiles
+
+    screen = Screen(as_json)
+    problems = {
+        name: (len(locate.variants_of(file)), locate.summary_of(file)) for name, file in content.problems().items()
+    }
+    agents = {"builtin": "no key; not a language model"} | {
+        name: f"{each.provider}:{each.model}" for name, each in load_profiles().items()
+    }
+    if as_json:
+        listed = [{"name": name, "variants": variants, "about": about} for name, (variants, about) in problems.items()]
+        screen.print_json({"problems": listed, "agents": list(agents), "gpus": list(GPUS)})
+        return
+    screen.table(
+        (["problem", "variants", "about"], [[name, str(count), about] for name, (count, about) in problems.items()])
+    )
+    screen.table((["agent", "model"], [list(pair) for pair in agents.items()]))
+    screen.say(f"GPUs: {', '.join(GPUS)}")
+
+
+def runs(out: options.Out = Path("results"), as_json: options.Json = False) -> None:
+    """List the runs, oldest first."""
+    from workbench.cli.screen import Screen
+    from workbench.runs.reader import Run, run_folders
+
+    screen, summaries, rows = Screen(as_json), [], []
+    for folder in run_folders(out):
+        try:
+            summary = Run(folder).summary()
+        except UserError as error:
+            screen.say(f"warning: {error}", "yellow")
+            continue
+        best, over = summary["best"], "start" if summary["evidence"] == "estimated" else "PyTorch"
+        result = f"{best['speedup']:.2f}x {over}, {summary['evidence']}" if best and best["speedup"] else "no kernel"
+        rows.append(
+            [folder.name, summary["agent"], str(summary["rounds"]), result, summary["stop_reason"] or "not yet"]
+        )
+        summaries.append(summary)
+    if as_json:
+        screen.print_json({"runs": summaries})
+    elif rows:
+        screen.table((["run", "agent", "rounds", "result", "stopped"], rows))
+    else:
+        screen.say(f"No runs in {out}/. Make one with: workbench tune attention")
+
+
+def show(
+    run: options.Run,
+    number: Annotated[int | None, Argument(metavar="[ROUND]", help="Show this round in full.")] = None,
+    out: options.Out = Path("results"),
+    as_json: options.Json = False,
+) -> None:
+    """Show a run's rounds and result, or one round in full."""
+    from workbench.cli.screen import Screen
+    from workbench.runs import wording
+    from workbench.runs.reader import open_run
+
+    screen, opened = Screen(as_json), open_run(run, out)
+    if number is not None:
+        each, evaluation = opened.round(number), opened.evaluation(number)
+        if as_json:
+            screen.print_json(each.model_dump() | {"evaluation": evaluation and evaluation.model_dump()})
+            return
+        screen.say(f"Round {number}: {each.proposed.idea}", "bold")
+        screen.say(f"{each.proposed.plan}\n".lstrip())
+        if evaluation:
+            screen.evaluation(evaluation)
+        else:
+            screen.say(f"{each.outcome}: the reply held no kernel.", "red")
+        screen.say(f"\nFiles: {opened.file(number, '')}")
+    elif as_json:
+        screen.print_json(opened.summary() | {"history": [each.model_dump() for each in opened.rounds]})
+    else:
+        screen.say(f"{opened.folder}: {opened.info.problem}, by {opened.agent_description}")
+        screen.table(wording.rounds_table(opened))
+        if (result := opened.result) and result.shapes:
+            screen.table(wording.shapes_table(result))
+        screen.conclusion(opened)
+
+
+def diff(
+    run: options.Run,
+    a: Annotated[int | None, Argument(help="A round. Alone, it is compared with the best kernel before it.")] = None,
+    b: Annotated[int | None, Argument(help="The round to compare A with.")] = None,
+    out: options.Out = Path("results"),
+    as_json: options.Json = False,
+) -> None:
+    """Show the change from the start to the best kernel, or between two rounds."""
+    from workbench.cli.screen import Screen
+    from workbench.runs import changes, wording
+    from workbench.runs.reader import open_run
+
+    screen, opened = Screen(as_json), open_run(run, out)
+    if a is None:
+        if not (opened.best and opened.first_passing):
+            raise UserError("No kernel has passed in this run. Name two rounds to compare.")
+        a, b = opened.first_passing.number, opened.best.number
+    elif b is None:
+        if (parent := opened.round(a).proposed.parent) is None:
+            raise UserError(f"No kernel came before round {a}. Name two rounds to compare.")
+        a, b = parent, a
+    rows, patch = [wording.round_row(opened.round(number)) for number in (a, b)], changes.unified(opened, a, b)
+    if as_json:
+        screen.print_json({"run": str(opened.folder), "a": a, "b": b, "diff": patch})
+        return
+    screen.table((wording.round_headings(opened.info.evidence), rows))
+    for line in patch.splitlines() or ["The two kernels are the same."]:
+        screen.say(line, {"+": "green", "-": "red", "@": "cyan"}.get(line[:1], ""))

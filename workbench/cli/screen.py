@@ -1,0 +1,147 @@
+"""Everything that is printed. A terminal gets colour and live progress; a pipe gets plain lines."""
+
+import json
+import sys
+from typing import Any
+
+from rich import box
+from rich.console import Console, Group, JustifyMethod, RenderableType
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from workbench.records import Evaluation
+from workbench.runs import wording
+from workbench.runs.reader import Run
+from workbench.text import one_line, printable
+
+_VERDICT_STYLES = {"pass, best": "bold green", "pass": "green", "unverified": "yellow"}
+_WORDS = (
+    "idea",
+    "verdict",
+    "shape",
+    "config",
+    "kernel",
+    "run",
+    "problem",
+    "agent",
+    "about",
+    "result",
+    "stopped",
+    "model",
+)
+LIVE_ROUNDS = 12
+
+
+class Screen:
+    def __init__(self, as_json: bool = False) -> None:
+        self.as_json = as_json
+        self._console = Console(stderr=as_json, highlight=False)
+        if not self._console.is_terminal:
+            self._console.width = 200
+        self._live: Live | None = None
+        self._spinner = Spinner("dots")
+        self._run: Run | None = None
+        self._stage = ""
+        self._rounds_printed = 0
+
+    def __enter__(self) -> "Screen":
+        if self._console.is_terminal:
+            self._live = Live(console=self._console, transient=True, get_renderable=self._now, refresh_per_second=8)
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def _now(self) -> RenderableType:
+        if not (self._run and self._run.rounds):
+            return self._spinner
+        headings, rows = wording.rounds_table(self._run)
+        return Group(_table((headings, rows[-LIVE_ROUNDS:])), self._spinner)
+
+    def say(self, text: str = "", style: str = "") -> None:
+        self._console.print(Text(printable(text), style=style), soft_wrap=True)
+
+    def table(self, table: wording.Table) -> None:
+        self._console.print(_table(table))
+
+    def print_json(self, value: dict[str, Any]) -> None:
+        print(json.dumps(value, indent=2))
+
+    def progress(self, message: str) -> None:
+        if self._live:
+            self._spinner.update(text=Text(one_line(message), style="dim", no_wrap=True, overflow="ellipsis"))
+        elif (stage := message.partition(" ")[0]) != self._stage:  # A log wants each stage once, not each config.
+            self._stage = stage
+            print(f"... {one_line(message)}", file=sys.stderr, flush=True)
+
+    def on_round(self, run: Run) -> None:
+        self._run = run
+        if self._live:
+            return
+        headings, rows = wording.rounds_table(run)
+        for number, idea, verdict, *figures in rows[self._rounds_printed :]:
+            named = [f"{heading} {value}" for heading, value in zip(headings[3:], figures, strict=True) if value]
+            self.say(f"round {number}: {verdict} | {' | '.join([idea, *named])}")
+        self._rounds_printed = len(rows)
+
+    @property
+    def is_live(self) -> bool:
+        return self._live is not None
+
+    def evaluation(self, evaluation: Evaluation) -> None:
+        self.say(f"{evaluation.verdict}: {evaluation.reason}", _VERDICT_STYLES.get(evaluation.verdict, "red"))
+        if evaluation.kernels:
+            rows = [
+                [
+                    k.name,
+                    str(k.registers),
+                    str(k.spill_bytes),
+                    str(k.shared_bytes),
+                    f"{k.occupancy:.0%}",
+                    "yes" if k.tensor_cores else "no",
+                ]
+                for k in evaluation.kernels
+            ]
+            self.table((["kernel", "registers", "spill bytes", "shared bytes", "occupancy", "tensor cores"], rows))
+        if evaluation.shapes:
+            self.table(wording.shapes_table(evaluation))
+            self.say(wording.speed(evaluation), "bold")
+        if evaluation.findings:
+            self.say("\nFindings, by the estimated share of the time at stake:")
+        for finding in evaluation.findings:
+            self.say(f"{finding.share:5.0%} {finding.id}: {finding.message}")
+            self.say(f"      {finding.advice}", "dim")
+        self.warnings(evaluation)
+
+    def warnings(self, evaluation: Evaluation | None) -> None:
+        for warning in evaluation.warnings if evaluation else []:
+            self.say(f"warning: {warning}", "yellow")
+
+    def conclusion(self, run: Run) -> None:
+        for number, line in enumerate(wording.conclusion(run)):
+            self.say(line, "bold" if number == 1 else "")
+        self.warnings(run.result)
+
+
+def _table(table: wording.Table) -> Table:
+    headings, rows = table
+    drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for place, heading in enumerate(headings):
+        # In a narrow terminal, words wrap and figures do not.
+        widest = max([*map(len, heading.split()), *(len(row[place]) for row in rows)])
+        rigid = heading not in _WORDS or heading in ("verdict", "run")
+        justify: JustifyMethod = "left" if heading in _WORDS else "right"
+        drawn.add_column(
+            heading, justify=justify, overflow="fold", width=max(widest, 8 * (" " in heading)) if rigid else None
+        )
+    for row in rows:
+        styles = [
+            _VERDICT_STYLES.get(cell, "red") if heading == "verdict" else ""
+            for heading, cell in zip(headings, row, strict=True)
+        ]
+        drawn.add_row(*(Text(printable(cell), style=style) for cell, style in zip(row, styles, strict=True)))
+    return drawn

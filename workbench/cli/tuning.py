@@ -1,0 +1,74 @@
+"""`tune`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from workbench.cli import options
+
+
+def tune(
+    problem: Annotated[str | None, typer.Argument(help=options.PROBLEM_HELP)] = None,
+    agent: Annotated[
+        str | None, Option(metavar="A", help="A profile, openai:MODEL or anthropic:MODEL.  [default: builtin]")
+    ] = None,
+    base_url: Annotated[str | None, Option(metavar="URL", help="Another server for the agent's API.")] = None,
+    start: Annotated[Path | None, Option(metavar="FILE", help="Begin from this kernel instead of start.py.")] = None,
+    hint: Annotated[str | None, Option(metavar="TEXT", help="Words for the model, in every prompt.")] = None,
+    effort: Annotated[str | None, Option(metavar="LEVEL", help="quick, normal or thorough.  [default: normal]")] = None,
+    rounds: Annotated[int | None, Option(min=0, metavar="N", help="The most rounds, in all.")] = None,
+    max_cost: Annotated[float | None, Option(min=0, metavar="USD", help="Start no round once this is spent.")] = None,
+    max_minutes: Annotated[float | None, Option(min=0, metavar="N", help="Start no round after this long.")] = None,
+    resume: Annotated[str | None, Option(metavar="RUN", help="Go on with this run, or with `latest`.")] = None,
+    out: options.Out = Path("results"),
+    gpu: options.Gpu = None,
+    seed: options.Seed = None,
+    timeout: options.Timeout = None,
+    as_json: options.Json = False,
+) -> None:
+    """Have an agent make a kernel faster, round by round."""
+    from workbench.cli.screen import Screen
+    from workbench.runs import wording
+    from workbench.tuning import api
+
+    with Screen(as_json) as screen:
+        run = api.tune(
+            problem,
+            start=start,
+            out=out,
+            resume=resume,
+            announce=screen.say,
+            progress=screen.progress,
+            on_round=screen.on_round,
+            agent=agent,
+            base_url=base_url,
+            hint=hint,
+            effort=effort,
+            rounds=rounds,
+            max_cost_usd=max_cost,
+            max_minutes=max_minutes,
+            gpu=gpu,
+            seed=seed,
+            timeout_s=timeout,
+        )
+    if screen.is_live:
+        screen.table(wording.rounds_table(run))
+    screen.conclusion(run)
+    reason, folder = run.stopped.reason if run.stopped else None, shlex.quote(str(run.folder))
+    screen.say()
+    if run.best:
+        screen.say(f"Kernel:  {run.folder / 'best.py'}")
+    screen.say(f"Log:     {run.folder / 'README.md'}")
+    if reason in ("interrupted", "agent_error"):
+        screen.say(f"Next:    workbench tune --resume {folder}")
+    elif run.best and run.best is not run.first_passing:
+        screen.say(f"Next:    workbench diff {folder}")
+    elif run.rounds:
+        screen.say(f"Next:    workbench show {folder} {run.agent_rounds}")
+    if as_json:
+        screen.print_json(run.summary())
+    failed = reason == "agent_error" or run.result is None or run.result.verdict != "pass"
+    raise typer.Exit(130 if reason == "interrupted" else int(failed))

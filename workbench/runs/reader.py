@@ -1,0 +1,175 @@
+"""Opens a run's folder. The log is the truth; best.py and README.md are derived from it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from workbench.errors import UserError
+from workbench.records import Evaluation
+from workbench.runs.schema import EVENT, FORMAT, Event, Judged, Proposed, Resumed, Retimed, Round, RunInfo, Stopped
+from workbench.text import read_source
+
+RESULTS = Path("results")
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.info = _read_info(folder)
+        self.settings, self.agent_description = self.info.settings, self.info.agent_description
+        self.rounds: list[Round] = []
+        """Round 0 is the starting kernel, if there is one."""
+        self.pending: Proposed | None = None
+        """A reply that has not been judged yet."""
+        self.stopped: Stopped | None = None
+        self.fresh_from = 0
+        """Where in `rounds` the count towards a plateau starts: resuming a finished run gives it new patience."""
+        self.retimed: int | None = None
+        self.whole_bytes = 0
+        """The length of the log without a last line that a crash cut short."""
+        log = folder / "log.jsonl"
+        *lines, _ = (log.read_bytes() if log.exists() else b"").split(b"\n")
+        for number, line in enumerate(lines, 1):
+            self.whole_bytes += len(line) + 1
+            try:
+                if text := line.decode("utf-8-sig").strip():
+                    self.apply(EVENT.validate_json(text))
+            except ValueError:
+                raise UserError(
+                    f"{log}, line {number}, is damaged. Restore it, or delete it and the lines after it."
+                ) from None
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case Proposed():
+                self.pending = event
+            case Judged():
+                if self.pending is None or self.pending.round != event.round:
+                    raise ValueError("a verdict without a proposal")
+                self.rounds.append(Round(proposed=self.pending, judged=event))
+                self.pending = None
+            case Retimed():
+                self.retimed = event.round
+            case Resumed():
+                if (self.stopped and self.stopped.reason == "plateau") or event.settings.hint != self.settings.hint:
+                    self.fresh_from = len(self.rounds)
+                self.settings, self.agent_description, self.stopped = event.settings, event.agent_description, None
+            case Stopped():
+                self.stopped = event
+
+    @property
+    def best(self) -> Round | None:
+        return next((each for each in reversed(self.rounds) if each.judged.improved), None)
+
+    @property
+    def first_passing(self) -> Round | None:
+        """What an estimated speedup is over."""
+        return next((each for each in self.rounds if each.judged.improved), None)
+
+    @property
+    def agent_rounds(self) -> int:
+        return self.rounds[-1].number if self.rounds else 0
+
+    @property
+    def proposals(self) -> list[Proposed]:
+        return [each.proposed for each in self.rounds] + ([self.pending] if self.pending else [])
+
+    @property
+    def cost_usd(self) -> float | None:
+        costs = [each.usage.cost_usd for each in self.proposals]
+        return None if None in costs else sum(cost or 0.0 for cost in costs)
+
+    @property
+    def minutes(self) -> float:
+        return sum(each.proposed.seconds + each.judged.seconds for each in self.rounds) / 60
+
+    def round(self, number: int) -> Round:
+        found = next((each for each in self.rounds if each.number == number), None)
+        if found is None:
+            has = f"rounds {self.rounds[0].number} to {self.rounds[-1].number}" if self.rounds else "no finished round"
+            raise UserError(f"The run has no round {number}. It has {has}.")
+        return found
+
+    def file(self, number: int, name: str) -> Path:
+        return self.folder / "rounds" / f"{number:03d}" / name
+
+    def kernel(self, number: int) -> str | None:
+        path = self.file(number, "kernel.py")
+        return read_source(path) if path.exists() else None
+
+    def evaluation(self, number: int, name: str = "evaluation.json") -> Evaluation | None:
+        """None for a round whose reply held no kernel."""
+        if self.round(number).judged.verdict is None:
+            return None
+        path = self.file(number, name)
+        try:
+            return Evaluation.model_validate_json(path.read_text("utf-8-sig"))
+        except (OSError, ValueError):
+            raise UserError(f"{path} is missing or damaged. Restore it from a copy of the run.") from None
+
+    @property
+    def result(self) -> Evaluation | None:
+        """The best kernel's evaluation, with the fresh timing where there is one."""
+        if self.best is None:
+            return None
+        return self.evaluation(
+            self.best.number, "retimed.json" if self.retimed == self.best.number else "evaluation.json"
+        )
+
+    def summary(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        best, result = self.best, self.result
+        fields = {"evidence", "verdict", "time_us", "interval_us", "speedup", "speedup_interval", "roofline_share"}
+        return {
+            "run": str(self.folder),
+            "problem": self.info.problem,
+            "agent": self.settings.agent,
+            "gpu": self.info.gpu.name,
+            "evidence": self.info.evidence,
+            "rounds": self.agent_rounds,
+            "stop_reason": self.stopped.reason if self.stopped else None,
+            "stop_detail": self.stopped.detail if self.stopped else None,
+            "cost_usd": self.cost_usd,
+            "best": {"file": str(self.folder / "best.py"), "round": best.number, **result.model_dump(include=fields)}
+            if best and result
+            else None,
+        }
+
+
+def _read_info(folder: Path) -> RunInfo:
+    path = folder / "run.json"
+    try:
+        data = json.loads(path.read_bytes())
+        if data["format"] > FORMAT:
+            raise UserError(
+                f"{folder} has format {data['format']}, and this release reads up to {FORMAT}. Upgrade the workbench."
+            )
+        return RunInfo.model_validate(data)
+    except (OSError, ValueError, KeyError, TypeError, ValidationError):
+        raise UserError(f"{path} is missing or damaged. Restore it from a copy of the run.") from None
+
+
+def run_folders(out: Path = RESULTS) -> list[Path]:
+    """Oldest first, by their recorded start: a checkout does not keep the times of files."""
+
+    def started(folder: Path) -> str:
+        try:
+            return _read_info(folder).started
+        except UserError:
+            return ""
+
+    return sorted(
+        (path.parent for path in out.glob("[!.]*/run.json")), key=lambda folder: (started(folder), folder.name)
+    )
+
+
+def open_run(run: str | Path, out: str | Path = RESULTS) -> Run:
+    """`run` is a run's folder, its name under `out`, or `latest`."""
+    for folder in (Path(run), Path(out) / run):
+        if (folder / "run.json").is_file():
+            return Run(folder)
+    if str(run) == "latest" and (folders := run_folders(Path(out))):
+        return Run(folders[-1])
+    raise UserError(f"No run {str(run)!r} in {out}/. `workbench runs` lists them; for another folder, add --out DIR.")

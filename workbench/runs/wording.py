@@ -1,0 +1,102 @@
+"""A run's figures in words, for the terminal and the run's README alike. An estimate is always called one."""
+
+from workbench.records import Evaluation, Evidence, Interval, ShapeResult
+from workbench.runs.reader import Run
+from workbench.runs.schema import Round
+from workbench.text import format_config, format_cost, format_shape, format_time, one_line
+
+Table = tuple[list[str], list[list[str]]]
+
+
+def time_with_interval(time_us: float | None, interval_us: Interval | None) -> str:
+    if time_us is None:
+        return ""
+    return format_time(time_us) + (f" ±{(interval_us[1] - interval_us[0]) / 2 / time_us:.1%}" if interval_us else "")
+
+
+def round_headings(evidence: Evidence) -> list[str]:
+    figures = (
+        ["est. time", "est. vs start", "est. roofline"]
+        if evidence == "estimated"
+        else ["time", "vs PyTorch", "roofline"]
+    )
+    return ["round", "idea", "verdict", *figures, "cost"]
+
+
+def round_row(each: Round) -> list[str]:
+    judged = each.judged
+    return [
+        str(each.number),
+        one_line(each.proposed.idea, 100),
+        each.outcome + (", best" if judged.improved and each.number else ""),
+        time_with_interval(judged.time_us, judged.interval_us),
+        f"{judged.speedup:.2f}x" if judged.speedup else "",
+        f"{judged.roofline_share:.0%}" if judged.roofline_share else "",
+        format_cost(each.proposed.usage.cost_usd),
+    ]
+
+
+def rounds_table(run: Run) -> Table:
+    return round_headings(run.info.evidence), [round_row(each) for each in run.rounds]
+
+
+def shapes_table(evaluation: Evaluation) -> Table:
+    def rate(each: ShapeResult) -> str:
+        place = each.roofline
+        speed = f"{place.tflops:.0f} TFLOP/s" if place.bound == "compute" else f"{place.bandwidth_gbps:.0f} GB/s"
+        return f"{place.share:.0%} ({speed})"
+
+    measured = evaluation.evidence == "measured"
+    rows = [
+        [
+            format_shape(each.shape),
+            format_config(each.config),
+            time_with_interval(each.time_us, each.interval_us),
+            rate(each),
+        ]
+        + ([f"{each.speedup:.2f}x {each.baseline}"] if measured else [])
+        for each in evaluation.shapes
+    ]
+    figures = ["time", "roofline", "vs fastest baseline"] if measured else ["est. time", "est. roofline"]
+    return ["shape", "config", *figures], rows
+
+
+def speed(evaluation: Evaluation, over: str = "the starting kernel") -> str:
+    """One sentence on a timed evaluation."""
+    time = time_with_interval(evaluation.time_us, evaluation.interval_us)
+    if evaluation.evidence == "estimated":
+        gain = f", {evaluation.speedup:.2f}x {over} by the same model" if evaluation.speedup else ""
+        return f"Estimated for the {evaluation.gpu} by a cost model, not measured: {time}{gain}."
+    low, high = evaluation.speedup_interval or (0, 0)
+    return (
+        f"Measured on the {evaluation.gpu}: {time}, {evaluation.speedup:.2f}x the fastest PyTorch baseline "
+        f"(95% interval {low:.2f} to {high:.2f})."
+    )
+
+
+def conclusion(run: Run) -> list[str]:
+    """Why the run stopped, what won, and what it cost."""
+    lines = [
+        f"Stopped ({run.stopped.reason}): {run.stopped.detail}"
+        if run.stopped
+        else "Not finished: it is running, or was killed."
+    ]
+    best, first, result = run.best, run.first_passing, run.result
+    if best and first and result:
+        name = (
+            "The best kernel is the starting one." if best.number == 0 else f"The best kernel is round {best.number}'s."
+        )
+        if result.verdict == "pass":
+            lines.append(f"{name} {speed(result, f'round {first.number}' if first.number else 'the starting kernel')}")
+        else:
+            lines.append(f"{name} Do not ship it: timed again, it got the verdict {result.verdict}. {result.reason}")
+    else:
+        lines.append("No kernel has passed.")
+    usage = [each.usage for each in run.proposals]
+    if tokens_in := sum(each.input_tokens for each in usage):
+        cached, tokens_out = sum(each.cache_read_tokens for each in usage), sum(each.output_tokens for each in usage)
+        lines.append(
+            f"Tokens: {tokens_in:,} in ({cached:,} from the cache), {tokens_out:,} out. Cost: "
+            f"{format_cost(run.cost_usd)}."
+        )
+    return lines

@@ -1,0 +1,93 @@
+"""Writes a run's folder so that a kill at any moment leaves it whole: files by rename, the log by synced appends."""
+
+import fcntl
+import hashlib
+import os
+import secrets
+from datetime import date
+from pathlib import Path
+
+from workbench.errors import UserError
+from workbench.runs import best_file, readme
+from workbench.runs.reader import Run
+from workbench.runs.schema import Event, RunInfo
+from workbench.text import read_source, without_secrets
+
+
+def problem_hash(folder: Path) -> str:
+    """Of a run's problem.py and the modules that it imports."""
+    root = folder / "problem"
+    files = {path.relative_to(root).as_posix(): path for path in root.rglob("*.py")}
+    judged = sorted(name for name in files if name != "start.py" and not name.startswith("variants/"))
+    return hashlib.sha256("\0".join(read_source(files[name]) for name in judged).encode()).hexdigest()
+
+
+def write_file(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
+        file.write(without_secrets(text))
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def create(out: Path, info: RunInfo, problem_files: dict[str, str]) -> Path:
+    name = "".join(letter if letter.isalnum() or letter == "_" else "-" for letter in info.problem)
+    folder = out / f"{date.today()}-{name}-{secrets.token_hex(3)}"
+    partial = out / f".{folder.name}.partial"
+    for relative, source in problem_files.items():
+        write_file(partial / "problem" / relative, source)
+    write_file(
+        partial / "run.json",
+        info.model_copy(update={"problem_sha256": problem_hash(partial)}).model_dump_json(indent=2) + "\n",
+    )
+    write_file(partial / "log.jsonl", "")
+    return partial.rename(folder)
+
+
+class Writer:
+    """The one process that may append to a run. `run` always reflects what has been written."""
+
+    def __init__(self, folder: Path) -> None:
+        self._log = (folder / "log.jsonl").open("ab", buffering=0)
+        try:
+            fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self.run = Run(folder)
+        except BaseException as error:
+            self._log.close()
+            if isinstance(error, BlockingIOError):
+                raise UserError(f"Another workbench process is writing to {folder}. Wait for it, or stop it.") from None
+            raise
+        self._log.truncate(self.run.whole_bytes)
+
+    def __enter__(self) -> "Writer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._log.close()
+
+    def append(self, event: Event) -> None:
+        line = without_secrets(event.model_dump_json()).encode() + b"\n"
+        while line:
+            line = line[self._log.write(line) :]
+        self.run.apply(event)
+        os.fsync(self._log.fileno())
+
+    def reload(self) -> None:
+        """After an interrupt, which may have come between writing an event and applying it."""
+        self.run = Run(self.run.folder)
+        self._log.truncate(self.run.whole_bytes)
+
+    def write(self, number: int, name: str, text: str | None) -> None:
+        """None removes what an earlier, interrupted attempt at this round may have left."""
+        if text is None:
+            self.run.file(number, name).unlink(missing_ok=True)
+        else:
+            write_file(self.run.file(number, name), text)
+
+    def publish(self) -> None:
+        run = self.run
+        if run.best and (result := run.evaluation(run.best.number)):
+            write_file(run.folder / "best.py", best_file.compose(run.kernel(run.best.number) or "", result.shapes))
+        write_file(run.folder / "README.md", readme.render(run))

@@ -1,0 +1,166 @@
+"""`workbench.tune`: everything that can be wrong is found before a folder is made or an agent is paid."""
+
+import platform
+import subprocess
+from collections.abc import Callable
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import ValidationError
+
+from workbench import __version__
+from workbench.errors import UserError
+from workbench.evaluation.session import Session
+from workbench.problems import locate
+from workbench.proposers.choose import make_proposer
+from workbench.proposers.protocol import Proposer
+from workbench.records import Progress, quiet
+from workbench.runs import writer
+from workbench.runs.reader import RESULTS, Run, open_run
+from workbench.runs.schema import Resumed, RunInfo, Settings
+from workbench.text import read_source
+from workbench.tuning.effort import EFFORTS
+
+
+def tune(
+    problem: str | Path | None = None,
+    *,
+    start: str | Path | None = None,
+    out: str | Path = RESULTS,
+    resume: str | Path | None = None,
+    announce: Progress = quiet,
+    progress: Progress = quiet,
+    on_round: Callable[[Run], None] = lambda run: None,
+    **settings: Any,
+) -> Run:
+    """Tunes a problem, or goes on with the run `resume`. `settings` are the fields of `Settings`."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    earlier = open_run(resume, out) if resume else None
+    if earlier:
+        _check_resumable(earlier, problem, start, given)
+        file = (earlier.folder / "problem" / "problem.py").resolve()
+        # A server's address belongs to the agent that it was given for.
+        given = (
+            earlier.settings.model_dump(
+                exclude={"base_url"} if given.get("agent", earlier.settings.agent) != earlier.settings.agent else None
+            )
+            | given
+        )
+    elif problem is None:
+        raise UserError(
+            "Name a problem, as in `workbench tune attention`, or a run to go on with, as in --resume latest."
+        )
+    else:
+        file = locate.locate(problem)
+    chosen = _validated(given)
+    first = Path(start) if start else locate.start_of(file)
+    kernels = {f"variants/{path.name}": read_source(path) for path in locate.variants_of(file)}
+    kernels |= {"start.py": read_source(first)} if first else {}
+    if chosen.agent == "builtin" and not kernels:
+        raise UserError(
+            f"{file.name} has no start.py or variants/ for the built-in agent. Give --start FILE, or a model "
+            "with --agent."
+        )
+    agent = make_proposer(chosen.agent, base_url=chosen.base_url, variants=locate.variants_of(file))
+    if chosen.max_cost_usd is not None and not agent.priced:
+        raise UserError(
+            f"--max-cost needs the prices of {chosen.agent}. Give them in a profile in agents/, or limit --rounds."
+        )
+
+    gpu = chosen.gpu or (earlier.info.gpu.key if earlier and earlier.info.evidence == "estimated" else None)
+    with Session(
+        file, gpu=gpu, seed=chosen.seed, timeout_s=chosen.timeout_s, search_budget=EFFORTS[chosen.effort].configs
+    ) as session:
+        from workbench.tuning.loop import Loop  # See Session for why PyTorch is imported late.
+
+        target = session.target
+        if earlier and (target.evidence, target.gpu.name) != (earlier.info.evidence, earlier.info.gpu.name):
+            raise UserError(
+                f"The run is {earlier.info.evidence} on the {earlier.info.gpu.name}, and here it would be "
+                f"{target.evidence} on "
+                f"the {target.gpu.name}. The two cannot be compared: start a new run with --start "
+                f"{earlier.folder / 'best.py'}"
+            )
+        announce(target.announcement)
+        announce(f"Agent: {agent.description}.")
+        progress("testing the problem")
+        session.prepare()
+        session.device.get_ready(progress)
+        folder = earlier.folder if earlier else _create(Path(out), file, kernels, session, chosen, agent)
+        session.problem.file = (folder / "problem" / "problem.py").resolve()
+        with writer.Writer(folder) as log:
+            if earlier:
+                log.append(Resumed(settings=_publishable(chosen), agent_description=agent.description))
+            Loop(log, session, agent, progress, on_round).go()
+            return log.run
+
+
+def _validated(given: dict[str, Any]) -> Settings:
+    if unknown := sorted(given.keys() - Settings.model_fields.keys()):
+        raise UserError(f"Unknown setting {unknown[0]!r}. The settings are: {', '.join(Settings.model_fields)}.")
+    try:
+        return Settings.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UserError(f"Bad value {first['input']!r} for {first['loc'][0]}: {first['msg']}.") from None
+
+
+def _check_resumable(run: Run, problem: str | Path | None, start: str | Path | None, given: dict[str, Any]) -> None:
+    if problem and str(problem) != run.info.problem and locate.name_of(locate.locate(problem)) != run.info.problem:
+        raise UserError(
+            f"{run.folder} is a run of {run.info.problem}, not of {problem}. Leave the problem out when resuming."
+        )
+    if start or given.get("seed", run.settings.seed) != run.settings.seed:
+        raise UserError("A resumed run keeps its start and its seed. Leave out --start and --seed, or start a new run.")
+    if writer.problem_hash(run.folder) != run.info.problem_sha256:
+        raise UserError(
+            f"The problem in {run.folder} has been edited, so its rounds no longer compare. Undo that, or "
+            "start a new run."
+        )
+
+
+def _publishable(settings: Settings) -> Settings:
+    """A URL can carry a password or a token."""
+    if settings.base_url is None:
+        return settings
+    url = urlsplit(settings.base_url)
+    return settings.model_copy(update={"base_url": f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"})
+
+
+def _create(
+    out: Path, file: Path, kernels: dict[str, str], session: Session, settings: Settings, agent: Proposer
+) -> Path:
+    from workbench.hardware.detect import device_state
+    from workbench.problems.load import helpers_of
+
+    target = session.target
+    info = RunInfo(
+        problem=locate.name_of(file),
+        problem_sha256="",
+        started=datetime.now(UTC).isoformat(timespec="milliseconds"),
+        evidence=target.evidence,
+        gpu=target.gpu,
+        gpu_state=device_state() if target.evidence == "measured" else {},
+        agent_description=agent.description,
+        settings=_publishable(settings),
+        versions={"workbench": __version__, "python": platform.python_version(), **_library_versions()},
+        git_commit=_git_commit(),
+    )
+    helpers = {path.relative_to(file.parent).as_posix(): read_source(path) for path in helpers_of(file)}
+    return writer.create(out, info, helpers | kernels | {"problem.py": read_source(file)})
+
+
+def _library_versions() -> dict[str, str]:
+    return {name: metadata.version(name) for name in ("torch", "triton", "numpy")}
+
+
+def _git_commit() -> str | None:
+    try:
+        return subprocess.run(
+            ["git", "rev-parse", "--verify", "HEAD"], capture_output=True, text=True, check=True
+        ).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None

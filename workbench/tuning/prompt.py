@@ -1,0 +1,74 @@
+"""Fills the templates in prompts/ from a run's state. The result is bounded however long the run."""
+
+import traceback
+from typing import Any
+
+import jinja2
+
+from workbench import content, text
+from workbench.errors import UserError
+from workbench.proposers.protocol import Request
+from workbench.runs import best_file, wording
+from workbench.runs.reader import Run
+from workbench.runs.schema import Round
+
+MAX_KERNEL_CHARS = 24_000
+MAX_IDEAS = 60
+MAX_FINDINGS = 6
+
+
+def build_request(run: Run) -> Request:
+    best, last = run.best, run.rounds[-1] if run.rounds else None
+    # Over the limit, the ideas that won and the latest ones stay.
+    ideas = {(each.proposed.idea, each.outcome, each.judged.improved): each for each in run.rounds}.values()
+    winners = [each for each in ideas if each.judged.improved][-MAX_IDEAS // 2 :]
+    kept = sorted(ideas, key=lambda each: (each in winners, each.number))[-MAX_IDEAS:]
+    values = {
+        "problem": text.shorten(text.read_source(run.folder / "problem" / "problem.py"), MAX_KERNEL_CHARS),
+        "gpu": run.info.gpu,
+        "evidence": run.info.evidence,
+        "triton_version": tuple(int(part) for part in run.info.versions["triton"].split(".")[:2]),
+        "hint": text.shorten(run.settings.hint or "", 4000),
+        "best": _attempt(run, best) if best else None,
+        "last": _attempt(run, last) if last and last is not best else None,
+        "history": sorted(kept, key=lambda each: each.number),
+        "ideas_left_out": len(ideas) - len(kept),
+        "max_findings": MAX_FINDINGS,
+    }
+    evaluation = run.evaluation(best.number) if best else None
+    return Request(
+        system=_render("system.md.j2", values),
+        prompt=_render("round.md.j2", values),
+        findings=evaluation.findings if evaluation else [],
+        tried=[each.origin for each in run.proposals if each.origin],
+    )
+
+
+def _attempt(run: Run, each: Round) -> dict[str, Any]:
+    source = run.kernel(each.number)
+    code = text.shorten(best_file.without_table(source), MAX_KERNEL_CHARS) if source else None
+    return {"round": each, "code": code, "evaluation": run.evaluation(each.number)}
+
+
+def _render(name: str, values: dict[str, Any]) -> str:
+    loader = jinja2.FileSystemLoader(content.folders("prompts"), encoding="utf-8-sig")
+    templates = jinja2.Environment(
+        loader=loader, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    templates.filters |= {
+        "fenced": text.fenced,
+        "line": text.one_line,
+        "shape": text.format_shape,
+        "config": text.format_config,
+        "time": text.format_time,
+        "speed": wording.speed,
+        "percent": "{:.0%}".format,
+    }
+    try:
+        return templates.get_template(name).render(values).strip() + "\n"
+    except (jinja2.TemplateError, UnicodeError) as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(".j2")]
+        place = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else name
+        raise UserError(
+            f"The prompt template {place} fails: {error}. Mend it, or remove it to use the shipped one."
+        ) from None

@@ -1,0 +1,69 @@
+"""When a candidate counts as better, and when a run ends."""
+
+from itertools import takewhile
+
+from workbench.hardware.cost_model import SUSTAINED_CLOCK, SUSTAINED_DRAM
+from workbench.records import Evaluation
+from workbench.runs.reader import Run
+from workbench.runs.schema import Judged, Stopped
+from workbench.text import format_cost
+from workbench.tuning.effort import EFFORTS
+
+LEAST_GAIN = 1.01
+NEAR_ROOFLINE = 0.95
+"""Of what the GPU sustains, which is less than its data sheet says."""
+
+
+def is_better(new: Evaluation, best: Judged | None) -> bool:
+    """Measured kernels are compared through the baseline that each was timed beside, because clocks drift."""
+    if new.verdict != "pass" or new.speedup is None:
+        return False
+    if best is None or best.speedup is None:
+        return True
+    apart = not (new.speedup_interval and best.speedup_interval) or new.speedup_interval[0] > best.speedup_interval[1]
+    return apart and new.speedup > LEAST_GAIN * best.speedup
+
+
+def reason_to_stop(run: Run) -> Stopped | None:
+    settings, budgets = run.settings, EFFORTS[run.settings.effort]
+    recent = [each for each in reversed(run.rounds[run.fresh_from :]) if each.number]
+    failures = list(takewhile(lambda each: each.outcome != "pass", recent))
+    no_faster = [each for each in takewhile(lambda each: not each.judged.improved, recent) if each.outcome == "pass"]
+    most_rounds = budgets.rounds if settings.rounds is None else settings.rounds
+    # A new hint asks for at least one more round.
+    if run.fresh_from < len(run.rounds) and (result := run.result) and _at_the_roofline(result):
+        share = f"{result.roofline_share:.0%} of the data sheet's roofline ({result.evidence})"
+        return Stopped(reason="roofline", detail=f"the best kernel is at {share}, about all that this GPU sustains.")
+    if len(failures) >= budgets.failures:
+        return Stopped(
+            reason="plateau", detail=f"{len(failures)} rounds in a row failed, the last as {failures[0].outcome}."
+        )
+    if len(no_faster) >= budgets.patience:
+        return Stopped(
+            reason="plateau", detail=f"the last {len(no_faster)} passing kernels were no faster than the best."
+        )
+    if run.agent_rounds >= most_rounds:
+        return Stopped(
+            reason="rounds", detail=f"the limit of {most_rounds} is reached. Resume with a higher --rounds to go on."
+        )
+    if settings.max_cost_usd is not None:
+        if run.cost_usd is None:
+            return Stopped(reason="cost", detail="the cost of a reply is unknown, so --max-cost cannot be kept.")
+        if run.cost_usd >= settings.max_cost_usd:
+            return Stopped(
+                reason="cost",
+                detail=f"{format_cost(run.cost_usd)} is spent, with a limit of {format_cost(settings.max_cost_usd)}.",
+            )
+    if settings.max_minutes is not None and run.minutes >= settings.max_minutes:
+        return Stopped(
+            reason="time", detail=f"{run.minutes:.1f} minutes are spent, with a limit of {settings.max_minutes:g}."
+        )
+    return None
+
+
+def _at_the_roofline(result: Evaluation) -> bool:
+    """A share above 1 shows that the problem overstates its work, and says nothing about what is left."""
+    sustained = {"compute": SUSTAINED_CLOCK, "memory": SUSTAINED_DRAM}
+    return bool(result.shapes) and all(
+        NEAR_ROOFLINE * sustained[each.roofline.bound] <= each.roofline.share <= 1 for each in result.shapes
+    )
