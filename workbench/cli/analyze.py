@@ -1,0 +1,101 @@
+"""`analyze`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from workbench.cli import options
+
+if TYPE_CHECKING:
+    from workbench.cli.screen import Screen
+    from workbench.profiling.ncu.analysis import Analysis, Kernel
+
+KERNELS_SHOWN = 15
+
+
+def analyze(
+    file: Annotated[Path, typer.Argument(help="An .ncu-rep report, or the CSV or the text that ncu printed.")],
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the roofline: .png, .svg or .pdf.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Read an Nsight Compute profile and say what holds its kernels back."""
+    from workbench.cli.screen import Screen
+    from workbench.profiling.ncu import analysis
+
+    screen = Screen(as_json)
+    result = analysis.analyze(file)
+    if plot:
+        from workbench.profiling import roofline_plot
+
+        roofline_plot.draw(result, plot)
+    if as_json:
+        screen.print_json(result.model_dump(mode="json"))
+    else:
+        _show(screen, result)
+    if plot:
+        screen.say(f"Wrote {plot}.")
+
+
+def _show(screen: "Screen", result: "Analysis") -> None:
+    calls = sum(kernel.calls for kernel in result.kernels)
+    gpus = f" on {', '.join(result.gpus)}" if result.gpus else ""
+    screen.say(
+        f"Nsight Compute profile{gpus}. Launches: {calls}; kernels: {len(result.kernels)}. A ? is unknown.", "bold"
+    )
+    shown = result.kernels[:KERNELS_SHOWN]
+    screen.table(
+        (["kernel", "calls", "time", "SM", "DRAM", "occupancy (of)", "limited by"], list(map(_load_row, shown)))
+    )
+    if len(result.kernels) > len(shown):
+        screen.say(f"{len(result.kernels) - len(shown)} shorter kernels are left out; --json has them all.\n")
+    if placed := [k for k in shown if k.roofline.tflops is not None or k.roofline.bandwidth_gbps is not None]:
+        screen.say("Roofline: achieved / the report's peak (the data sheet's)")
+        screen.table((["kernel", "ceiling", "FLOP/byte", "TFLOP/s", "GB/s"], list(map(_roofline_row, placed))))
+    screen.say("Findings, by the share of the time at stake:" if result.findings else "These metrics show no finding.")
+    for finding in result.findings:
+        screen.say(f"{finding.share:5.0%} {finding.id}: {finding.message}")
+        screen.say(f"      {finding.advice}", "dim")
+    for warning in result.warnings:
+        screen.say(f"warning: {warning}", "yellow")
+
+
+def _load_row(kernel: "Kernel") -> list[str]:
+    from workbench.profiling.ncu import analysis
+    from workbench.text import format_time
+
+    sm, dram, achieved = (
+        f"{kernel.counters[name]:.0f}%" if name in kernel.counters else "?"
+        for name in (analysis.SM_BUSY, analysis.DRAM_BUSY, analysis.ACHIEVED_OCCUPANCY)
+    )
+    fits = kernel.occupancy
+    return [
+        analysis.short_name(kernel.name),
+        str(kernel.calls),
+        "?" if kernel.duration_ns is None else format_time(kernel.duration_ns / 1000),
+        sm,
+        dram,
+        f"{achieved} ({fits.fraction:.0%})" if fits else achieved,
+        "?" if fits is None else fits.limit if fits.fraction < 1 else "",
+    ]
+
+
+def _roofline_row(kernel: "Kernel") -> list[str]:
+    from workbench.profiling.ncu.analysis import short_name
+
+    point = kernel.roofline
+    return [
+        short_name(kernel.name),
+        point.ceiling or "?",
+        _figure(point.flops_per_byte),
+        _against(point.tflops, point.peak_tflops, point.sheet_tflops),
+        _against(point.bandwidth_gbps, point.peak_bandwidth_gbps, point.sheet_bandwidth_gbps),
+    ]
+
+
+def _figure(value: float | None) -> str:
+    return "?" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _against(achieved: float | None, peak: float | None, sheet: float | None) -> str:
+    return f"{_figure(achieved)} / {_figure(peak)}" + (f" ({_figure(sheet)})" if sheet else "")

@@ -1,0 +1,86 @@
+"""Tells what a file is by its content, and reads it into the tidy frame."""
+
+import codecs
+import gzip
+import re
+import zlib
+from importlib.util import find_spec
+from pathlib import Path
+
+import pandas as pd
+
+from workbench.errors import UserError
+from workbench.profiling.ncu import csv_pages, frame, report_file, text_log, tool
+
+_WANTED = "Give an Nsight Compute report (.ncu-rep), or the CSV or the text that ncu prints."
+_COLOUR = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
+_FOREIGN = {
+    r"\ASQLite format 3": "an SQLite database, as Nsight Systems exports, which is not supported",
+    r"\ANVIDIA Tegra|Total Time \(\w+\)|Start \(\w+\).*Duration": "Nsight Systems output, which is not supported",
+    r'"traceEvents"|"schemaVersion"|"ph": *"': "a PyTorch or Chrome trace, which is not supported",
+    r"==\d+== (?:NVPROF|Profiling)": "from nvprof, which is not supported",
+    r"\Aversion https://git-lfs": "a Git LFS pointer, whose content `git lfs pull` fetches",
+    r"\APK\x03\x04": "a workbook or a zip archive, which must be saved as CSV or unpacked",
+    r'"Address","Source"': "ncu's source page, which has no metrics per launch",
+    r"\A\s*\Z": "empty",
+    r"\x00": "a binary file of another kind",
+    r"(?m)^\W*Section: |Metric Name": "a part of ncu's output without the line or the column that names the kernel",
+}
+
+
+def read(path: Path) -> pd.DataFrame:
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(report_file.MAGIC))
+            if start == report_file.MAGIC or path.suffix == ".ncu-repz":
+                return _read_report(path)
+            return read_text(_decode(start + file.read()))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. {_WANTED}") from None
+    except UserError as error:
+        raise UserError(f"Cannot read {path}: {error}") from None
+
+
+def read_text(text: str) -> pd.DataFrame:
+    """The message of its UserError is the second half of a sentence that names the source."""
+    lines = re.split(r"\r*\n|\r", _COLOUR.sub("", text.replace("\ufeff", "")))
+    if csv_pages.has_table(lines):
+        return frame.tidy(csv_pages.cells(lines))
+    if text_log.has_launch(lines):
+        return frame.tidy(text_log.cells(lines))
+    if report := re.search(r"==PROF== Report: (.+)", text):
+        raise UserError(f"it only says that ncu wrote its results to {report[1].strip()}. Give that file.")
+    if re.search(r"(?m)^==(?:ERROR|WARNING)==", text):
+        raise UserError(f"it holds no results. {tool.explain_failure(text)}")
+    if "==PROF==" in text or '"ID","Process ID"' in text:
+        raise UserError(f"it ends before ncu's results, so it is truncated. {frame.EXPORT_AGAIN}")
+    kinds = (kind for pattern, kind in _FOREIGN.items() if re.search(pattern, text[:100_000]))
+    raise UserError(f"it is {next(kinds, 'not the output of Nsight Compute')}. {_WANTED}")
+
+
+def _read_report(path: Path) -> pd.DataFrame:
+    if find_spec("ncu_report"):
+        return frame.tidy(report_file.cells(path))
+    if ncu := tool.find():
+        return read_text(tool.export_csv(ncu, path))
+    raise UserError(
+        "a .ncu-rep file needs NVIDIA's reader. Run `pip install ncu-report`, or give the output of "
+        "`ncu -i REPORT --csv --page raw` from a machine that has ncu."
+    )
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith(b"\x1f\x8b"):
+        try:
+            data = gzip.decompress(data)
+        except (OSError, EOFError, zlib.error):
+            raise UserError("it is a truncated or damaged gzip file. Copy it again.") from None
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    for encoding, high_bytes in (("utf-16-le", data[1:64:2]), ("utf-16-be", data[0:64:2])):
+        if len(data) > 1 and not any(high_bytes):
+            return data.decode(encoding, errors="replace")
+    try:
+        return data.decode("utf-8")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")

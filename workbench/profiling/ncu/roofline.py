@@ -1,0 +1,126 @@
+"""Places a launch on the roofline of the units that did its arithmetic."""
+
+import re
+from collections import defaultdict
+
+from workbench.hardware.gpus import GPUS, Gpu
+from workbench.profiling.ncu import metrics
+from workbench.profiling.ncu.launch import Launch
+from workbench.records import Record
+
+# The letter in the opcode, and the values per instruction: ncu's own roofline takes half precision to come in pairs.
+_SCALAR_PIPES = {"fp32": ("f", 1), "fp64": ("d", 1), "fp16": ("h", 2)}
+_TENSOR_COUNTER = re.compile(r"(sm__ops_path_tensor_(op_\w+?_)?src_(\w+?)(_dst_[a-z\d]+)?(_sparsity_o[nf]+)?)\.sum")
+_TENSOR_DTYPES = {"fp16_bf16_tf32": "fp16", "fp4_fp6_fp8": "fp8"}
+_TENSOR_BITS = {"tensor fp16": 16, "tensor bf16": 16, "tensor tf32": 32, "tensor fp8": 8, "tensor int8": 8}
+LEAST_TO_SCALE = 0.01
+"""A percentage has two decimals, so a peak cannot be worked out from a smaller one."""
+
+
+class Point(Record):
+    """None is unknown. A peak is the report's own, at the clocks that the launch ran at."""
+
+    ceiling: str | None
+    """Such as "fp32" or "tensor bf16"."""
+    tflops: float | None
+    bandwidth_gbps: float | None
+    flops_per_byte: float | None
+    peak_tflops: float | None
+    peak_bandwidth_gbps: float | None
+    sheet_tflops: float | None
+    sheet_bandwidth_gbps: float | None
+
+
+def place(launch: Launch) -> Point:
+    ceiling, flops = _arithmetic(launch)
+    traffic = _dram_bytes_per_s(launch)
+    name = launch.gpu.removeprefix("NVIDIA ").removeprefix("Tesla ")
+    gpu = next((gpu for gpu in GPUS.values() if gpu.name == name), None)
+    return Point(
+        ceiling=ceiling,
+        tflops=_over(flops, 1e12),
+        bandwidth_gbps=_over(traffic, 1e9),
+        flops_per_byte=_over(flops, traffic),
+        peak_tflops=_over(_peak_flops(launch, ceiling, flops), 1e12),
+        peak_bandwidth_gbps=_over(_peak_bytes_per_s(launch, traffic), 1e9),
+        sheet_tflops=_sheet_tflops(gpu, ceiling) if gpu and ceiling else None,
+        sheet_bandwidth_gbps=gpu.bandwidth_gbps if gpu else None,
+    )
+
+
+def _over(above: float | None, below: float | None) -> float | None:
+    return above / below if above is not None and below else None
+
+
+def _per_second(launch: Launch, count: float | None) -> float | None:
+    return _over(count, _over(launch.get(metrics.DURATION), 1e9))
+
+
+def _rate(launch: Launch, counter: str) -> float | None:
+    """Per second, from whichever form of the counter was collected."""
+    per_cycle, clock = launch.get(f"{counter}.sum.per_cycle_elapsed"), launch.get(metrics.SM_CLOCK)
+    forms = (
+        _per_second(launch, launch.get(f"{counter}.sum")),
+        launch.get(f"{counter}.sum.per_second"),
+        per_cycle * clock if per_cycle is not None and clock else None,
+    )
+    return next((rate for rate in forms if rate is not None), None)
+
+
+def scalar_flops(launch: Launch, pipe: str) -> tuple[float, float] | None:
+    """FLOP/s outside the tensor cores: all of them, and those of fused multiply-adds."""
+    letter, width = _SCALAR_PIPES[pipe]
+    for unit in ("smsp", "sm"):
+        add, mul, fma = (
+            _rate(launch, f"{unit}__sass_thread_inst_executed_op_{letter}{op}_pred_on") for op in ("add", "mul", "fma")
+        )
+        if add is not None and mul is not None and fma is not None:
+            return width * (add + mul + 2 * fma), width * 2 * fma
+    return None
+
+
+def _tensor_flops(launch: Launch) -> dict[str, float]:
+    """A report may hold a total beside its parts by opcode, result or sparsity, so each level is summed apart."""
+    levels: dict[tuple, float] = defaultdict(float)
+    for counter, op, dtype, result, sparsity in {m.groups() for m in map(_TENSOR_COUNTER.match, launch.values) if m}:
+        levels[_TENSOR_DTYPES.get(dtype, dtype), bool(op), bool(result), bool(sparsity)] += _rate(launch, counter) or 0
+    return {f"tensor {level[0]}": flops for level, flops in sorted(levels.items(), key=lambda item: item[1]) if flops}
+
+
+def _arithmetic(launch: Launch) -> tuple[str | None, float | None]:
+    """The pipe that does the most FLOPs, and its FLOP/s."""
+    tensor = _tensor_flops(launch)
+    if launch.tensor_busy and not tensor:
+        return "tensor", None
+    pipes = {pipe: flops[0] for pipe in _SCALAR_PIPES if (flops := scalar_flops(launch, pipe))} | tensor
+    return max(pipes.items(), key=lambda item: item[1], default=(None, None))
+
+
+def _peak_flops(launch: Launch, ceiling: str | None, flops: float | None) -> float | None:
+    if ceiling not in _SCALAR_PIPES:
+        # The peak that ncu gives for its tensor totals is the sparse one, which a dense product cannot reach.
+        return _scaled_up(flops, launch.fraction(metrics.TENSOR_BUSY))
+    letter, width = _SCALAR_PIPES[ceiling]
+    per_cycle = launch.get(f"sm__sass_thread_inst_executed_op_{letter}fma_pred_on.sum.peak_sustained")
+    clock = launch.get(metrics.SM_CLOCK)
+    return 2 * width * per_cycle * clock if per_cycle and clock else None
+
+
+def _scaled_up(achieved: float | None, busy: float | None) -> float | None:
+    return achieved / busy if achieved and busy and busy >= LEAST_TO_SCALE else None
+
+
+def _dram_bytes_per_s(launch: Launch) -> float | None:
+    whole = _rate(launch, metrics.DRAM_BYTES.removesuffix(".sum"))
+    return whole if whole is not None else _per_second(launch, launch.total(metrics.DRAM_READ, metrics.DRAM_WRITTEN))
+
+
+def _peak_bytes_per_s(launch: Launch, traffic: float | None) -> float | None:
+    per_cycle, clock = launch.get(metrics.DRAM_PEAK), launch.get(metrics.DRAM_CLOCK)
+    return per_cycle * clock if per_cycle and clock else _scaled_up(traffic, launch.fraction(metrics.DRAM_BUSY))
+
+
+def _sheet_tflops(gpu: Gpu, ceiling: str) -> float | None:
+    if ceiling in _TENSOR_BITS:
+        return gpu.matrix_tflops(_TENSOR_BITS[ceiling])
+    return gpu.fp32_tflops if ceiling == "fp32" else None

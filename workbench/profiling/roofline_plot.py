@@ -1,0 +1,89 @@
+"""Draws a profile's kernels on the roofline, above how busy each keeps the GPU's units."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from workbench.errors import UserError
+from workbench.profiling.ncu import analysis
+from workbench.profiling.ncu.analysis import Analysis, Kernel
+from workbench.profiling.ncu.roofline import Point
+
+KERNELS_DRAWN = 10
+FORMATS = (".png", ".svg", ".pdf")
+_UNITS = {
+    "SM": analysis.SM_BUSY,
+    "tensor pipe": analysis.TENSOR_BUSY,
+    "L1/TEX": analysis.L1_BUSY,
+    "L2": analysis.L2_BUSY,
+    "DRAM": analysis.DRAM_BUSY,
+}
+
+
+def draw(result: Analysis, path: Path) -> None:
+    if path.suffix.lower() not in FORMATS:
+        raise UserError(f"Cannot draw {path}: its format is unknown. End the name in one of {', '.join(FORMATS)}.")
+    kernels = dict(enumerate(result.kernels[:KERNELS_DRAWN], 1))
+    points = {number: kernel.roofline for number, kernel in kernels.items() if kernel.roofline.flops_per_byte}
+    loaded = any(counter in kernel.counters for kernel in kernels.values() for counter in _UNITS.values())
+    if not points and not loaded:
+        raise UserError("The profile has no FLOP counts or throughputs to draw. Profile with `ncu --set full`.")
+    heights = [5.0 if points else 0.8, 1.2 + 0.5 * len(kernels)]
+    figure = Figure(figsize=(10, sum(heights)), layout="constrained")
+    above, below = (part.subplots() for part in figure.subfigures(2, 1, height_ratios=heights))
+    above.set_title(f"DRAM roofline{': ' if result.gpus else ''}{', '.join(result.gpus)}", parse_math=False)
+    if points:
+        _roofline(above, points)
+    else:
+        above.set_axis_off()
+        why = "No kernel has both counted FLOPs and DRAM traffic in this profile (ncu --set roofline collects them)."
+        above.text(0.5, 0.5, why, ha="center", va="center", color="dimgray")
+    _load(below, kernels)
+    figure.savefig(path, dpi=130)
+
+
+def _roofs(points: list[Point]) -> dict[str, tuple[float, float, str]]:
+    """TFLOP/s, GB/s and the line's style, by label. Clocks differ between launches: the longest kernel's are drawn."""
+    roofs: dict[tuple, tuple[str, tuple[float, float, str]]] = {}
+    for point in points:
+        for source, tflops, gbps, style in (
+            ("this report", point.peak_tflops, point.peak_bandwidth_gbps, "-"),
+            ("data sheet", point.sheet_tflops, point.sheet_bandwidth_gbps, "--"),
+        ):
+            if tflops and gbps:
+                label = f"{point.ceiling}, {source}: {tflops:.4g} TFLOP/s, {gbps:.0f} GB/s"
+                roofs.setdefault((point.ceiling, source), (label, (tflops, gbps, style)))
+    return dict(roofs.values())
+
+
+def _roofline(axes: Axes, points: dict[int, Point]) -> None:
+    roofs = _roofs(list(points.values()))
+    placed = {number: (point.flops_per_byte or 0, point.tflops or 0) for number, point in points.items()}
+    ridges = [1000 * tflops / gbps for tflops, gbps, _ in roofs.values()]
+    marks = [*ridges, *(intensity for intensity, _ in placed.values())]
+    intensities = np.array(sorted([min(marks) / 4, *ridges, max(marks) * 4]))
+    for label, (tflops, gbps, style) in roofs.items():
+        axes.plot(intensities, np.minimum(tflops, intensities * gbps / 1000), style, label=label)
+    for number, place in placed.items():
+        axes.plot(*place, "o", markersize=14, color="white", markeredgecolor="black", alpha=0.85)
+        axes.annotate(str(number), place, ha="center", va="center", fontsize=8)
+    axes.set(xscale="log", yscale="log", xlabel="FLOPs per byte of DRAM traffic", ylabel="TFLOP/s")
+    axes.grid(which="both", alpha=0.2)
+    if roofs:
+        axes.legend(loc="lower right")
+
+
+def _load(axes: Axes, kernels: dict[int, Kernel]) -> None:
+    for place, (unit, counter) in enumerate(_UNITS.items()):
+        known = {number: kernel.counters[counter] for number, kernel in kernels.items() if counter in kernel.counters}
+        if known:
+            rows = [number + 0.16 * (place - 2) for number in known]
+            axes.barh(rows, list(known.values()), height=0.16, label=unit, color=f"C{place}")
+    names = [f"{number}. {analysis.short_name(kernel.name)}" for number, kernel in kernels.items()]
+    axes.set_yticks(list(kernels), names, fontsize=8, parse_math=False)
+    axes.set(xlim=(0, 100), ylim=(len(kernels) + 0.5, 0.5), xlabel="% of peak, longest kernel first")
+    axes.grid(axis="x", alpha=0.2)
+    if axes.containers:
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=len(_UNITS), frameon=False, fontsize=8)
