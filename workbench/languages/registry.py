@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from workbench.hardware.gpus import Gpu
+from workbench.languages.cuda import launch as cuda
 from workbench.languages.launch import Launch, Pause
 from workbench.languages.triton import hooks as triton_hooks
 from workbench.languages.triton.launch import TritonLaunch
@@ -19,6 +20,7 @@ def warm_up() -> None:
 
 def intercept(on_launch: Callable[[Launch], None], pause: Pause, gpu: Gpu, purpose: Purpose) -> None:
     """From now on, every launch in this process is compiled for `gpu` and goes to `on_launch` instead of a driver."""
+    cuda.intercept(on_launch, pause, gpu)
     if purpose == "start":
         triton_hooks.use_present()
     else:

@@ -1,0 +1,180 @@
+"""Runs a launch on the CPU: the kernel's PTX, translated to C++, over the tensors' own memory."""
+
+import ctypes
+import functools
+import math
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from workbench.languages.cuda import host_compiler, ptx, signature, structs
+from workbench.languages.cuda.nvrtc import Compiled
+from workbench.languages.cuda.request import Request
+from workbench.languages.cuda.translate import DYNAMIC_SHARED, Translation
+from workbench.languages.faults import Unsupported
+from workbench.languages.launch import Buffer, Buffers
+from workbench.languages.schedule import Schedule
+
+UNBOUNDED = 2**62
+WINDOW_BITS = 40
+FIRST_WINDOW = 2**16  # Above every address of the host's.
+
+
+class Program:
+    """A kernel, ready to run on the CPU."""
+
+    def __init__(self, kernel: Compiled) -> None:
+        source, text = kernel.source, signature.without_comments(kernel.source.text)
+        if (found := re.search(r"\b(asm|__asm|__asm__)\b", text)) and "// begin inline asm" in kernel.ptx:
+            raise source.fault(Unsupported, "only a GPU can run inline PTX", text.count("\n", 0, found.start()) + 1)
+        self.module = ptx.parse(kernel.ptx, kernel.symbol)
+        translation = Translation(self.module, source)
+        self.sites, self.variables = translation.sites, translation.variables
+        self.statics = {name: _initial(each) for name, each in self.variables.items() if _is_static(each)}
+        self.library = host_compiler.load(translation.text)
+        self.library.run.restype = ctypes.c_bool
+        self.blocks = self.module.blocks
+        self.grain_bytes = min((op.access_bytes for op in self.sites if op.name == "st"), default=1)
+        # Blocks that mean to pass data to one another need a fence for it.
+        self.has_fence = any(
+            op.name in ("membar", "fence") or {"acquire", "release", "acq_rel"} & set(op.modifiers)
+            for op in self.module.ops
+            if "cta" not in op.modifiers
+        )
+
+
+program_of = functools.cache(Program)
+
+
+@dataclass
+class Area:
+    """A tensor's storage or one of the kernel's variables."""
+
+    name: str
+    space: str
+    size_bytes: int
+    data: int
+    """Where its bytes are, in this process."""
+    buffer: Buffer | None = None
+
+
+@dataclass
+class Run:
+    """What one call of the runtime saw."""
+
+    visits: np.ndarray
+    """[thread, basic block]"""
+    hits: np.ndarray
+    """[site, thread]. Only where a trace was asked for."""
+    trace: np.ndarray
+    """[site, hit, thread]: the first addresses of each access, or 0."""
+    undefined: np.ndarray
+    """[site]"""
+    was_cut: bool = False
+    fault: structs.Fault = field(default_factory=structs.Fault)
+    read: list[Area] = field(default_factory=list)
+
+
+class Emulator:
+    def __init__(self, request: Request, buffers: Buffers, stand_ins: dict[int, np.ndarray] | None = None) -> None:
+        """`stand_ins` are memory to use in place of the buffers at these addresses."""
+        self.request, self.program = request, program_of(request.kernel)
+        self._held = [*(stand_ins or {}).values()]
+        self.areas = [Area("", "global", 0, 0), *(self._variable(*each) for each in self.program.variables.items())]
+        names = {tensor.untyped_storage().data_ptr(): f"`{name}`" for name, tensor in reversed(request.tensors)}
+        origins = {}
+        for address, buffer in buffers.items():  # A kernel can reach any of them through a table of addresses.
+            data = stand_ins[address].ctypes.data if stand_ins else address
+            origins[address] = origin(len(self.areas), "global")
+            self.areas.append(Area(names.get(address, buffer.name), "global", buffer.size_bytes, data, buffer))
+
+        def word(value: torch.Tensor | bytes) -> int:
+            if isinstance(value, bytes):
+                return int.from_bytes(value, "little")
+            return origins.get(value.untyped_storage().data_ptr(), 0) + value.storage_offset() * value.element_size()
+
+        self._arguments = np.array([word(value) for value in request.arguments], np.uint64)
+
+    def _variable(self, symbol: str, variable: ptx.Variable) -> Area:
+        size = (
+            self.request.dynamic_shared_bytes if variable.length is None else variable.length * variable.element_bytes
+        )
+        copies = self.request.threads if variable.space == "local" else 1
+        self._held.append(self.program.statics[symbol] if _is_static(variable) else np.empty(size * copies, np.uint8))
+        return Area(_describe(symbol, variable), variable.space, size, self._held[-1].ctypes.data)
+
+    def run(self, schedule: Schedule, *, only: int | None = None, steps: int = UNBOUNDED, trace_depth: int = 0) -> Run:
+        """The whole grid, or `only` one block of it. Each thread is cut short after `steps` instructions."""
+        request, program = self.request, self.program
+        traced_sites = len(program.sites) if trace_depth else 0
+        run = Run(
+            visits=np.zeros((request.threads, len(program.blocks)), np.uint32),
+            hits=np.zeros((traced_sites, request.threads), np.uint32),
+            trace=np.zeros((traced_sites, trace_depth, request.threads), np.int64),
+            undefined=np.zeros(len(program.sites), np.uint8),
+        )
+        regions = (structs.Region * len(self.areas))(*(_region(*each) for each in enumerate(self.areas)))
+        launch = structs.Launch(
+            grid=request.grid,
+            block=request.block,
+            first_block=only or 0,
+            blocks=math.prod(request.grid) if only is None else 1,
+            reverse=schedule.order == "reverse",
+            arguments=self._arguments.ctypes.data,
+            regions=ctypes.addressof(regions),
+            region_count=len(regions),
+            poison=schedule.undefined_byte,
+            grain_bits=program.grain_bytes.bit_length() - 1,
+            blocks_apart=schedule.order != "serial" and not program.has_fence,
+            steps=steps,
+            basic_blocks=len(program.blocks),
+            trace_depth=trace_depth,
+            **{name: getattr(run, name).ctypes.data for name in ("visits", "undefined", "hits", "trace")},
+        )
+        if not program.library.run(ctypes.byref(launch), program.library.kernel):
+            raise MemoryError("there is no address space for the stacks of the emulator's threads")
+        run.was_cut, run.fault = bool(launch.was_cut), launch.fault
+        run.read = [area for area, region in zip(self.areas, regions, strict=True) if region.was_read]
+        return run
+
+
+def origin(number: int, space: str) -> int:
+    """The middle of a region's window, so that no overrun lands in a neighbour. PTX keeps some pointers in 32 bits."""
+    if space == "global":
+        return (2 * (FIRST_WINDOW + number) + 1) << (WINDOW_BITS - 1)
+    return (2 * number + 1) << 21
+
+
+def area_numbers(addresses: np.ndarray) -> np.ndarray:
+    return np.where(addresses >> 32, (addresses >> WINDOW_BITS) - FIRST_WINDOW, addresses >> 22)
+
+
+def _region(number: int, area: Area) -> structs.Region:
+    host_address = area.buffer.address if area.buffer else 0
+    space = structs.SPACES.index(area.space)
+    return structs.Region(origin(number, area.space), area.size_bytes, area.data, host_address, space)
+
+
+def _is_static(variable: ptx.Variable) -> bool:
+    return variable.space in ("global", "const")
+
+
+def _initial(variable: ptx.Variable) -> np.ndarray:
+    values = np.zeros(variable.length or 0, f"u{variable.element_bytes}")
+    try:
+        numbers = [int(re.sub("^0[fd]", "0x", each), 0) for each in ptx.items(variable.initial)]
+    except ValueError:
+        raise Unsupported("only a GPU can run a kernel with a __device__ variable that holds an address") from None
+    values[: len(numbers)] = [number % 256**variable.element_bytes for number in numbers]
+    return values
+
+
+def _describe(symbol: str, variable: ptx.Variable) -> str:
+    if symbol == DYNAMIC_SHARED:
+        return "the dynamic shared memory (shared_bytes)"
+    if variable.space == "local":
+        return "the thread's local arrays"
+    mangled = re.search(r"^_ZZ.*E\d+([A-Za-z_]\w*?)(_\d)?$", symbol)
+    return f"the {'shared ' if variable.space == 'shared' else ''}variable `{mangled[1] if mangled else symbol}`"

@@ -1,0 +1,46 @@
+"""`CudaKernel`, through which a candidate launches CUDA C++."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from workbench.errors import UserError
+from workbench.languages.cuda import driver
+from workbench.languages.cuda.request import Call
+from workbench.languages.cuda.signature import BadArguments
+from workbench.languages.cuda.source import Source
+
+
+class CudaKernel:
+    """The __global__ function `name` of `source`, in which each item of `defines` is a macro.
+
+    It is compiled at its first launch, once for each content, so it costs little to make one in every call of `run`.
+    """
+
+    def __init__(self, source: str, name: str, defines: Mapping[str, bool | int | float | str] | None = None) -> None:
+        macros = tuple((key, str(+value if type(value) is bool else value)) for key, value in (defines or {}).items())
+        self._source = Source(source, name, macros, sys._getframe(1).f_code.co_filename)
+
+    def launch(
+        self, grid: int | Sequence[int], block: int | Sequence[int], args: Sequence[Any], shared_bytes: int = 0
+    ) -> None:
+        """Queues it on PyTorch's current stream. Tensors go as pointers, and numbers as their parameters' types."""
+        routes[-1](Call(self._source, grid, block, args, shared_bytes))
+
+
+def _to_gpu(call: Call) -> None:
+    if not torch.cuda.is_available() or torch.version.hip:
+        raise UserError(f"{call.source.name} needs an NVIDIA GPU. Without one, use `workbench check PROBLEM FILE`.")
+    device = torch.cuda.current_device()
+    gpu = torch.cuda.get_device_properties(device)
+    request = call.prepare(10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin)
+    for name, tensor in request.tensors:
+        if tensor.get_device() != device:
+            raise BadArguments(f"`{name}` is on {tensor.device}, and {call.source.name} runs on cuda:{device}.")
+    driver.start(request)
+
+
+routes: list[Callable[[Call], None]] = [_to_gpu]
+"""The last one gets every launch. A worker adds its own."""

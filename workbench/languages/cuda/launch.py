@@ -1,0 +1,107 @@
+"""A CUDA launch, as the workers see it."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+import triton
+
+from workbench.hardware.cost_model import Workload
+from workbench.hardware.gpus import Gpu
+from workbench.languages.cuda import arithmetic, driver, kernel, ptx, reasons, workload
+from workbench.languages.cuda.emulator import Emulator
+from workbench.languages.cuda.nvrtc import Compiled
+from workbench.languages.cuda.request import Call, Request
+from workbench.languages.cuda.sampling import Sample
+from workbench.languages.faults import DoesNotCompile, Unsupported
+from workbench.languages.launch import Buffers, Inspection, Launch, Pause, Simulated
+from workbench.languages.schedule import Schedule
+from workbench.profiling import sass
+from workbench.profiling.machine_code import MachineCode, describe
+
+
+def intercept(on_launch: Callable[[Launch], None], pause: Pause, gpu: Gpu) -> None:
+    def route(call: Call) -> None:
+        if gpu.vendor != "nvidia":
+            raise DoesNotCompile(f"CUDA kernels need an NVIDIA GPU, and the target is the {gpu.name}. Use Triton.")
+        with pause():
+            request = call.prepare(gpu.arch, gpu.shared_bytes_per_block)
+        on_launch(CudaLaunch(request))
+
+    kernel.routes.append(route)
+
+
+@dataclass
+class CudaLaunch:
+    request: Request
+
+    @property
+    def name(self) -> str:
+        return self.request.kernel.source.name
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        return self.request.grid
+
+    @property
+    def stream(self) -> int:
+        return self.request.stream
+
+    @property
+    def tensors(self) -> list[tuple[str, torch.Tensor]]:
+        return self.request.tensors
+
+    def start(self) -> None:
+        driver.start(self.request)
+
+    def simulate(self, buffers: Buffers, schedule: Schedule) -> Simulated:
+        emulator = Emulator(self.request, buffers)
+        run, program, source = emulator.run(schedule), emulator.program, self.request.kernel.source
+        if run.fault.kind:
+            raise reasons.explain(emulator, run.fault)
+        ran = [
+            op for block, seen in zip(program.blocks, run.visits.any(axis=0), strict=True) if seen for op in block.ops
+        ]
+        return Simulated(
+            read={area.buffer.address for area in run.read if area.buffer},
+            lines=self._lines(ran),
+            undefined_lines=self._lines(op for op, seen in zip(program.sites, run.undefined, strict=True) if seen),
+            coarse=sorted(
+                {f"{source.describe(op.line)} adds in 16 bits (accumulate in float32)" for op in ran if _is_coarse(op)}
+            ),
+        )
+
+    def inspect(self, buffers: Buffers, gpu: Gpu, *, check_bounds: bool) -> Inspection:
+        """The sampled blocks are always checked, since they run to their end in any case."""
+        request, code, programs = self.request, _machine_code(self.request.kernel), math.prod(self.grid)
+        info, blocks_per_sm = describe(self.name, code, gpu, warps=request.warps, shared_bytes=request.shared_bytes)
+        if not programs:
+            return Inspection(info, code.listing, Workload(0, 0, 0, 0), most_bytes_written=0)
+        try:
+            sample = Sample(request, buffers)
+        except Unsupported:  # A GPU can still judge and time it.
+            return Inspection(info, code.listing, Workload(0, 0, 0, 0), guessed=True)
+        # Which line gets the credit for an index or a branch changes with the constants, so those are left out.
+        ran = (op for block, visits in sample.visits.items() if visits.any() for op in block.ops)
+        lines = self._lines(op for op in ran if op.accesses_memory or any(map(arithmetic.is_float, op.types)))
+        alike = len(set(sample.written_bytes[1:])) <= 1 and not sample.guessed
+        written = max(sample.written_bytes) * programs if alike and min(sample.written_bytes) else math.inf
+        work = workload.build(request, sample, code, blocks_per_sm)
+        return Inspection(info, code.listing, work, lines, written, sample.guessed)
+
+    def _lines(self, ops: Iterable[ptx.Op]) -> set[int]:
+        return set(map(self.request.kernel.source.python_line, {op.line for op in ops})) - {0}
+
+
+def _is_coarse(op: ptx.Op) -> bool:
+    return op.name in ("add", "fma", "atom", "red") and "f16" in op.types[-1]
+
+
+@functools.cache
+def _machine_code(compiled: Compiled) -> MachineCode:
+    tools = triton.knobs.nvidia
+    return sass.read(
+        compiled.cubin, nvdisasm=tools.nvdisasm.path, cuobjdump=tools.cuobjdump.path, function=compiled.symbol
+    )

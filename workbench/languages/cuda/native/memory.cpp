@@ -1,0 +1,125 @@
+// Checks every access: its bounds, its alignment, and whether it races with an earlier write.
+// Reads leave no stamp. A read that races with a later write is a later read when the order of threads is reversed.
+#include <stdlib.h>
+#include <string.h>
+
+#include "state.h"
+
+namespace {
+
+constexpr u64 MAX_IDLE_POLLS = 1 << 24;
+u64 idle_polls;
+
+// The inverse of `origin` in emulator.py.
+inline u64 window_of(u64 address) { return address >> 32 ? (address >> 40) - (1 << 16) : address >> 22; }
+
+[[noreturn, gnu::cold]] void fail_at(FaultKind kind, u32 site, const Region* region, u64 offset) {
+    launch.fault.region = region - launch.regions;
+    launch.fault.offset = offset;
+    fail(kind, site);
+}
+
+[[gnu::cold]] u64 from_host(u64 address, u32 site) {
+    for (Region* region = launch.regions; region < launch.regions + launch.region_count; region++)
+        if (region->host_address && address - region->host_address < region->size)
+            return address - region->host_address + region->origin;
+    fail_at(out_of_bounds, site, launch.regions, address);
+}
+
+[[gnu::noinline]] void record(u64 address, u32 site) {
+    u64 hit = launch.hits[site * thread_count + current->number]++;
+    if (hit < launch.trace_depth)
+        launch.trace[(site * launch.trace_depth + hit) * thread_count + current->number] = address;
+}
+
+struct Place {
+    Region* region;
+    u64 offset;
+    char* data;
+};
+
+[[gnu::always_inline]] inline Place locate(u64 address, u32 bytes, u32 site) {
+    if (window_of(address) >= launch.region_count) address = from_host(address, site);
+    Region* region = launch.regions + window_of(address);
+    u64 offset = address - region->origin;
+    if (offset >= region->size || offset + bytes > region->size) fail_at(out_of_bounds, site, region, offset);
+    if (offset & (bytes - 1)) fail_at(misaligned, site, region, offset);
+    if (launch.trace_depth) record(address, site);
+    return {region, offset, region->data + offset + (region->space == Space::local ? current->number * region->size : 0)};
+}
+
+inline bool may_race(const Region* region) {
+    return region->latest_stamp >= block_floor || (region->space == Space::global && region->latest_stamp);
+}
+
+// `written` is what a store is about to put there. Threads that all write the same value do no harm.
+[[gnu::noinline]] void check_order(Region* region, u64 offset, u32 bytes, u32 site, const void* written) {
+    for (u64 grain = offset >> launch.grain_bits; grain <= (offset + bytes - 1) >> launch.grain_bits; grain++) {
+        u64 stamp = region->stamps[grain], writer = stamp % 1024;
+        bool ordered = writer == current->number || (writer / 32 == current->number / 32 && stamp < current->warp_floor);
+        bool of_blocks = launch.blocks_apart && region->space == Space::global && stamp && stamp < block_started;
+        if (!of_blocks && (stamp < block_floor || ordered)) continue;
+        if (written && !memcmp(region->data + offset, written, bytes)) return;
+        launch.fault.other_site = stamp % TICK / 1024;
+        launch.fault.other_thread = writer;
+        fail_at(of_blocks ? race_of_blocks : race, site, region, offset);
+    }
+}
+
+}  // namespace
+
+const char* load(u64 address, u32 bytes, u32 site) {
+    auto [region, offset, data] = locate(address, bytes, site);
+    region->was_read = true;
+    if (may_race(region)) check_order(region, offset, bytes, site, nullptr);
+    // Not a fault: a kernel may compute on the unwritten part of a tile and never store the result.
+    if (region->space == Space::shared && u8(data[0]) == launch.poison && u8(data[bytes - 1]) == launch.poison)
+        launch.undefined[site] |= !region->stamps || region->stamps[offset >> launch.grain_bits] < block_started;
+    return data;
+}
+
+void store(u64 address, u32 bytes, u32 site, const void* written) {
+    auto [region, offset, data] = locate(address, bytes, site);
+    if (may_race(region)) check_order(region, offset, bytes, site, written);
+    memcpy(data, written, bytes);
+    // A trace is taken at the timed shapes, where the stamps of a tensor would not fit in memory.
+    if (region->space == Space::local || (region->space == Space::global && launch.trace_depth)) return;
+    if (!region->stamps) region->stamps = (u64*)calloc((region->size >> launch.grain_bits) + 1, sizeof(u64));
+    region->latest_stamp = now + site * 1024 + current->number;
+    for (u64 grain = offset >> launch.grain_bits; grain < (offset + bytes) >> launch.grain_bits; grain++)
+        region->stamps[grain] = region->latest_stamp;
+}
+
+char* strong_access(u64 address, u32 bytes, u32 site, Access access) {
+    auto [region, offset, data] = locate(address, bytes, site);
+    region->was_read |= access != stores;
+    u64 value = 0;
+    memcpy(&value, data, bytes < 8 ? bytes : 8);
+    bool idle = current->polled_address == address && current->polled_value == value;
+    current->polled_address = address, current->polled_value = value;
+    if (idle && ++idle_polls > MAX_IDLE_POLLS) fail(starved, site);
+    // This keeps the lanes of a warp in step, and lets the thread that is waited for run.
+    if (idle || access != updates) give_way();
+    if (access == updates && may_race(region)) check_order(region, offset, bytes, site, nullptr);
+    return data;
+}
+
+bool is_in(u64 address, Space space) {
+    u64 window = window_of(address);
+    return (window < launch.region_count ? launch.regions[window].space : Space::global) == space;
+}
+
+void poison_memory() {
+    idle_polls = 0;
+    for (Region* region = launch.regions; region < launch.regions + launch.region_count; region++) {
+        if (region->space == Space::shared) memset(region->data, launch.poison, region->size);
+        if (region->space == Space::local) memset(region->data, launch.poison, region->size * thread_count);
+    }
+}
+
+void forget_writes() {
+    for (Region* region = launch.regions; region < launch.regions + launch.region_count; region++) {
+        free(region->stamps);
+        region->stamps = nullptr, region->latest_stamp = 0;
+    }
+}

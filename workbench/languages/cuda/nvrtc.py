@@ -1,0 +1,126 @@
+"""Compiles CUDA source with NVRTC, through CuPy's binding. No driver is needed."""
+
+import base64
+import ctypes
+import functools
+import importlib.util
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from workbench.languages.cuda import signature
+from workbench.languages.cuda.cache import cached
+from workbench.languages.cuda.source import Source
+from workbench.languages.faults import DoesNotCompile, DoesNotFit
+
+FILE_NAME = "/kernel.cu"  # A relative name would put the working directory into the cubin.
+NATIVE = Path(__file__).parent / "native"
+MAX_ERRORS = 5
+_STANDARD_HEADERS = [form.format(name) for name in ("stdint", "float", "limits", "math") for form in ("{}.h", "c{}")]
+# The mangled name of an instance of this variable spells out the kernel's type, whatever macros and aliases hide it.
+_PROBE = "\ntemplate <class Function> __device__ char workbench_type_of;\n"
+
+
+@dataclass(frozen=True, eq=False)
+class Compiled:
+    source: Source
+    symbol: str
+    parameters: tuple[signature.Parameter, ...]
+    cubin: bytes
+    ptx: str
+    """What the cubin was assembled from."""
+    registers: int
+    static_shared_bytes: int
+    max_threads: int
+    """From __launch_bounds__."""
+
+
+@functools.cache
+def compile_for(source: Source, arch: int) -> Compiled:
+    from cupy_backends.cuda.libs import nvrtc  # The same module as cupy.cuda.nvrtc, without CuPy's second of imports.
+
+    options = [
+        f"--gpu-architecture=sm_{arch}{'a' if arch >= 90 else ''}",
+        *("--std=c++17", "--generate-line-info", "--ptxas-options=-v", "--device-as-default-execution-space"),
+        *(f"--include-path={folder}" for folder in _include_folders()),
+        *(f"--define-macro={name}={value}" for name, value in source.defines),
+    ]
+    headers = {name.encode(): b"#include <workbench.h>" for name in _STANDARD_HEADERS}
+    headers[b"workbench.h"] = (NATIVE / "standard.h").read_bytes()
+
+    def make(path: Path) -> None:
+        program = nvrtc.createProgram(source.text + _PROBE, FILE_NAME, list(headers.values()), list(headers))
+        names = [source.name, f"&workbench_type_of<decltype({source.name})>"]
+        try:
+            for name in names:
+                nvrtc.addNameExpression(program, name)
+            nvrtc.compileProgram(program, options)
+            made = {
+                "names": [nvrtc.getLoweredName(program, name) for name in names],
+                # CuPy drops the last byte, a zero, as if the cubin were a string.
+                "cubin": base64.b64encode(nvrtc.getCUBIN(program) + b"\0").decode(),
+                "ptx": nvrtc.getPTX(program).decode(errors="replace"),
+            }
+        except nvrtc.NVRTCError as error:
+            raise _refusal(source, nvrtc.getProgramLog(program) or str(error)) from None
+        else:
+            path.write_text(json.dumps(made | {"log": nvrtc.getProgramLog(program)}))
+        finally:
+            nvrtc.destroyProgram(program)
+
+    ingredients = (source.text + _PROBE, source.name, options, headers, nvrtc.getVersion())
+    return _read(source, json.loads(cached(ingredients, ".json", make).read_text()))
+
+
+def _include_folders() -> list[Path]:
+    """The toolkit's headers come with Triton, and CUB and libcu++ with CuPy."""
+    triton, cupy = (Path(getattr(importlib.util.find_spec(name), "origin", "")).parent for name in ("triton", "cupy"))
+    cccl = cupy / "_core/include/cupy/_cccl"
+    return [triton / "backends/nvidia/include", *(cccl / name for name in ("libcudacxx", "cub", "thrust"))]
+
+
+def _read(source: Source, made: dict) -> Compiled:
+    symbol, probe = made["names"]
+    entry = re.search(rf"\.entry {re.escape(symbol)}\([^{{]*", made["ptx"])
+    if entry is None:
+        raise DoesNotCompile(_no_such_kernel(source))
+    usage = made["log"].partition(f"Compiling entry function '{symbol}'")[2].partition("Used ")[2].partition("\n")[0]
+    shared, bound = re.search(r"(\d+) bytes smem", usage), re.search(r"\.maxntid (\d+)", entry[0])
+    return Compiled(
+        source=source,
+        symbol=symbol,
+        parameters=signature.parameters(_demangle(probe), source.text, source.name),
+        cubin=base64.b64decode(made["cubin"]),
+        ptx=made["ptx"],
+        registers=int(usage.split()[0]),
+        static_shared_bytes=int(shared[1]) if shared else 0,
+        max_threads=int(bound[1]) if bound else 1024,
+    )
+
+
+def _demangle(symbol: str) -> str:
+    demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+    demangle.restype = ctypes.c_char_p
+    return demangle(symbol.encode(), None, None, None).decode()
+
+
+def _no_such_kernel(source: Source) -> str:
+    return f'the source has no kernel `{source.name}`. Declare it as extern "C" __global__ void {source.name}(...).'
+
+
+def _refusal(source: Source, log: str) -> DoesNotCompile | DoesNotFit:
+    if found := re.search(r"too much shared data \((\w+) bytes, (\w+) max", log):
+        return DoesNotFit(
+            f"does not fit the GPU: {source.name} declares {int(found[1], 0)} bytes of __shared__ arrays, and the "
+            f"limit is {int(found[2], 0)}. For more, use `extern __shared__` and pass shared_bytes."
+        )
+    errors = [line for line in log.splitlines() if re.search(r"\b(error|fatal) *(#[\w-]+)?:", line)] or [log]
+    if errors[0].startswith("__nv_name_map"):
+        return DoesNotCompile(_no_such_kernel(source))
+    place = re.compile(rf"{FILE_NAME}\((\d+)\)")
+    own = [line for line in errors if not line.startswith("__nv_name_map")][:MAX_ERRORS]
+    message = place.sub(lambda at: source.describe(int(at[1])), "\n".join(own))
+    message = re.sub(r"^/\S*/", "", message, flags=re.MULTILINE)
+    first = place.search(log, log.find(errors[0]))
+    return source.fault(DoesNotCompile, f"the compiler refuses it: {message}", int(first[1]) if first else 0)

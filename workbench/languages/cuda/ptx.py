@@ -1,0 +1,185 @@
+"""Parses the PTX that NVRTC makes of a kernel into basic blocks."""
+
+import graphlib
+import re
+from collections import ChainMap
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from workbench.languages.cuda.nvrtc import FILE_NAME
+from workbench.languages.faults import Unsupported
+
+REGISTER = re.compile(r"%\d+")
+"""Every register and parameter gets a number of its own, because inline PTX declares the same names again and again."""
+_NAME = re.compile(r"(?<![\w.$%])[A-Za-z_$%][\w$]*")
+_FUNCTION = re.compile(
+    r"\.(?:entry|func)\s*(?:\(([^)]*)\))?\s*([\w$]+)\s*\(([^)]*)\)[^{;]*\{(.*?)^\}\n(?=\s*(?:\.visible|\.weak|\.func|"
+    r"\.entry|\.file))",
+    re.DOTALL | re.MULTILINE,
+)
+_VARIABLE = re.compile(
+    r"\.(global|const|shared|local) +(?:\.align \d+ +)?\.[a-z](\d+)\s+([\w$]+)(?:\[(\d*)\])?(?: = \{?([^;}]*)\}?)?;"
+)
+_PARAMETER = re.compile(r"\.param\b.*\.[a-z](\d+)\b[^%]*?\s([\w$]+)(?:\[(\d+)\])?\s*$", re.DOTALL)
+_STATEMENT = re.compile(r"\s*(\.loc\b[^\n]*|[{}]|[\w$]+:(?!:)|[^;]*;)")
+
+
+@dataclass(eq=False)
+class Op:
+    name: str
+    modifiers: list[str]
+    operands: list[str]
+    guard: str
+    """The predicate that it runs under, if any."""
+    line: int
+    """The innermost line of the kernel's own source, or 0."""
+
+    @property
+    def types(self) -> list[str]:
+        return [each for each in self.modifiers if re.fullmatch(r"pred|(bf|[bsuf]|e\dm)\d+(x2)?", each)]
+
+    @property
+    def accesses_memory(self) -> bool:
+        return self.name in ("ld", "ldu", "st", "atom", "red") and "param" not in self.modifiers
+
+    @property
+    def access_bytes(self) -> int:
+        count = next((int(each[1:]) for each in self.modifiers if re.fullmatch(r"v\d", each)), 1)
+        return count * bits(self.types[-1]) // 8
+
+    @property
+    def address(self) -> str:
+        return next(each for each in self.operands if each.startswith("["))[1:-1]
+
+    def __str__(self) -> str:
+        return ".".join([self.name, *self.modifiers])
+
+
+@dataclass(eq=False)
+class Block:
+    label: str
+    ops: list[Op] = field(default_factory=list)
+
+
+@dataclass
+class Function:
+    name: str
+    parameters: list[str] = field(default_factory=list)
+    """The result, if there is one, comes first."""
+    registers: dict[str, str] = field(default_factory=dict)
+    """With their types."""
+    slots: dict[str, int] = field(default_factory=dict)
+    """The arguments of the calls that it makes, with their sizes in bytes."""
+    blocks: list[Block] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Variable:
+    space: str
+    element_bytes: int
+    length: int | None
+    """None for dynamic shared memory."""
+    initial: str
+
+
+@dataclass
+class Module:
+    functions: list[Function]
+    """The kernel comes last, after all that it calls."""
+    variables: dict[str, Variable]
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [block for function in self.functions for block in function.blocks]
+
+    @property
+    def ops(self) -> list[Op]:
+        return [op for block in self.blocks for op in block.ops]
+
+
+def bits(type_name: str) -> int:
+    width = 8 if type_name[0] in "ep" else int(re.findall(r"\d+", type_name)[0])
+    return width * (2 if type_name.endswith("x2") else 1)
+
+
+def items(operand: str) -> list[str]:
+    """The parts of `{a, b}`, `(a, b)` or `a|b`."""
+    return re.findall(r"[^\s,|{}()]+", operand)
+
+
+def callee(op: Op) -> str:
+    return next(each for each in op.operands if not each.startswith("("))
+
+
+def parse(text: str, kernel: str) -> Module:
+    own_file = re.findall(rf'\.file\s+(\d+) "{FILE_NAME}"', text)[0]
+    text = re.sub(r"//[^\n]*", "", text)
+    variables = {
+        name: Variable(space, int(width) // 8, None if length == "" else int(length or 1), initial or "")
+        for space, width, name, length, initial in (each.groups() for each in _VARIABLE.finditer(text))
+    }
+    # Variables are gone by now, so only the start of the next function can follow the end of one.
+    text = re.sub(r"(\.(extern|visible|weak) +)*" + _VARIABLE.pattern, "", text)
+    found = {each[2]: each for each in _FUNCTION.finditer(text)}
+    functions: dict[str, Function] = {}
+    calls: dict[str, set[str]] = {}
+    wanted = {kernel}
+    while wanted:
+        name = wanted.pop()
+        functions[name] = _function(found[name], own_file)
+        ops = (op for block in functions[name].blocks for op in block.ops)
+        calls[name] = {callee(op) for op in ops if op.name == "call"} & found.keys()
+        wanted |= calls[name] - functions.keys()
+    try:
+        return Module([functions[name] for name in graphlib.TopologicalSorter(calls).static_order()], variables)
+    except graphlib.CycleError:
+        raise Unsupported("the emulator cannot run recursive functions") from None
+
+
+def _function(found: re.Match, own_file: str) -> Function:
+    function, names = Function(found[2], blocks=[Block("")]), ChainMap[str, str]()
+    numbers = (f"%{number}" for number in range(2**31))
+    for each in filter(None, map(_PARAMETER.search, [found[1] or "", *found[3].split(",")])):
+        names[each[2]] = next(numbers)
+        function.parameters.append(names[each[2]])
+    line, tables = 0, dict[str, list[str]]()
+    for statement in (each[1].rstrip(";").strip() for each in _STATEMENT.finditer(found[4])):
+        if statement in ("{", "}"):
+            names = names.new_child() if statement == "{" else names.parents
+        elif statement.startswith(".loc\t"):
+            places = re.findall(r"(?:\.loc|inlined_at)\s+(\d+) (\d+)", statement)
+            line = next((int(number) for file, number in places if file == own_file), line)
+        elif statement.endswith(":"):
+            function.blocks.append(Block(statement[:-1]))
+        elif statement.startswith(".reg"):
+            for name, type_name in _registers(statement):
+                names[name] = next(numbers)
+                function.registers[names[name]] = type_name
+        elif slot := _PARAMETER.match(statement):
+            names[slot[2]] = next(numbers)
+            function.slots[names[slot[2]]] = int(slot[1]) // 8 * int(slot[3] or 1)
+        elif statement.startswith(".branchtargets"):
+            tables[function.blocks[-1].label] = items(statement)[1:]
+        elif statement and not statement.startswith(".pragma"):
+            op = _op(_NAME.sub(lambda name: names.get(name[0], name[0]), statement), statement, line)  # noqa: B023
+            if op.name == "brx":
+                op.operands[1:] = tables[op.operands[1]]
+            function.blocks[-1].ops.append(op)
+            if op.name in ("bra", "brx", "ret", "exit"):
+                function.blocks.append(Block(""))
+    function.blocks = [block for block in function.blocks if block.label or block.ops]
+    return function
+
+
+def _registers(declaration: str) -> Iterator[tuple[str, str]]:
+    _, type_name, names = re.split(r"\.reg\s*\.(\w+)", declaration)
+    for name, count in re.findall(r"([\w$%]+)(?:<(\d+)>)?", names):
+        yield from ((f"{name}{number}", type_name) for number in (range(int(count)) if count else [""]))
+
+
+def _op(renamed: str, original: str, line: int) -> Op:
+    """The opcode is taken from the original, since a register may bear the name of an instruction."""
+    shape = re.compile(r"(?:@(\S+)\s+)?([^\s{(]*)(.*)", re.DOTALL)
+    guard, _, operands = shape.findall(renamed)[0]
+    name, *modifiers = shape.findall(original)[0][1].split(".")
+    return Op(name, modifiers, re.findall(r"\{.*?\}|\(.*?\)|[^,]+", re.sub(r"\s", "", operands)), guard, line)

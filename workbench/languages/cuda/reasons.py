@@ -1,0 +1,73 @@
+"""Puts the emulator's faults into words that say what to mend."""
+
+import numpy as np
+
+from workbench.languages.cuda import ptx
+from workbench.languages.cuda.emulator import Area, Emulator
+from workbench.languages.cuda.request import Sizes
+from workbench.languages.cuda.structs import Fault, FaultKind
+from workbench.languages.faults import BadAccess, DeviceFault, LaunchFault, Unsupported
+
+
+def explain(emulator: Emulator, fault: Fault) -> LaunchFault:
+    request, sites = emulator.request, emulator.program.sites
+    source, op, area = request.kernel.source, sites[fault.site], emulator.areas[fault.region]
+    who = f"thread {_index(fault.thread, request.block)} of block {_index(fault.block, request.grid)}"
+    other, there = f"thread {_index(fault.other_thread, request.block)}", source.describe(sites[fault.other_site].line)
+    verb = {"st": "writes", "atom": "updates", "red": "updates"}.get(op.name, "reads")
+    kind: type[LaunchFault] = BadAccess
+    match fault.kind:
+        case FaultKind.out_of_bounds:
+            message = f"{verb} out of bounds{_overrun(emulator, area, op, fault.offset)}"
+        case FaultKind.misaligned:
+            message = (
+                f"{verb} {op.access_bytes} bytes at byte {fault.offset} of {area.name}, a misaligned address: it must "
+                f"be a multiple of {op.access_bytes}. Keep a scalar path for rows that are not aligned."
+            )
+        case FaultKind.race:
+            within_warp = ", or __syncwarp() within a warp" if fault.thread // 32 == fault.other_thread // 32 else ""
+            message = (
+                f"{verb} byte {fault.offset} of {area.name}, which {other} writes at {there} with no barrier in "
+                f"between: a race. Put __syncthreads() between the two{within_warp}."
+            )
+        case FaultKind.race_of_blocks:
+            message = (
+                f"{verb} byte {fault.offset} of {area.name}, which another block writes at {there}: a race. Give each "
+                "block its own elements, or use atomics or a second launch."
+            )
+        case FaultKind.divergent_barrier:
+            kind = DeviceFault
+            message = (
+                f"waits at this barrier while {other} waits at the one at {there}. All the threads of a block must "
+                "reach the same __syncthreads()."
+            )
+        case FaultKind.deadlock:
+            kind = DeviceFault
+            message = (
+                f"waits here for {other}, which its mask names and which waits at {there}: a deadlock. Every lane in "
+                "the mask must make the same call."
+            )
+        case FaultKind.not_in_mask:
+            kind, message = DeviceFault, "calls a warp function with a mask that leaves out its own lane."
+        case FaultKind.trapped:
+            kind, message = DeviceFault, "fails an assertion or traps."
+        case _:
+            kind, message = Unsupported, "seems to wait for another block, and the emulator runs one block at a time."
+    return source.fault(kind, f"{who} {message}", op.line)
+
+
+def _index(number: int, sizes: Sizes) -> str:
+    if sizes[1:] == (1, 1):
+        return str(number)
+    return str(tuple(map(int, np.unravel_index(number, sizes, order="F")))[: 2 if sizes[2] == 1 else 3])
+
+
+def _overrun(emulator: Emulator, area: Area, op: ptx.Op, offset: int) -> str:
+    if not area.name:
+        return ", through a pointer that is null or belongs to no tensor."
+    hint = "An offset this far out is usually a 32-bit overflow: use long long." if abs(offset) >= 2**31 else ""
+    sizes = [tensor.element_size() for name, tensor in emulator.request.tensors if f"`{name}`" == area.name]
+    unit, size = ("element", sizes[0]) if sizes else ("byte", 1)
+    first, last = offset // size, (offset + op.access_bytes - 1) // size
+    span = f"{unit} {first}" if first == last else f"{unit}s {first} to {last}"
+    return f": {span} of {area.name}, which has {area.size_bytes // size}. {hint or 'Check the index and its guard.'}"

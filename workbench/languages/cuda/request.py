@@ -1,0 +1,105 @@
+"""One launch of a compiled kernel, checked against the GPU's limits."""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from workbench.hardware.occupancy import SCHEDULERS
+from workbench.languages.cuda import nvrtc, signature
+from workbench.languages.cuda.source import Source
+from workbench.languages.faults import DoesNotFit
+
+MAX_GRID = (2**31 - 1, 65535, 65535)
+MAX_BLOCK = (1024, 1024, 64)
+MAX_THREADS = 1024
+REGISTERS_PER_BLOCK = 65536
+Sizes = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Request:
+    kernel: nvrtc.Compiled
+    grid: Sizes
+    block: Sizes
+    arguments: list[torch.Tensor | bytes]
+    dynamic_shared_bytes: int
+    stream: int
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.block)
+
+    @property
+    def warps(self) -> int:
+        return math.ceil(self.threads / 32)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.kernel.static_shared_bytes + self.dynamic_shared_bytes
+
+    @property
+    def tensors(self) -> list[tuple[str, torch.Tensor]]:
+        named = zip(self.kernel.parameters, self.arguments, strict=True)
+        return [(parameter.name, value) for parameter, value in named if isinstance(value, torch.Tensor)]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A launch as it was written."""
+
+    source: Source
+    grid: int | Sequence[int]
+    block: int | Sequence[int]
+    args: Sequence[Any]
+    shared_bytes: int
+
+    def prepare(self, arch: int, max_shared_bytes: int) -> Request:
+        kernel = nvrtc.compile_for(self.source, arch)
+        request = Request(
+            kernel,
+            _sizes("grid", self.grid),
+            _sizes("block", self.block),
+            signature.convert(self.source.name, kernel.parameters, self.args),
+            operator.index(self.shared_bytes),
+            torch.cuda.current_stream().cuda_stream,
+        )
+        if excess := _excess(request, max_shared_bytes):
+            raise DoesNotFit(f"does not fit the GPU: {excess}")
+        return request
+
+
+def _sizes(name: str, given: Any) -> Sizes:
+    try:
+        x, y, z = map(
+            operator.index, (*given, 1, 1)[: max(3, len(given))] if hasattr(given, "__len__") else (given, 1, 1)
+        )
+    except (TypeError, ValueError):
+        raise signature.BadArguments(f"`{name}` must be one to three integers, and is {given!r}.") from None
+    return x, y, z
+
+
+def _excess(request: Request, max_shared_bytes: int) -> str:
+    kernel, threads = request.kernel, request.threads
+    if not all(0 <= size <= most for size, most in zip(request.grid, MAX_GRID, strict=True)):
+        return f"the grid {request.grid} is outside the limits, {MAX_GRID}. Put large sizes on axis 0."
+    if threads > MAX_THREADS or not all(0 < size <= most for size, most in zip(request.block, MAX_BLOCK, strict=True)):
+        return f"the block is {request.block}, and may have 1 to {MAX_THREADS} threads, within {MAX_BLOCK}."
+    if threads > kernel.max_threads:
+        return f"the block has {threads} threads, and the kernel's __launch_bounds__ allow {kernel.max_threads}."
+    # Registers are handed out eight to a thread, and to all the schedulers alike.
+    registers = math.ceil(kernel.registers / 8) * 8 * 32 * math.ceil(request.warps / SCHEDULERS) * SCHEDULERS
+    if registers > REGISTERS_PER_BLOCK:
+        return (
+            f"{threads} threads of {kernel.registers} registers need {registers}, and a block may have "
+            f"{REGISTERS_PER_BLOCK}. Use fewer threads, or declare __launch_bounds__({threads})."
+        )
+    if request.dynamic_shared_bytes < 0 or request.shared_bytes > max_shared_bytes:
+        return (
+            f"the kernel needs {request.shared_bytes} bytes of shared memory and the GPU allows {max_shared_bytes}. "
+            "Use smaller tiles."
+        )
+    return ""

@@ -1,0 +1,121 @@
+"""Emulates a few blocks of a launch at its timed shape, and counts what their warps do."""
+
+import ctypes
+import math
+import mmap
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from workbench.languages.cuda import dependence, ptx, reasons
+from workbench.languages.cuda.emulator import Emulator, Run, area_numbers
+from workbench.languages.cuda.request import Request
+from workbench.languages.launch import Buffer, Buffers
+from workbench.languages.schedule import Schedule
+
+MAX_BLOCKS, MIN_BLOCKS = 12, 4
+STEPS_PER_BLOCK = 2**30
+STEPS_IN_ALL = 2**28
+"""Once these are spent, no more than MIN_BLOCKS are sampled."""
+TRACE_DEPTH = 4
+SECTOR_BYTES = 32
+BANKS = 32
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+@dataclass
+class Traffic:
+    """Of one instruction, over all the sampled blocks."""
+
+    asked_bytes: float = 0.0
+    sector_bytes: dict[int, float] = field(default_factory=lambda: defaultdict(float))
+    """What moves for it, by the number of the area."""
+    bank_bytes: float = 0.0
+    """Its passes through the banks of shared memory, at 128 bytes each."""
+
+
+class Sample:
+    """Raises the fault of a sampled block, unless the lack of real data may have caused it."""
+
+    def __init__(self, request: Request, buffers: Buffers) -> None:
+        emulator = Emulator(request, buffers, {address: _stand_in(buffer) for address, buffer in buffers.items()})
+        self.program, self.areas = emulator.program, emulator.areas
+        self.traffic: dict[ptx.Op, Traffic] = defaultdict(Traffic)
+        self.written_bytes: list[int] = []
+        """By each sampled block."""
+        self.guessed = False
+        self._unknown: set[ptx.Op] = set()
+        sizes, steps, visits = np.array([len(block.ops) for block in self.program.blocks]), 0, []
+        for number in _spread(math.prod(request.grid)):
+            run = emulator.run(
+                Schedule(), only=number, steps=STEPS_PER_BLOCK // request.threads, trace_depth=TRACE_DEPTH
+            )
+            self._count(run)
+            if run.fault.kind and not run.was_cut and not self._is_steered(by_floats=False):
+                raise reasons.explain(emulator, run.fault)
+            self.guessed |= run.was_cut or bool(run.fault.kind)
+            # A warp goes through a basic block as often as its busiest lane does.
+            visits.append(_by_warp(run.visits.T).max(axis=-1).mean(axis=-1))
+            steps += int(run.visits.sum(axis=0) @ sizes)
+            if run.was_cut or (steps > STEPS_IN_ALL and len(visits) >= MIN_BLOCKS):
+                break
+        self.visits = dict(zip(self.program.blocks, np.array(visits).T, strict=True))
+        """For each sampled block, the mean over its warps."""
+        self.guessed |= self._is_steered(by_floats=True)
+
+    def _is_steered(self, *, by_floats: bool) -> bool:
+        return dependence.is_steered(self.program.module, self._unknown, by_floats=by_floats)
+
+    def _count(self, run: Run) -> None:
+        self.written_bytes.append(0)
+        for op, hits, trace in zip(self.program.sites, run.hits, run.trace, strict=True):
+            if not hits.any():
+                continue
+            number = int(area_numbers(trace.max()))
+            area, traffic, size = self.areas[number], self.traffic[op], op.access_bytes
+            accesses = _by_warp(trace).reshape(-1, 32)
+            accesses = accesses[accesses.any(axis=1)]
+            scale = int(hits.sum()) / np.count_nonzero(accesses)
+            if area.space == "shared":
+                traffic.bank_bytes += scale * 4 * BANKS * _passes(accesses, size)
+            elif area.space == "global":
+                traffic.asked_bytes += scale * size * _distinct(accesses).sum()
+                traffic.sector_bytes[number] += scale * SECTOR_BYTES * _distinct(accesses // SECTOR_BYTES).sum()
+                self.written_bytes[-1] += int(hits.sum()) * size * (op.name not in ("ld", "ldu"))
+                if op.name != "st" and not (area.buffer and area.buffer.has_data):
+                    self._unknown.add(op)
+
+
+def _stand_in(buffer: Buffer) -> np.ndarray:
+    """Zero pages, or a copy, so that the candidate's memory stays as it is."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000)
+    memory = np.frombuffer(mmap.mmap(-1, buffer.size_bytes + 1, flags), np.uint8)
+    if buffer.has_data:
+        ctypes.memmove(memory.ctypes.data, buffer.address, buffer.size_bytes)
+    return memory
+
+
+def _spread(blocks: int) -> list[int]:
+    """The last and the first, where bounds are broken, then others that fall in step with no period of the grid."""
+    if blocks <= MAX_BLOCKS:
+        return list(reversed(range(blocks)))
+    return list(dict.fromkeys([blocks - 1, *(int(step * _GOLDEN % 1 * blocks) for step in range(MAX_BLOCKS - 1))]))
+
+
+def _by_warp(values: np.ndarray) -> np.ndarray:
+    """Splits the last axis, of threads, into warps and lanes."""
+    return np.pad(values, [(0, 0), (0, -values.shape[1] % 32)]).reshape(len(values), -1, 32)
+
+
+def _distinct(rows: np.ndarray) -> np.ndarray:
+    """Marks the first of each value but 0, in the rows once sorted."""
+    return np.diff(np.sort(rows, axis=1), axis=1, prepend=0) > 0
+
+
+def _passes(accesses: np.ndarray, size_bytes: int) -> int:
+    """A bank gives one word at a time, to as many lanes as ask for it."""
+    unit = max(size_bytes, 4)
+    groups, units = 4 * BANKS // unit, np.sort(accesses // unit, axis=1)
+    in_group = (units[..., None] % groups == np.arange(groups)) & _distinct(units)[..., None]
+    return int(in_group.sum(axis=1).max(axis=1).sum())

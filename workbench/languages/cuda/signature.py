@@ -1,0 +1,137 @@
+"""A kernel's parameters, and the check and conversion of a launch's arguments against them."""
+
+import numbers
+import re
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from workbench.languages.faults import DoesNotCompile
+
+_SCALARS = {
+    "bool": torch.bool,
+    "char": torch.int8,
+    "signed char": torch.int8,
+    "short": torch.int16,
+    "int": torch.int32,
+    "long": torch.int64,
+    "long long": torch.int64,
+    "unsigned char": torch.uint8,
+    "unsigned short": torch.uint16,
+    "unsigned int": torch.uint32,
+    "unsigned long": torch.uint64,
+    "unsigned long long": torch.uint64,
+    "float": torch.float32,
+    "double": torch.float64,
+    "__half": torch.float16,
+    "__nv_bfloat16": torch.bfloat16,
+}
+_POINTEES = _SCALARS | {
+    "__half2": torch.float16,
+    "__nv_bfloat162": torch.bfloat16,
+    "__nv_fp8_e4m3": torch.float8_e4m3fn,
+    "__nv_fp8_e5m2": torch.float8_e5m2,
+}
+_FLOATS = {torch.float16: "f2", torch.float32: "f4", torch.float64: "f8", torch.bfloat16: ml_dtypes.bfloat16}
+_TOKENS = r'"(?:\\.|[^"\\\n])*"|//[^\n]*|/\*.*?\*/'
+
+
+class BadArguments(DoesNotCompile, TypeError):
+    """A C++ compiler would have refused this call."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    type: str
+    """As the compiler spells it, with aliases resolved and without qualifiers."""
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+def without_comments(source: str) -> str:
+    """Strings are emptied too. Every line keeps its number."""
+    return re.sub(_TOKENS, lambda found: " " + "\n" * found[0].count("\n"), source, flags=re.DOTALL)
+
+
+def parameters(function_type: str, source: str, name: str) -> tuple[Parameter, ...]:
+    """The types are the compiler's, as in `void (float const*, int)`. Only the names are read from the source."""
+    types = [re.sub(r" (const|volatile|restrict)\b", "", each) for each in _split(function_type.partition("(")[2])]
+    text, plain = without_comments(source), name.partition("<")[0].rpartition(":")[2]
+    names = [f"args[{position}]" for position in range(len(types))]
+    for found in re.finditer(rf"__global__[^;{{}}]*?\b{re.escape(plain)}\s*\(", text):
+        declared = [
+            re.search(r"[\w>*][\s*]+(\w+)\s*(\[[^=]*\])?\s*(=.*)?$", each, re.S) for each in _split(text[found.end() :])
+        ]
+        if len(declared) == len(types):
+            names = [each[1] if each else fallback for each, fallback in zip(declared, names, strict=True)]
+    return tuple(map(Parameter, names, types))
+
+
+def _split(text: str) -> list[str]:
+    """The items of a list that ends at the first unmatched bracket."""
+    items, depth = [""], 0
+    for token in re.findall(r"<<|.", text, re.DOTALL):
+        depth += (token in "(<[") - (token in ")>]")
+        if depth < 0:
+            break
+        if token == "," and not depth:
+            items.append("")
+        else:
+            items[-1] += token
+    return [item.strip() for item in items if item.strip()]
+
+
+def convert(kernel: str, expected: Sequence[Parameter], args: Sequence[Any]) -> list[torch.Tensor | bytes]:
+    """Tensors stay as they are. Anything else becomes the bytes of its parameter."""
+    if len(args) != len(expected):
+        raise BadArguments(
+            f"{kernel}({', '.join(map(str, expected))}) takes {len(expected)} arguments, and `args` holds {len(args)}."
+        )
+    values = []
+    for parameter, value in zip(expected, args, strict=True):
+        try:
+            values.append((_pointer if "*" in parameter.type else _scalar)(parameter.type, value))
+        except TypeError as error:
+            given = f"a {value.dtype} tensor" if isinstance(value, torch.Tensor) else f"{value!r:.60}"
+            raise BadArguments(f"the parameter `{parameter}` of {kernel} is given {given}: {error}.") from None
+    return values
+
+
+def _pointer(type_name: str, value: Any) -> torch.Tensor | bytes:
+    if value is None:
+        return bytes(8)
+    if not isinstance(value, torch.Tensor):
+        raise TypeError("it takes a tensor, or None")
+    # Bytes, vectors and structures are views of any memory, and unsigned integers of any type of their width.
+    pointee = type_name.removesuffix("*")
+    dtype = _POINTEES.get(pointee, value.dtype)
+    as_bits = pointee.endswith("char") or (pointee.startswith("unsigned") and dtype.itemsize == value.dtype.itemsize)
+    if dtype != value.dtype and not as_bits:
+        raise TypeError(f"it takes a {dtype} tensor. Change the parameter's type, and convert in the kernel")
+    return value
+
+
+def _scalar(type_name: str, value: Any) -> bytes:
+    dtype = _SCALARS.get(type_name)
+    if dtype is None:
+        raise TypeError("only pointers and numbers can be passed. Give each field a parameter of its own")
+    if dtype in _FLOATS:
+        if not isinstance(value, numbers.Real):
+            raise TypeError("it takes a number")
+        with np.errstate(over="ignore"):
+            return np.array(float(value), _FLOATS[dtype]).tobytes()
+    if not isinstance(value, numbers.Integral):
+        raise TypeError("it takes an integer")
+    if dtype == torch.bool:
+        return struct.pack("?", value)
+    try:
+        return int(value).to_bytes(dtype.itemsize, "little", signed=dtype.is_signed)
+    except OverflowError:
+        raise TypeError("that is outside the type's range. Use long long") from None

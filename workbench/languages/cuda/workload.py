@@ -1,0 +1,137 @@
+"""Turns the counts of a sample into what the cost model needs: one section for each loop of the kernel."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from workbench.hardware.cost_model import Section, Workload
+from workbench.languages.cuda import arithmetic, ptx
+from workbench.languages.cuda.request import Request
+from workbench.languages.cuda.sampling import Sample
+from workbench.profiling.machine_code import Classifier, Instruction, MachineCode, split_loops
+
+MAX_LISTED_PROGRAMS = 2**16
+# The counts are of PTX, whose basic blocks the emulator sees. Most of it becomes one machine instruction each.
+_kind = Classifier(
+    {
+        "double": r"(add|sub|mul|fma|mad|setp|min|max).*f64",
+        "fma": r"(add|sub|mul|fma|mad)\..*f(16|32)",
+        "special": r"ex2|lg2|sin|cos|tanh|rsqrt|rcp|sqrt|div|rem|popc|clz|bfind|brev|cvt\.r.i|cvt.*64",
+        "mask": r"selp|setp.*[sub]\d+$|.*pred$",
+        "address": r"add|sub|mul|mad|sh[lrf]|and|or|xor|not|bf[ei]",
+        "alu": r"cvt|min|max|set|prmt",
+        "shared": r"shfl|(ld|st|atom|red).*shared",
+        "global": r"ld|st|atom|red\.",
+        "barrier": r"bar(rier)?\.(?!warp)",
+    }
+)
+_FREE = ("mov", "cvta", "neg", "abs")
+"""The assembler folds these into their users."""
+_HELPERS = {"rn.f32": ("fma", 7), "f64": ("double", 8), "32": ("address", 16), "64": ("address", 60)}
+"""What it adds to an exact division or root, by the end of the instruction's name."""
+
+
+@dataclass(frozen=True)
+class _Marker(Instruction):
+    """Stands for a whole basic block, in the search for loops."""
+
+    block: ptx.Block | None = None
+
+
+def build(request: Request, sample: Sample, code: MachineCode, blocks_per_sm: int) -> Workload:
+    programs, count = math.prod(request.grid), len(sample.written_bytes)
+    spills = _spills(code, sample)
+    parts = [part for function in sample.program.module.functions for part in _parts(function)]
+    sections = [_section(part, sample, spills, request) for part in parts if any(sample.visits[b].any() for b in part)]
+    moved: dict[tuple[int, bool], float] = defaultdict(float)
+    for op, traffic in sample.traffic.items():
+        for number, size in traffic.sector_bytes.items():
+            moved[number, _loads(op)] += size * programs / count
+    dram_bytes = sum(min(size, sample.areas[number].size_bytes) for (number, _), size in moved.items())
+    asked_bytes = sum(traffic.asked_bytes for traffic in sample.traffic.values()) * programs / count
+    return Workload(programs, request.warps, blocks_per_sm, dram_bytes, sections, sum(moved.values()) - asked_bytes)
+
+
+def _loads(op: ptx.Op) -> bool:
+    return op.name in ("ld", "ldu")
+
+
+def _parts(function: ptx.Function) -> list[list[ptx.Block]]:
+    """The basic blocks outside all loops, then each loop's own."""
+
+    def stream() -> Iterator[Instruction | str]:
+        for block in function.blocks:
+            yield block.label
+            for last in block.ops[-1:]:
+                targets = tuple(last.operands[last.name == "brx" :]) if last.name in ("bra", "brx") else ()
+                goes_on = bool(last.guard) or not (targets or last.name in ("ret", "exit"))
+                yield _Marker("", "other", 0, jumps_to=targets, falls_through=goes_on, block=block)
+
+    straight, loops = split_loops(stream())
+    return [[each.block for each in part if isinstance(each, _Marker) and each.block] for part in (straight, *loops)]
+
+
+def _machine_instructions(op: ptx.Op) -> Iterator[tuple[str, int]]:
+    text = str(op)
+    widens = op.name == "cvt" and not any(map(arithmetic.is_float, op.types))
+    if op.name in _FREE or widens or {"param", "local", "const"} & set(op.modifiers):
+        return
+    yield _kind(text), 2 if op.name != "ld" and op.name != "st" and text.endswith(("s64", "u64", "b64")) else 1
+    if op.name in ("div", "rem", "sqrt", "rcp") and not {"approx", "full"} & set(op.modifiers):
+        yield next((cost for end, cost in _HELPERS.items() if text.endswith(end)), _HELPERS["32"])
+
+
+def _spills(code: MachineCode, sample: Sample) -> dict[ptx.Block, list[Instruction]]:
+    """Only the machine code shows them. Each goes to the basic block that does most for its line."""
+    work: dict[int, dict[ptx.Block, float]] = defaultdict(lambda: defaultdict(float))
+    for block, visits in sample.visits.items():
+        for op in block.ops:
+            work[op.line][block] += visits.sum()
+    spills = defaultdict(list)
+    for each in code.instructions:
+        if each.kind == "spill" and (blocks := work.get(each.line)):
+            spills[max(blocks, key=blocks.__getitem__)].append(each)
+    return spills
+
+
+def _waits(ops: list[ptx.Op], sample: Sample) -> int:
+    """How often a warp waits for memory. Loads go together, but not past a barrier or a store that they may alias."""
+    waits, stored, synchronised = 0, False, True
+    for op in ops:
+        synchronised |= _kind(str(op)) == "barrier"
+        if op in sample.traffic and sample.traffic[op].sector_bytes:
+            if not _loads(op):
+                stored = True
+            elif synchronised or (stored and "nc" not in op.modifiers):
+                waits, stored, synchronised = waits + 1, False, False
+    return waits
+
+
+def _section(
+    blocks: list[ptx.Block], sample: Sample, spills: dict[ptx.Block, list[Instruction]], request: Request
+) -> Section:
+    ops = [op for block in blocks for op in block.ops]
+    # The model has one wait in each trip.
+    trips = np.max([sample.visits[block] for block in blocks], axis=0) * max(_waits(ops, sample), 1)
+    total = trips.sum()
+    instructions: dict[str, float] = defaultdict(float)
+    spill_bytes = shuffle_bytes = 0.0
+    for block in blocks:
+        share = sample.visits[block].sum() / total
+        for kind, count in (each for op in block.ops for each in _machine_instructions(op)):
+            instructions[kind] += count * share
+        instructions["spill"] += len(spills.get(block, [])) * share
+        spill_bytes += sum(each.thread_bytes for each in spills.get(block, [])) * share * request.threads
+        shuffle_bytes += sum(4 for op in block.ops if op.name == "shfl") * share * request.threads
+    traffic = [(op, sample.traffic[op]) for op in ops if op in sample.traffic]
+    return Section(
+        trips=np.resize(trips, min(math.prod(request.grid), MAX_LISTED_PROGRAMS)),
+        instructions=dict(instructions),
+        shared_bytes=shuffle_bytes + sum(each.bank_bytes for _, each in traffic) / total,
+        spill_bytes=spill_bytes,
+        load_bytes=sum(sum(each.sector_bytes.values()) for op, each in traffic if _loads(op)) / total,
+        store_bytes=sum(sum(each.sector_bytes.values()) for op, each in traffic if not _loads(op)) / total,
+    )
