@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 Verdict = Literal["pass", "wrong", "rejected", "compile_error", "crash", "timeout", "unverified", "error"]
+Language = Literal["triton", "cuda"]
 Evidence = Literal["measured", "estimated"]
 Shape = dict[str, int]
 Config = dict[str, bool | int | float | str | None]
@@ -34,7 +35,8 @@ class Finding(Record):
     message: str
     advice: str
     share: float = 0.0
-    """The fraction of the time at stake, by the cost model. Findings are ranked by it."""
+    """The fraction of the time at stake, roughly. Findings are ranked by it."""
+    source: Literal["cost model", "counters"] = "cost model"
 
 
 class KernelInfo(Record):
@@ -84,6 +86,15 @@ class Roofline(Record):
     share: float
     tflops: float
     bandwidth_gbps: float
+    flops_per_byte: float
+    data_sheet: float
+    """The ceiling that binds, in TFLOP/s or GB/s."""
+    measured_ceiling: float | None = None
+    """The same ceiling as this device reached it, in a large matrix product or copy."""
+
+    @property
+    def achieved(self) -> float:
+        return self.tflops if self.bound == "compute" else self.bandwidth_gbps
 
 
 class ShapeResult(Record):
@@ -116,6 +127,23 @@ class Coverage(Record):
     """The largest error seen, as a fraction of the error budget."""
 
 
+class Counters(Record):
+    """The headline hardware counters of one kernel, from ncu."""
+
+    kernel: str
+    shape: Shape
+    values: dict[str, float]
+
+
+class Fit(Record):
+    """Whether a candidate's default config compiles for a GPU and fits it, at the timed shapes."""
+
+    gpu: str
+    fits: bool
+    reason: str = ""
+    kernels: list[KernelInfo] = []
+
+
 class Evaluation(Record):
     verdict: Verdict
     reason: str
@@ -131,6 +159,11 @@ class Evaluation(Record):
     roofline_share: float | None = None
     shapes: list[ShapeResult] = []
     findings: list[Finding] = []
+    counters: list[Counters] = []
+    gpus: list[Fit] = []
+    """Only with the GPU `all`."""
+    attachments: dict[str, str] = Field({}, exclude=True, repr=False)
+    """Long texts by file name, which a run keeps beside the JSON: the machine code, and ncu's CSV."""
 
 
 class Usage(Record):

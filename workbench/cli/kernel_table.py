@@ -32,9 +32,8 @@ def write_table(out: Path, problems: dict[str, Path]) -> bool:
     """Whether all passed. The files are rewritten after each kernel, so that running out of time loses only one."""
     rows: list[dict] = []
     for problem, file in problems.items():
-        start = locate.start_of(file)
         with Session(file, search_budget=1) as session:
-            for kernel in [*reversed(locate.variants_of(file)), *filter(None, [start])]:
+            for kernel in reversed(locate.kernels_of(file)):
                 evaluation = evaluate_source(session, read_source(kernel))
                 (out / f"{problem}-{kernel.stem}.json").write_text(evaluation.model_dump_json(indent=1))
                 rows += _rows(f"{problem}/{kernel.stem}", evaluation)

@@ -10,6 +10,9 @@ Problem = Annotated[str, Argument(help=PROBLEM_HELP)]
 Run = Annotated[str, Argument(help="A run's folder, its name, or `latest`.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object; progress goes to standard error.")]
 Out = Annotated[Path, Option(metavar="DIR", help="The folder that holds the runs.")]
-Gpu = Annotated[str | None, Option(metavar="NAME", help="The target GPU. One that is not here gives estimates.")]
+Gpu = Annotated[
+    str | None,
+    Option(metavar="NAME", help="The target GPU. One that is not here gives estimates. `check` also takes `all`."),
+]
 Seed = Annotated[int | None, Option(metavar="N", help="For the judge's cases and the search.  [default: 0]")]
 Timeout = Annotated[float | None, Option(min=0.001, metavar="SECONDS", help="For each candidate.  [default: 300]")]

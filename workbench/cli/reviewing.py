@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from workbench.cli import options
 from workbench.errors import UserError
@@ -64,6 +64,7 @@ def runs(out: options.Out = Path("results"), as_json: options.Json = False) -> N
 def show(
     run: options.Run,
     number: Annotated[int | None, Argument(metavar="[ROUND]", help="Show this round in full.")] = None,
+    sass: Annotated[bool, Option("--sass", help="Print the machine code of the round, or of the best.")] = False,
     out: options.Out = Path("results"),
     as_json: options.Json = False,
 ) -> None:
@@ -73,7 +74,20 @@ def show(
     from workbench.runs.reader import open_run
 
     screen, opened = Screen(as_json), open_run(run, out)
-    if number is not None:
+    if sass:
+        number, mixes, listing = opened.machine_code(number)
+        if as_json:
+            screen.print_json(
+                {"round": number, "kernels": [kernel.model_dump() for kernel in mixes], "machine_code": listing}
+            )
+            return
+        screen.say(listing)
+        for kernel in mixes:
+            screen.say(f"Round {number}, {kernel.name}: instructions in the code, each counted once", "bold")
+            screen.table(
+                (["instruction", "count"], [[name, str(count)] for name, count in kernel.instructions.items()])
+            )
+    elif number is not None:
         each, evaluation = opened.round(number), opened.evaluation(number)
         if as_json:
             screen.print_json(each.model_dump() | {"evaluation": evaluation and evaluation.model_dump()})

@@ -1,6 +1,7 @@
 """Everything that is printed. A terminal gets colour and live progress; a pipe gets plain lines."""
 
 import json
+import re
 import sys
 from typing import Any
 
@@ -17,20 +18,7 @@ from workbench.runs.reader import Run
 from workbench.text import one_line, printable
 
 _VERDICT_STYLES = {"pass, best": "bold green", "pass": "green", "unverified": "yellow"}
-_WORDS = (
-    "idea",
-    "verdict",
-    "shape",
-    "config",
-    "kernel",
-    "run",
-    "problem",
-    "agent",
-    "about",
-    "result",
-    "stopped",
-    "model",
-)
+_FIGURES = re.compile(r"rounds?|variants|count|cost|registers|.*bytes|occupancy|(est. )?(time|roofline|vs .*)")
 LIVE_ROUNDS = 12
 
 
@@ -110,10 +98,16 @@ class Screen:
         if evaluation.shapes:
             self.table(wording.shapes_table(evaluation))
             self.say(wording.speed(evaluation), "bold")
+        for each in evaluation.counters:
+            self.say(
+                f"\nncu, {each.kernel}: " + "; ".join(f"{name} {value:.4g}" for name, value in each.values.items())
+            )
+        if evaluation.gpus:
+            self.table(wording.fits_table(evaluation.gpus))
         if evaluation.findings:
             self.say("\nFindings, by the estimated share of the time at stake:")
         for finding in evaluation.findings:
-            self.say(f"{finding.share:5.0%} {finding.id}: {finding.message}")
+            self.say(f"{finding.share:5.0%} {finding.id} ({finding.source}): {finding.message}")
             self.say(f"      {finding.advice}", "dim")
         self.warnings(evaluation)
 
@@ -131,13 +125,11 @@ def _table(table: wording.Table) -> Table:
     headings, rows = table
     drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for place, heading in enumerate(headings):
-        # In a narrow terminal, words wrap and figures do not.
-        widest = max([*map(len, heading.split()), *(len(row[place]) for row in rows)])
-        rigid = heading not in _WORDS or heading in ("verdict", "run")
-        justify: JustifyMethod = "left" if heading in _WORDS else "right"
-        drawn.add_column(
-            heading, justify=justify, overflow="fold", width=max(widest, 8 * (" " in heading)) if rigid else None
-        )
+        # In a narrow terminal, words wrap and short figures do not.
+        widest = max([len(heading), *(len(row[place]) for row in rows)])
+        rigid = widest <= 14 or heading == "run"
+        justify: JustifyMethod = "right" if _FIGURES.fullmatch(heading) else "left"
+        drawn.add_column(heading, justify=justify, overflow="fold", width=widest if rigid else None)
     for row in rows:
         styles = [
             _VERDICT_STYLES.get(cell, "red") if heading == "verdict" else ""

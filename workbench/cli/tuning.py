@@ -15,6 +15,7 @@ def tune(
     agent: Annotated[
         str | None, Option(metavar="A", help="A profile, openai:MODEL or anthropic:MODEL.  [default: builtin]")
     ] = None,
+    language: Annotated[str | None, Option(metavar="L", help="triton or cuda.  [default: the start's]")] = None,
     base_url: Annotated[str | None, Option(metavar="URL", help="Another server for the agent's API.")] = None,
     start: Annotated[Path | None, Option(metavar="FILE", help="Begin from this kernel instead of start.py.")] = None,
     hint: Annotated[str | None, Option(metavar="TEXT", help="Words for the model, in every prompt.")] = None,
@@ -44,6 +45,7 @@ def tune(
             progress=screen.progress,
             on_round=screen.on_round,
             agent=agent,
+            language=language,
             base_url=base_url,
             hint=hint,
             effort=effort,

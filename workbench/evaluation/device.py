@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from workbench.evaluation.compiler import Compiler
+from workbench.evaluation.counters import Profile
 from workbench.records import Config, Evidence, Progress, Shape, ShapeResult
 
 
@@ -17,5 +18,8 @@ class Device(Protocol):
 
     def result(self, compiler: Compiler, shape: Shape, config: Config, warnings: list[str]) -> ShapeResult:
         """The time that is reported, taken afresh. Raises Failed."""
+
+    def profile(self, compiler: Compiler, result: ShapeResult, warnings: list[str]) -> Profile | None:
+        """Hardware counters, where they can be had."""
 
     def close(self) -> None: ...

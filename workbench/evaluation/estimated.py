@@ -36,5 +36,8 @@ class Estimated:
             roofline=roofline.place(self._gpu, self._cases.outline(shape).work, inspected.estimate_us),
         )
 
+    def profile(self, compiler: Compiler, result: ShapeResult, warnings: list[str]) -> None:
+        pass
+
     def close(self) -> None:
         pass

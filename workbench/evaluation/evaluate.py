@@ -24,11 +24,16 @@ def evaluate(
 ) -> Evaluation:
     """Compiles and judges the file `candidate`; with `timed`, also searches its SPACE, times and profiles it.
 
+    The GPU `all` judges it for the usual target, and adds where else it compiles and fits.
     A failed candidate gives an Evaluation with its verdict. Bad arguments raise UserError.
     """
     source = read_source(Path(candidate))
-    with Session(problem, gpu=gpu, seed=seed, timeout_s=timeout_s) as session:
+    with Session(problem, gpu=None if gpu == "all" else gpu, seed=seed, timeout_s=timeout_s) as session:
         from workbench.evaluation.pipeline import evaluate_source  # See Session for why PyTorch is imported late.
+        from workbench.evaluation.portability import survey
 
         announce(session.target.announcement)
-        return evaluate_source(session, source, timed=timed, progress=progress)
+        evaluation = evaluate_source(session, source, timed=timed, progress=progress)
+        if gpu == "all" and evaluation.verdict != "error":
+            return evaluation.model_copy(update={"gpus": survey(session, source, progress)})
+        return evaluation

@@ -1,5 +1,6 @@
 """Times from the GPU: the candidate and its baselines in turn, on the same inputs, with their outputs checked."""
 
+import contextlib
 import random
 import time
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 
 from workbench.errors import ProblemError
 from workbench.evaluation.compiler import Compiler
+from workbench.evaluation.counters import Profile, Profiler
 from workbench.hardware import roofline
 from workbench.hardware.gpus import Gpu
 from workbench.judge import mismatch, statistics
@@ -17,7 +19,7 @@ from workbench.languages.schedule import POISON_BYTES
 from workbench.records import Config, Evidence, Progress, Shape, ShapeResult, Timing
 from workbench.text import format_shape, one_line
 from workbench.workers.forks import ForkServer
-from workbench.workers.replies import Done, Timed
+from workbench.workers.replies import Ceiling, Done, Timed
 from workbench.workers.worker import Clock, Failed, Worker
 
 BLOCKS = 10
@@ -37,6 +39,8 @@ class Measured:
     def __init__(self, server: ForkServer, oracle: Oracle, gpu: Gpu) -> None:
         self._server, self._oracle, self._gpu = server, oracle, gpu
         self._problem = oracle.problem
+        self._profiler = Profiler(gpu)
+        self._ceilings: dict[tuple[str, int | None], float | None] = {}
         self._rivals: Worker | None = None
         self._screened: dict[str, tuple[dict[str, Timing], dict[str, str]]] = {}
         self._random = random.SystemRandom()  # A candidate must not be able to foresee which call is checked.
@@ -87,7 +91,8 @@ class Measured:
         ours = statistics.timing(blocks.pop(None))
         theirs = {name: statistics.timing(blocks[name]) for name in names}
         baseline = min(theirs, key=lambda name: theirs[name].time_us)
-        place = roofline.place(self._gpu, self._oracle.cases.outline(shape).work, ours.time_us)
+        work = self._oracle.cases.outline(shape).work
+        place = roofline.place(self._gpu, work, ours.time_us)
         if (
             self._problem.cache == "cold"
             and ours.time_us < IMPOSSIBLE * place.floor_us
@@ -110,11 +115,26 @@ class Measured:
             baseline=baseline,
             speedup=speedup,
             speedup_interval=interval,
-            roofline=place,
+            roofline=place.model_copy(update={"measured_ceiling": self._ceiling(place.bound, work.matrix_bits)}),
             estimate_us=compiler.inspect(shape, config).estimate_us,
             baselines=screened | theirs,
             skipped_baselines=skipped,
         )
+
+    def profile(self, compiler: Compiler, result: ShapeResult, warnings: list[str]) -> Profile | None:
+        return self._profiler.profile(compiler.crew, result, self._answers(result.shape)[0].inputs, warnings)
+
+    def _ceiling(self, bound: str, matrix_bits: int | None) -> float | None:
+        key = (bound, matrix_bits if bound == "compute" else None)
+        if key not in self._ceilings:
+            self._ceilings[key] = None
+            if key[1] != 8:  # PyTorch has no plain product of 8-bit matrices.
+                with contextlib.suppress(Failed):
+                    request = {"do": "ceiling", "bound": bound, "matrix_bits": matrix_bits}
+                    self._ceilings[key] = (
+                        self._baselines().ask(Ceiling, request, patience_s=BASELINE_PATIENCE_S)[0].rate
+                    )
+        return self._ceilings[key]
 
     def _alternate(
         self, rivals: dict[str | None, Callable[[bool], Timed]], warnings: list[str]
@@ -158,7 +178,15 @@ class Measured:
             )
         if not (self._rivals and self._rivals.alive):
             self._rivals = Worker(self._server, Clock(float("inf")))
-            self._rivals.ask(Done, {"do": "become", "kind": "baselines", "problem_file": str(self._problem.file)})
+            self._rivals.ask(
+                Done,
+                {
+                    "do": "become",
+                    "kind": "baselines",
+                    "gpu": self._gpu.model_dump(),
+                    "problem_file": str(self._problem.file),
+                },
+            )
         return self._rivals
 
     def _baseline_block(self, shape: Shape, name: str, count: int) -> Timed:

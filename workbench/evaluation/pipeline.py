@@ -9,7 +9,6 @@ from workbench.judge import statistics
 from workbench.profiling import findings
 from workbench.records import Config, Coverage, Evaluation, Progress, ShapeResult, quiet
 from workbench.text import format_config, format_shape, publishable
-from workbench.workers.crew import Crew
 from workbench.workers.worker import Failed
 
 
@@ -25,7 +24,7 @@ def evaluate_source(session: Session, source: str, *, timed: bool = True, progre
         return blank.model_copy(update={"verdict": "error", "reason": publishable(str(error))})
 
     shapes, warnings = session.problem.shapes, list(session.warnings)
-    with _crew(session, source) as crew:
+    with session.crew(source) as crew:
         compiler = Compiler(crew, session.cases)
         verifier = Verifier(compiler, session.oracle, on_gpu=session.target.evidence == "measured")
         try:
@@ -45,7 +44,7 @@ def sanitized(session: Session, source: str, evaluation: Evaluation) -> Evaluati
     """The last hurdle for a measured candidate that is about to become the best."""
     configs = list({repr(result.config): result.config for result in evaluation.shapes}.values())
     try:
-        with _crew(session, source) as crew:
+        with session.crew(source) as crew:
             warning = sanitizer.sanitize(crew, session.oracle, configs)
     except Failed as failed:
         return Evaluation(
@@ -59,7 +58,7 @@ def timed_afresh(session: Session, source: str, evaluation: Evaluation) -> Evalu
     warnings: list[str] = []
     try:
         session.device.get_ready(quiet)
-        with _crew(session, source) as crew:
+        with session.crew(source) as crew:
             compiler = Compiler(crew, session.cases)
             results = [session.device.result(compiler, each.shape, each.config, warnings) for each in evaluation.shapes]
     except Failed as failed:
@@ -81,12 +80,6 @@ def totals(results: list[ShapeResult], session: Session) -> dict:
     }
 
 
-def _crew(session: Session, source: str) -> Crew:
-    return Crew(
-        session.server, source, session.target.gpu, cold=session.problem.cache == "cold", timeout_s=session.timeout_s
-    )
-
-
 def _time(session: Session, compiler: Compiler, verifier: Verifier, progress: Progress, warnings: list[str]) -> dict:
     shapes = session.problem.shapes
     found = winners.search(session, compiler, progress, warnings)
@@ -102,11 +95,36 @@ def _time(session: Session, compiler: Compiler, verifier: Verifier, progress: Pr
             f"The baseline {name} was skipped at {format_shape(shape)}: {why}"
             for name, why in results[-1].skipped_baselines.items()
         ]
-    inspected = [compiler.inspect(shape, config) for shape, config in zip(shapes, chosen, strict=True)]
-    return totals(results, session) | {
-        "kernels": distinct_kernels(inspected),
-        "findings": findings.rank([each.findings for each in inspected], list(session.problem.weights)),
+    return totals(results, session) | _profile(session, compiler, results, progress, warnings)
+
+
+def _profile(
+    session: Session, compiler: Compiler, results: list[ShapeResult], progress: Progress, warnings: list[str]
+) -> dict:
+    progress("profiling")
+    weights = list(session.problem.weights)
+    inspected = [compiler.inspect(each.shape, each.config, check_bounds=True) for each in results]
+    ranked = findings.rank([each.findings for each in inspected], weights)
+    listings = {
+        f"// {kernel.name}: {kernel.registers} registers, {kernel.shared_bytes} bytes shared\n{listing}": None
+        for each in inspected
+        for kernel, listing in zip(each.kernels, each.listings, strict=True)
     }
+    outcome: dict = {
+        "kernels": distinct_kernels(inspected),
+        "findings": ranked,
+        "attachments": {"machine_code.txt": "\n".join(listings)},
+    }
+    # ncu replays each kernel many times, so it gets one shape: the one with the most time to gain.
+    furthest = max(zip(results, weights, strict=True), key=lambda pair: (1 - pair[0].roofline.share) * pair[1])[0]
+    if profile := session.device.profile(compiler, furthest, warnings):
+        counted = {finding.id for finding in profile.findings}
+        outcome["findings"] = sorted(
+            profile.findings + [f for f in ranked if f.id not in counted], key=lambda f: -f.share
+        )
+        outcome["counters"] = profile.counters
+        outcome["attachments"]["ncu.csv"] = profile.csv
+    return outcome
 
 
 def _summary(coverage: Coverage) -> str:

@@ -9,7 +9,9 @@ from workbench.workers.forks import ForkServer
 if TYPE_CHECKING:
     from workbench.evaluation.device import Device
     from workbench.hardware.detect import Target
+    from workbench.hardware.gpus import Gpu
     from workbench.problems.problem import Problem
+    from workbench.workers.crew import Crew
 
 DEFAULT_TIMEOUT_S = 300.0
 DEFAULT_SEARCH_BUDGET = 16
@@ -24,10 +26,12 @@ class Session:
         seed: int = 0,
         timeout_s: float = DEFAULT_TIMEOUT_S,
         search_budget: int = DEFAULT_SEARCH_BUDGET,
+        server: ForkServer | None = None,
     ) -> None:
+        """Sessions on several problems may share a `server`, which then stays open."""
         self.seed, self.timeout_s, self.search_budget = seed, timeout_s, search_budget
         self._given = locate(problem) if isinstance(problem, str | Path) else problem
-        self.server = ForkServer()
+        self.server, self._owns_server = server or ForkServer(), server is None
         self._device: Device | None = None
         try:
             # PyTorch is imported only now, so that the server imports it at the same time.
@@ -47,7 +51,8 @@ class Session:
     def close(self) -> None:
         if self._device:
             self._device.close()
-        self.server.close()
+        if self._owns_server:
+            self.server.close()
 
     def prepare(self) -> None:
         """Loads and tests the problem, once. Raises ProblemError if nothing can be judged against it."""
@@ -67,6 +72,13 @@ class Session:
         self.warnings = soundness.examine(self.oracle)
         self._device = (
             Measured(self.server, self.oracle, self.target.gpu) if measured else Estimated(self.cases, self.target.gpu)
+        )
+
+    def crew(self, source: str, gpu: "Gpu | None" = None) -> "Crew":
+        from workbench.workers.crew import Crew
+
+        return Crew(
+            self.server, source, gpu or self.target.gpu, cold=self.problem.cache == "cold", timeout_s=self.timeout_s
         )
 
     @property

@@ -36,11 +36,10 @@ class Verifier:
 
     def verify_autotuned(self, config: Config) -> None:
         """Once shipped, @triton.autotune may pick any of its configs, so each must be right on every small shape."""
-        cases = list({case.sizes: case for case in self.oracle.cases.small}.values())
         for choice in range(1, self.compiler.crew.loaded.autotune_configs):
             trials = Trials(self.compiler.crew, self.oracle, "interpreter", config | {AUTOTUNE: choice})
             try:
-                self._accept(trials, trials.run(cases))
+                self._accept(trials, trials.run(self.oracle.cases.one_per_shape))
             except Failed as failed:
                 if failed.failure.verdict != "compile_error":  # The autotuner passes over those.
                     raise failed.within(f"With config number {choice} of @triton.autotune") from None

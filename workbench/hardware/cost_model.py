@@ -18,8 +18,8 @@ MEMORY_LATENCY_CYCLES = 600
 BARRIER_CYCLES = 25
 LAUNCH_US = 2.0
 
-# Cycles for which one warp's instruction holds its scheduler's share of a pipe: 32 threads over the pipe's lanes.
-_PIPE_CYCLES = {"alu": 2.0, "special": 8.0, "double": 16.0}
+# Each scheduler's lanes in a pipe. A warp's instruction holds the pipe until all its threads have passed.
+_PIPE_LANES = {"alu": 16, "special": 4, "double": 2}
 _PIPES = {"mask": "alu", "address": "alu", "alu": "alu", "special": "special", "double": "double", "fma": "fma"}
 
 
@@ -98,7 +98,7 @@ def _cycles_per_trip(gpu: Gpu, work: Workload, section: Section, resident: int) 
     pipes = dict.fromkeys(_PIPES.values(), 0.0)
     for kind, count in section.instructions.items():
         if pipe := _PIPES.get(kind):
-            pipes[pipe] += count * _PIPE_CYCLES.get(pipe, 32 * SCHEDULERS / gpu.fp32_lanes)
+            pipes[pipe] += count * gpu.warp_size / _PIPE_LANES.get(pipe, gpu.fp32_lanes / SCHEDULERS)
     queue = math.ceil(warps / SCHEDULERS)
     issue = queue * max(sum(section.instructions.values()), *pipes.values())
     vector = max(issue, resident * (section.shared_bytes + section.spill_bytes) / SHARED_BYTES_PER_CYCLE)

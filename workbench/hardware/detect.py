@@ -1,6 +1,7 @@
 """Decides which GPU is the target, and whether it is here to be measured."""
 
 import os
+import re
 from typing import Any
 
 import pynvml
@@ -37,7 +38,7 @@ def _estimated(gpu: Gpu, why: str) -> Target:
 
 
 def _is(gpu: Gpu, device_name: str) -> bool:
-    return device_name.removeprefix("NVIDIA ").removeprefix("Tesla ") == gpu.name
+    return re.sub("^(NVIDIA|Tesla|AMD Instinct) ", "", device_name) == gpu.name
 
 
 def nvml_names() -> list[str]:
@@ -76,8 +77,6 @@ def _present_gpu(seen: list[str]) -> Gpu | None:
     if not seen and not torch.cuda.is_available():
         return None
     try:
-        if torch.version.hip:
-            raise RuntimeError("AMD GPUs are not supported")
         torch.ones(1, device="cuda").add(1).item()
     except (RuntimeError, AssertionError) as error:  # A CPU-only build of PyTorch raises AssertionError.
         raise UserError(
@@ -85,26 +84,30 @@ def _present_gpu(seen: list[str]) -> Gpu | None:
             f"{str(error).strip().splitlines()[0]}. Run `make install` for a build that matches the driver, "
             "or set CUDA_VISIBLE_DEVICES= (empty) to work with estimates."
         ) from None
-    return describe(torch.cuda.get_device_properties(0))
+    return describe(torch.cuda.get_device_properties(0), rocm=bool(torch.version.hip))
 
 
-def describe(device: Any) -> Gpu:
+def describe(device: Any, *, rocm: bool) -> Gpu:
     """The device's own answers, with the rates of its row in the table or else of its nearest relative."""
-    arch = 10 * device.major + device.minor
+    arch, sms = 0 if rocm else 10 * device.major + device.minor, device.multi_processor_count
     row = next((gpu for gpu in gpus.GPUS.values() if _is(gpu, device.name)), None)
-    relative = row or min(
-        gpus.GPUS.values(), key=lambda gpu: (abs(gpu.arch - arch), abs(gpu.sms - device.multi_processor_count))
-    )
-    scale = device.multi_processor_count / relative.sms
+    relative = row or min(gpus.GPUS.values(), key=lambda gpu: (abs(gpu.arch - arch), abs(gpu.sms - sms)))
     answers = {
         "arch": arch,
-        "sms": device.multi_processor_count,
-        "l2_bytes": device.L2_cache_size,
-        "shared_bytes_per_sm": device.shared_memory_per_multiprocessor,
-        "shared_bytes_per_block": device.shared_memory_per_block_optin,
-        "warps_per_sm": device.max_threads_per_multi_processor // 32,
-        **{rate: getattr(relative, rate) * scale for rate in ("half_tflops", "tf32_tflops", "fp32_tflops")},
+        "gfx": device.gcnArchName.partition(":")[0] if rocm else None,
+        "sms": sms,
+        "warp_size": device.warp_size,
+        "warps_per_sm": device.max_threads_per_multi_processor // device.warp_size,
+        **{
+            rate: getattr(relative, rate) * sms / relative.sms for rate in ("half_tflops", "tf32_tflops", "fp32_tflops")
+        },
     }
+    if not rocm:  # ROCm reports the L2 of one die, and not the cache that all of them share.
+        answers |= {
+            "l2_bytes": device.L2_cache_size,
+            "shared_bytes_per_sm": device.shared_memory_per_multiprocessor,
+            "shared_bytes_per_block": device.shared_memory_per_block_optin,
+        }
     if row is None:
         bandwidth_gbps = 2 * device.memory_clock_rate * 1e3 * device.memory_bus_width / 8 / 1e9
         answers |= {"key": "device", "name": device.name, "bandwidth_gbps": bandwidth_gbps or relative.bandwidth_gbps}

@@ -1,5 +1,7 @@
 """What the data sheets say about each GPU. Rates are dense; NVIDIA often quotes the sparse ones, which are double."""
 
+from typing import Literal
+
 from workbench.errors import UserError
 from workbench.records import Record
 
@@ -8,7 +10,7 @@ class Gpu(Record):
     key: str
     name: str
     arch: int
-    """The compute capability, times ten."""
+    """The compute capability, times ten. It is 0 for AMD's GPUs, which have `gfx` instead."""
     half_tflops: float
     tf32_tflops: float
     fp32_tflops: float
@@ -20,10 +22,16 @@ class Gpu(Record):
     blocks_per_sm: int
     l2_bytes: int
     registers_per_sm: int = 65536
+    warp_size: int = 32
+    gfx: str | None = None
+
+    @property
+    def vendor(self) -> Literal["nvidia", "amd"]:
+        return "amd" if self.gfx else "nvidia"
 
     @property
     def fp32_lanes(self) -> int:
-        return 64 if self.arch <= 80 else 128
+        return 64 if 0 < self.arch <= 80 else 128
 
     @property
     def clock_mhz(self) -> float:
@@ -47,6 +55,8 @@ _ROWS = [
     ("h100-pcie", "H100 PCIe", 90, 756, 378, 51, 2039, 114, 228, 227, 64, 32, 50),
     ("h200", "H200", 90, 989, 495, 66.9, 4800, 132, 228, 227, 64, 32, 50),
     ("b200", "B200", 100, 2250, 1100, 75, 7672, 148, 228, 227, 64, 32, 126),
+    # Then registers per SM, lanes per warp and the target. The L2 figure is the Infinity Cache, which all dies share.
+    ("mi300x", "MI300X", 0, 1307, 654, 163, 5300, 304, 64, 64, 32, 32, 256, 131072, 64, "gfx942"),
 ]
 _UNITS = {"shared_bytes_per_sm": 2**10, "shared_bytes_per_block": 2**10, "l2_bytes": 2**20}
 

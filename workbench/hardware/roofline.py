@@ -14,4 +14,6 @@ def place(gpu: Gpu, work: Work, time_us: float) -> Roofline:
         share=floor_us / time_us,
         tflops=work.flops / time_us / 1e6,
         bandwidth_gbps=work.bytes / time_us / 1e3,
+        flops_per_byte=work.flops / max(work.bytes, 1),
+        data_sheet=tflops if compute_us > memory_us else gpu.bandwidth_gbps,
     )

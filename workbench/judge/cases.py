@@ -57,6 +57,7 @@ class Cases:
         self._bases = list({tuple(shape[axis] for axis in problem.fixed): shape for shape in problem.shapes}.values())
         self.small = self._distinct(self._small())
         self.long = [case for case in self._distinct(self._long()) if case not in self.small]
+        self.one_per_shape = list({case.sizes: case for case in self.small if case.values == "given"}.values())
 
     def outline(self, shape: Shape) -> Outline:
         return self._outline(tuple(shape.items()))

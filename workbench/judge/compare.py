@@ -1,4 +1,4 @@
-"""Measures an output's error against the float64 oracle, and sets the budget for it. docs/judge.md has the reasons."""
+"""Measures an output's error against the float64 oracle, at each row's own scale."""
 
 import math
 from collections.abc import Iterator
@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 import torch
 
-FLOAT32_EPS = 2.0**-23
-TF32_EPS = 2.0**-10
 ROW_ELEMENTS = 32
 """A shorter row gives too noisy a scale, and is pooled with its neighbours."""
 CHUNK_ELEMENTS = 2**24
@@ -62,23 +60,6 @@ def measure(got: torch.Tensor, exact: torch.Tensor, slack: float) -> Error:
         return Error(0.0, 0.0)
     parts = [(float(error.max()), float(squares.sum())) for error, squares in _relative(got, exact, slack)]
     return Error(max(worst for worst, _ in parts), math.sqrt(sum(total for _, total in parts) / len(as_rows(exact))))
-
-
-def budget(
-    dtype: torch.dtype, own: Error, jitter: Error, *, working_eps: float, terms: float, tolerance: float
-) -> Error:
-    """A multiple of the largest of PyTorch's own error, the effect of rounding the inputs, and a few ulps.
-
-    `terms` is the length of the longest sum. Added in order, as GPUs do, its error grows with the square root.
-    """
-    growth = max(1.0, math.sqrt(terms) / 4 * FLOAT32_EPS / max(working_eps, FLOAT32_EPS))
-    eps = max(torch.finfo(dtype).eps, working_eps * growth)
-    # In a narrow type the final rounding is nearly all of an honest kernel's error, so less room is needed.
-    factor = tolerance * (6 if eps < 2**-11 else 3 if eps < 2**-4 else 1)
-    return Error(
-        worst=factor * max(own.worst, growth * jitter.worst, 2 * eps),
-        rms=factor * max(own.rms, growth * jitter.rms, eps),
-    )
 
 
 def excess(got: torch.Tensor, expected: Expected) -> float:

@@ -13,16 +13,15 @@ from torch.utils._pytree import tree_map
 
 from workbench.errors import ProblemError
 from workbench.judge import chunks, compare, values
+from workbench.judge.budget import FLOAT32_EPS, TF32_EPS, Yardstick
 from workbench.judge.cases import SMALL, Case, Cases
-from workbench.judge.compare import FLOAT32_EPS, TF32_EPS, Error, Expected
+from workbench.judge.compare import Expected
 from workbench.problems.load import blame
 from workbench.problems.outline import Mode
 from workbench.problems.problem import Problem, as_outputs
 from workbench.workers import wire
 
 PIECE_BYTES = {"cpu": 2**30, "cuda": 8 * 2**30}
-LOST = 0.5
-"""PyTorch's own result is of no use once its error is this share of a row's largest element."""
 
 
 @dataclass(frozen=True)
@@ -98,11 +97,12 @@ class Oracle:
         copies = [each.clone() if isinstance(each, torch.Tensor) else each for each in inputs]
         return as_outputs(self.problem.reference(*copies)) + [copies[position] for position in self.mutates]
 
-    def exact(self, inputs: list[Any], jitter: float = 0.0) -> list[torch.Tensor]:
-        """The results in float64, optionally of inputs that are each moved by a random relative `jitter`."""
+    def exact(self, inputs: list[Any], jitter: float = 0.0, shift: float = 0.0) -> list[torch.Tensor]:
+        """The results in float64. Each input can be moved by a share of its size: at random, or all of them upwards."""
         wide = [_widen(each) for each in inputs]
-        for position in self.varied(inputs) if jitter else []:
-            wide[position] = wide[position] * torch.rand_like(wide[position]).sub_(0.5).mul_(2 * jitter).add_(1)
+        for position in self.varied(inputs) if jitter or shift else []:
+            x = wide[position]
+            wide[position] = torch.rand_like(x).mul_(2 * jitter).add_(shift - jitter).mul_(x.abs()).add_(x)
         with _InFloat64():
             return self.own(wide)
 
@@ -125,46 +125,29 @@ class Oracle:
             raise ProblemError("the reference returns nothing, and `mutates` names no argument")
         if case.values != "given" and not all(exact.isfinite().all() for exact in exacts if is_float(exact)):
             return "the reference is not finite"
-        sketch = self.cases.outline(case.shape)
-        working_eps = (
-            2.0**-52 if self.problem.dtype == torch.float64 else TF32_EPS if self.problem.tf32 else FLOAT32_EPS
-        )
-        # Too few elements do not show PyTorch's typical error, since it may be lucky on all of them.
-        few = min(own.numel() for own in owns) < compare.ROW_ELEMENTS
-        input_eps = max((torch.finfo(inputs[position].dtype).eps for position in self.varied(inputs)), default=0.0)
-        jitter = max(2 * working_eps, input_eps if few else 0.0)
-        draws = 4 if few else 2 if self.cases.affordable(case.shape, SMALL) else 1
-        jittered = [self._jittered(case, inputs, jitter) for _ in range(draws)]
+        eps = 2.0**-52 if self.problem.dtype == torch.float64 else TF32_EPS if self.problem.tf32 else FLOAT32_EPS
+        draws = 2 if self.cases.affordable(case.shape, SMALL) else 1
+        jittered = [each for _ in range(draws) for each in self._jittered(case, inputs, 2 * eps)]
+        # On a few elements PyTorch may be lucky where a sum cancels, so its typical error is simulated as well.
+        unlucky = []
+        if min(own.numel() for own in owns) < compare.ROW_ELEMENTS:
+            input_eps = max([2 * eps, *(torch.finfo(inputs[position].dtype).eps for position in self.varied(inputs))])
+            unlucky = [each for _ in range(3) for each in self._jittered(case, inputs, input_eps)]
+            unlucky.append(self.run(functools.partial(self.exact, shift=2 * eps), case, inputs))
         ordinary = owns if case.values == "given" else self.run(self.own, case, self.draw(Case(case.sizes)))
         largest_input = max(each.numel() for each in inputs if isinstance(each, torch.Tensor))
+        most_terms = max(largest_input, self.cases.outline(case.shape).counted_flops / 2)
 
         expected = []
         for place, (own, exact) in enumerate(zip(owns, exacts, strict=True)):
-            near = [each[place] for draw in jittered for each in draw if each[place].shape == exact.shape]
-            if not own.is_floating_point():
-                expected.append(Expected(exact, own.dtype, also_right=(own, *near)))
-                continue
-            typical = float(ordinary[place].double().nan_to_num(0, 0, 0).abs().mean()) if own.numel() else 0.0
-            limits = torch.finfo(own.dtype)
-            # GPUs flush float32's subnormal numbers to zero, and keep those of the narrow types.
-            slack = 4 * min(working_eps, FLOAT32_EPS) * typical + limits.tiny * (
-                limits.eps if limits.tiny > 1e-30 else 1
-            )
-            own_error = compare.measure(own, exact, slack)
-            if own_error.worst > LOST:
+            nearby = [
+                [each[place] for each in some if each[place].shape == exact.shape] for some in (jittered, unlucky)
+            ]
+            terms = max(*case.shape.values(), most_terms / max(own.numel(), 1))
+            yardstick = Yardstick(exact, own, ordinary[place], nearby[0], nearby[1], terms, eps)
+            if yardstick.is_lost:
                 return f"PyTorch's own result in {own.dtype} is lost"
-            errors = [compare.measure(each, exact, slack) for each in near if each.isfinite().all()]
-            spread = Error(max((e.worst for e in errors), default=0.0), max((e.rms for e in errors), default=0.0))
-            terms = max(*case.shape.values(), max(largest_input, sketch.counted_flops / 2) / max(own.numel(), 1))
-            if jitter > 2 * working_eps:  # Rounding to a narrow type does not add up along a sum.
-                own_error, spread = (
-                    Error(max(own_error.worst, spread.worst), max(own_error.rms, spread.rms)),
-                    Error(0, 0),
-                )
-            allowed = compare.budget(
-                own.dtype, own_error, spread, working_eps=working_eps, terms=terms, tolerance=self.problem.tolerance
-            )
-            expected.append(Expected(exact, own.dtype, allowed, slack))
+            expected.append(yardstick.expected(self.problem.tolerance))
         return expected
 
     def _jittered(self, case: Case, inputs: list[Any], jitter: float) -> list[list[torch.Tensor]]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from workbench import content
 from workbench.errors import UserError
+from workbench.records import Language
 from workbench.text import read_source
 
 
@@ -33,11 +34,23 @@ def summary_of(file: Path) -> str:
         return "(cannot be read)"
 
 
-def start_of(file: Path) -> Path | None:
-    """Only a folder's problem.py owns the start.py and the variants beside it."""
-    start = file.with_name("start.py")
-    return start if file.name == "problem.py" and start.is_file() else None
+def language_of(kernel: Path) -> Language:
+    return "cuda" if "CudaKernel" in read_source(kernel) else "triton"
 
 
-def variants_of(file: Path) -> list[Path]:
-    return sorted(file.parent.glob("variants/[!_.]*.py")) if file.name == "problem.py" else []
+def start_of(file: Path, language: Language = "triton") -> Path | None:
+    """Only a folder's problem.py owns the starts and the variants beside it."""
+    starts = (
+        [file.with_name(name) for name in (f"start_{language}.py", "start.py")] if file.name == "problem.py" else []
+    )
+    return next((start for start in starts if start.is_file()), None)
+
+
+def variants_of(file: Path, language: Language | None = None) -> list[Path]:
+    variants = sorted(file.parent.glob("variants/[!_.]*.py")) if file.name == "problem.py" else []
+    return [variant for variant in variants if language in (None, language_of(variant))]
+
+
+def kernels_of(file: Path) -> list[Path]:
+    """Every start and variant, in both languages."""
+    return [*dict.fromkeys(filter(None, [start_of(file), start_of(file, "cuda")])), *variants_of(file)]

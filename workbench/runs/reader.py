@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from workbench.errors import UserError
-from workbench.records import Evaluation
+from workbench.records import Evaluation, KernelInfo
 from workbench.runs.schema import EVENT, FORMAT, Event, Judged, Proposed, Resumed, Retimed, Round, RunInfo, Stopped
 from workbench.text import read_source
 
@@ -108,6 +108,17 @@ class Run:
             return Evaluation.model_validate_json(path.read_text("utf-8-sig"))
         except (OSError, ValueError):
             raise UserError(f"{path} is missing or damaged. Restore it from a copy of the run.") from None
+
+    def machine_code(self, number: int | None) -> tuple[int, list[KernelInfo], str]:
+        """The round, by default the best one, with its kernels and their listing."""
+        each = self.best if number is None else self.round(number)
+        evaluation = self.evaluation(each.number) if each else None
+        if each is None or evaluation is None or evaluation.verdict != "pass":
+            raise UserError(
+                f"Only a round that passed has machine code. `workbench show {self.folder.name}` lists them."
+            )
+        holder = each.number if each.judged.same_as is None else each.judged.same_as
+        return each.number, evaluation.kernels, self.file(holder, "machine_code.txt").read_text("utf-8")
 
     @property
     def result(self) -> Evaluation | None:

@@ -44,7 +44,15 @@ def render(run: Run) -> str:
     for each in run.rounds:
         files = [
             name
-            for name in ("kernel.py", "change.diff", "prompt.md", "reply.md", "evaluation.json")
+            for name in (
+                "kernel.py",
+                "change.diff",
+                "prompt.md",
+                "reply.md",
+                "evaluation.json",
+                "machine_code.txt",
+                "ncu.csv",
+            )
             if run.file(each.number, name).exists()
         ]
         parts.append(f"### Round {each.number}: {_text(each.proposed.idea)}")

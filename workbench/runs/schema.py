@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter
 
 from workbench.hardware.gpus import Gpu
-from workbench.records import Evidence, Interval, Record, Usage, Verdict
+from workbench.records import Evidence, Interval, Language, Record, Usage, Verdict
 
 FORMAT = 1
 StopReason = Literal["plateau", "roofline", "rounds", "cost", "time", "interrupted", "agent_error"]
@@ -14,6 +14,7 @@ Effort = Literal["quick", "normal", "thorough"]
 
 class Settings(Record):
     agent: str = "builtin"
+    language: Language = "triton"
     base_url: str | None = None
     gpu: str | None = None
     seed: int = 0

@@ -1,6 +1,8 @@
 """A run's figures in words, for the terminal and the run's README alike. An estimate is always called one."""
 
-from workbench.records import Evaluation, Evidence, Interval, ShapeResult
+import re
+
+from workbench.records import Evaluation, Evidence, Fit, Interval, Roofline
 from workbench.runs.reader import Run
 from workbench.runs.schema import Round
 from workbench.text import format_config, format_cost, format_shape, format_time, one_line
@@ -40,25 +42,47 @@ def rounds_table(run: Run) -> Table:
     return round_headings(run.info.evidence), [round_row(each) for each in run.rounds]
 
 
-def shapes_table(evaluation: Evaluation) -> Table:
-    def rate(each: ShapeResult) -> str:
-        place = each.roofline
-        speed = f"{place.tflops:.0f} TFLOP/s" if place.bound == "compute" else f"{place.bandwidth_gbps:.0f} GB/s"
-        return f"{place.share:.0%} ({speed})"
+def roofline(place: Roofline) -> str:
+    unit = "TFLOP/s" if place.bound == "compute" else "GB/s"
+    reached = f"; the device's own best is {place.measured_ceiling:.0f}" if place.measured_ceiling else ""
+    return f"{place.share:.0%} ({place.achieved:.0f} of {place.data_sheet:.0f} {unit}{reached})"
 
+
+def shapes_table(evaluation: Evaluation) -> Table:
     measured = evaluation.evidence == "measured"
     rows = [
         [
             format_shape(each.shape),
             format_config(each.config),
             time_with_interval(each.time_us, each.interval_us),
-            rate(each),
+            roofline(each.roofline),
         ]
         + ([f"{each.speedup:.2f}x {each.baseline}"] if measured else [])
         for each in evaluation.shapes
     ]
     figures = ["time", "roofline", "vs fastest baseline"] if measured else ["est. time", "est. roofline"]
     return ["shape", "config", *figures], rows
+
+
+def fits_table(fits: list[Fit]) -> Table:
+    def most(fit: Fit, figure: str) -> str:
+        return str(max((getattr(kernel, figure) for kernel in fit.kernels), default=""))
+
+    def why_not(fit: Fit) -> str:
+        return one_line(re.sub(r"^At the timed shape .*?: ", "", fit.reason).partition("\n")[0], 130)
+
+    rows = [
+        [
+            fit.gpu,
+            "yes" if fit.fits else "no",
+            most(fit, "registers"),
+            most(fit, "spill_bytes"),
+            most(fit, "shared_bytes"),
+            why_not(fit),
+        ]
+        for fit in fits
+    ]
+    return ["gpu", "fits", "registers", "spill bytes", "shared bytes", "why not"], rows
 
 
 def speed(evaluation: Evaluation, over: str = "the starting kernel") -> str:

@@ -56,15 +56,18 @@ def tune(
     else:
         file = locate.locate(problem)
     chosen = _validated(given)
-    first = Path(start) if start else locate.start_of(file)
-    kernels = {f"variants/{path.name}": read_source(path) for path in locate.variants_of(file)}
+    first = Path(start) if start else locate.start_of(file, chosen.language)
+    if first and "language" not in given:
+        chosen = chosen.model_copy(update={"language": locate.language_of(first)})
+    variants = locate.variants_of(file, chosen.language)
+    kernels = {f"variants/{path.name}": read_source(path) for path in variants}
     kernels |= {"start.py": read_source(first)} if first else {}
     if chosen.agent == "builtin" and not kernels:
         raise UserError(
             f"{file.name} has no start.py or variants/ for the built-in agent. Give --start FILE, or a model "
             "with --agent."
         )
-    agent = make_proposer(chosen.agent, base_url=chosen.base_url, variants=locate.variants_of(file))
+    agent = make_proposer(chosen.agent, base_url=chosen.base_url, variants=variants)
     if chosen.max_cost_usd is not None and not agent.priced:
         raise UserError(
             f"--max-cost needs the prices of {chosen.agent}. Give them in a profile in agents/, or limit --rounds."
@@ -84,6 +87,8 @@ def tune(
                 f"the {target.gpu.name}. The two cannot be compared: start a new run with --start "
                 f"{earlier.folder / 'best.py'}"
             )
+        if chosen.language == "cuda" and target.gpu.vendor != "nvidia":
+            raise UserError(f"CUDA does not run on the {target.gpu.name}. Use --language triton, or another --gpu.")
         announce(target.announcement)
         announce(f"Agent: {agent.description}.")
         progress("testing the problem")

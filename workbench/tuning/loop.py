@@ -94,6 +94,8 @@ class Loop:
         if proposed.parent is not None:
             self._writer.write(number, "change.diff", changes.unified(self.run, proposed.parent, number))
         self._writer.write(number, "evaluation.json", evaluation.model_dump_json(indent=1) + "\n")
+        for name, text in evaluation.attachments.items():
+            self._writer.write(number, name, text)
         figures = evaluation.model_dump(include=set(Judged.model_fields))
         seconds = round(time.monotonic() - began, 1)
         self._writer.append(

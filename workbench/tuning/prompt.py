@@ -26,6 +26,7 @@ def build_request(run: Run) -> Request:
     values = {
         "problem": text.shorten(text.read_source(run.folder / "problem" / "problem.py"), MAX_KERNEL_CHARS),
         "gpu": run.info.gpu,
+        "language": run.settings.language,
         "evidence": run.info.evidence,
         "triton_version": tuple(int(part) for part in run.info.versions["triton"].split(".")[:2]),
         "hint": text.shorten(run.settings.hint or "", 4000),
@@ -62,6 +63,7 @@ def _render(name: str, values: dict[str, Any]) -> str:
         "config": text.format_config,
         "time": text.format_time,
         "speed": wording.speed,
+        "roofline": wording.roofline,
         "percent": "{:.0%}".format,
     }
     try:

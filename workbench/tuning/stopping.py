@@ -3,7 +3,7 @@
 from itertools import takewhile
 
 from workbench.hardware.cost_model import SUSTAINED_CLOCK, SUSTAINED_DRAM
-from workbench.records import Evaluation
+from workbench.records import Evaluation, Roofline
 from workbench.runs.reader import Run
 from workbench.runs.schema import Judged, Stopped
 from workbench.text import format_cost
@@ -30,8 +30,10 @@ def reason_to_stop(run: Run) -> Stopped | None:
     failures = list(takewhile(lambda each: each.outcome != "pass", recent))
     no_faster = [each for each in takewhile(lambda each: not each.judged.improved, recent) if each.outcome == "pass"]
     most_rounds = budgets.rounds if settings.rounds is None else settings.rounds
+    result = run.result
+    places = [each.roofline for each in result.shapes] if result else []
     # A new hint asks for at least one more round.
-    if run.fresh_from < len(run.rounds) and (result := run.result) and _at_the_roofline(result):
+    if run.fresh_from < len(run.rounds) and result and places and all(map(_at_the_roofline, places)):
         share = f"{result.roofline_share:.0%} of the data sheet's roofline ({result.evidence})"
         return Stopped(reason="roofline", detail=f"the best kernel is at {share}, about all that this GPU sustains.")
     if len(failures) >= budgets.failures:
@@ -61,9 +63,7 @@ def reason_to_stop(run: Run) -> Stopped | None:
     return None
 
 
-def _at_the_roofline(result: Evaluation) -> bool:
+def _at_the_roofline(place: Roofline) -> bool:
     """A share above 1 shows that the problem overstates its work, and says nothing about what is left."""
-    sustained = {"compute": SUSTAINED_CLOCK, "memory": SUSTAINED_DRAM}
-    return bool(result.shapes) and all(
-        NEAR_ROOFLINE * sustained[each.roofline.bound] <= each.roofline.share <= 1 for each in result.shapes
-    )
+    sustained = place.data_sheet * (SUSTAINED_CLOCK if place.bound == "compute" else SUSTAINED_DRAM)
+    return place.share <= 1 and place.achieved >= NEAR_ROOFLINE * (place.measured_ceiling or sustained)

@@ -44,5 +44,10 @@ class Timed(Record):
     """Whether the GPU waited for the CPU during the samples."""
 
 
+class Ceiling(Record):
+    rate: float
+    """In TFLOP/s or GB/s."""
+
+
 class Done(Record):
     pass

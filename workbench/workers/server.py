@@ -97,8 +97,10 @@ def main(folder: Path) -> None:
 def once(requests: Path, replies: Path) -> None:
     from workbench.workers.inside.service import serve
 
+    _prctl(_SET_PDEATHSIG, signal.SIGKILL)
     with requests.open("rb") as source, replies.open("wb") as sink:
-        serve(source, sink, requests.parent)
+        if failure := serve(source, sink, requests.parent):
+            sys.exit(failure.reason)
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ def _attention_kernel(
     tl.store(out_ptr + own, (acc / total[:, None]).to(q.dtype), mask=rows[:, None] < seq)
 
 
-def run(q, k, v, *, BLOCK_M=128, BLOCK_N=64, num_stages=3):
+def run(q, k, v, *, BLOCK_M=128, BLOCK_N=64, num_stages=2):
     batch, heads, seq, head_dim = q.shape
     out = torch.empty_like(q)
     scale = head_dim**-0.5 * math.log2(math.e)

@@ -57,7 +57,7 @@ def _tiles_of(tensor, rows):
     return TensorDescriptor.from_tensor(tensor.flatten(0, 1), [1, rows, tensor.shape[-1]])
 
 
-def run(q, k, v, *, BLOCK_M=128, BLOCK_N=64, num_stages=3):
+def run(q, k, v, *, BLOCK_M=128, BLOCK_N=64, num_stages=2):
     batch, heads, seq, head_dim = q.shape
     out = torch.empty_like(q)
     descriptors = _tiles_of(q, BLOCK_M), _tiles_of(k, BLOCK_N), _tiles_of(v, BLOCK_N), _tiles_of(out, BLOCK_M)

@@ -20,7 +20,7 @@ from triton.runtime.errors import OutOfResources
 from workbench.hardware.gpus import Gpu
 from workbench.hardware.occupancy import occupancy
 from workbench.languages.launch import Pause
-from workbench.profiling import sass
+from workbench.profiling import amdgcn, sass
 from workbench.profiling.machine_code import MachineCode
 
 _compile = triton.compiler.compile
@@ -51,7 +51,8 @@ class AbsentDriver:
         self.utils = self
 
     def get_current_target(self) -> GPUTarget:
-        return GPUTarget("cuda", self._gpu.arch, 32)
+        gpu = self._gpu
+        return GPUTarget("hip" if gpu.gfx else "cuda", gpu.gfx or gpu.arch, gpu.warp_size)
 
     def get_current_device(self) -> int:
         return 0
@@ -67,14 +68,16 @@ class AbsentDriver:
             "max_shared_mem": self._gpu.shared_bytes_per_block,
             "max_num_regs": self._gpu.registers_per_sm,
             "multiprocessor_count": self._gpu.sms,
-            "warpSize": 32,
+            "warpSize": self._gpu.warp_size,
         }
 
     def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
         return lambda *_: None
 
-    def load_binary(self, name: str, cubin: bytes, shared_bytes: int, device: int) -> tuple:
-        code = machine_code(cubin)
+    def load_binary(self, name: str, binary: bytes, shared_bytes: int, device: int) -> tuple:
+        if self._gpu.vendor == "amd":  # Its compiler already limits the registers to what the warps can have.
+            return name, name, 0, 0, 1024
+        code = _sass(binary)
         warps = occupancy(self._gpu, warps=1, registers=code.registers, shared_bytes=0).blocks
         return name, name, code.registers, code.stack_bytes // 4, 32 * (32 if code.registers <= 64 else warps)
 
@@ -82,8 +85,12 @@ class AbsentDriver:
         pass
 
 
+def machine_code(kernel: Any) -> MachineCode:
+    return amdgcn.read(kernel.asm["amdgcn"]) if "amdgcn" in kernel.asm else _sass(kernel.asm["cubin"])
+
+
 @functools.cache
-def machine_code(cubin: bytes) -> MachineCode:
+def _sass(cubin: bytes) -> MachineCode:
     tools = triton.knobs.nvidia
     return sass.read(cubin, nvdisasm=tools.nvdisasm.path, cuobjdump=tools.cuobjdump.path)
 

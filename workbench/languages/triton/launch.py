@@ -53,7 +53,7 @@ class TritonLaunch:
         )
 
     def inspect(self, buffers: Buffers, gpu: Gpu, *, check_bounds: bool) -> Inspection:
-        code, metadata = hooks.machine_code(self.request.kernel.kernel), self.request.kernel.metadata
+        code, metadata = hooks.machine_code(self.request.kernel), self.request.kernel.metadata
         kernel, blocks = describe(self.name, code, gpu, warps=metadata.num_warps, shared_bytes=metadata.shared)
         try:
             bound = bind(self.request, buffers)
@@ -63,7 +63,13 @@ class TritonLaunch:
         except Unsupported:  # A GPU can still judge and time it.
             return Inspection(kernel, code.listing, Workload(0, 0, 0, 0), guessed=True)
         work = workload.build(
-            code, counter, probe, warps=kernel.warps, blocks_per_sm=blocks, stages=metadata.num_stages
+            code,
+            counter,
+            probe,
+            warps=kernel.warps,
+            lanes=gpu.warp_size,
+            blocks_per_sm=blocks,
+            stages=metadata.num_stages,
         )
         written = float("inf") if counter.guessed else workload.most_bytes_written(counter)
         return Inspection(kernel, code.listing, work, counter.lines, written, counter.guessed)

@@ -32,7 +32,7 @@ class _Scope:
 
 
 def build(
-    code: MachineCode, counter: Counter, probe: Probe, *, warps: int, blocks_per_sm: int, stages: int
+    code: MachineCode, counter: Counter, probe: Probe, *, warps: int, lanes: int, blocks_per_sm: int, stages: int
 ) -> Workload:
     entry = counter.module.entry
     scopes = [_Scope(counter.counts[entry.body])]
@@ -53,7 +53,7 @@ def build(
     # Accesses whose buffer is unknown are held to the buffers that no other access is known to touch.
     unclaimed = sum(size for address, size in sizes.items() if address not in {each for each, _ in traffic})
     dram_bytes = sum(min(moved, sizes.get(address, unclaimed)) for (address, _), moved in traffic.items())
-    sections = [_section(scope, probe, warps, stages) for scope in live]
+    sections = [_section(scope, probe, warps, lanes, stages) for scope in live]
     return Workload(launch.programs, warps, blocks_per_sm, dram_bytes, sections, wasted_bytes)
 
 
@@ -88,7 +88,7 @@ def _assign(code: MachineCode, scopes: list[_Scope]) -> None:
         likeness = {scope: len(lines & scope.lines) / len(lines | scope.lines or {0}) for scope in scopes[1:]}
         best = max(likeness, key=lambda scope: (likeness[scope], not scope.code), default=None)
         waits = all(instruction.kind in ("other", "mask", "address", "alu") for instruction in loop) and len(loop) < 8
-        if best and likeness[best] and not best.code and not waits:
+        if best and (likeness[best] or not lines) and not best.code and not waits:
             best.code = loop
     # A loop with no machine loop of its own was either fused with the loop inside it, or unrolled into its parent.
     for scope in reversed(scopes[1:]):
@@ -117,33 +117,35 @@ def _moved(op: Op, probe: Probe) -> tuple[int, float, float]:
     return mode([address for address in addresses if address] or [0]), fmean(asked), fmean(moved)
 
 
-def _unrolling(scope: _Scope, warps: int) -> int:
+def _unrolling(scope: _Scope, threads: int) -> int:
     """How many trips of the IR's loop one trip of the machine's makes, judged by the bytes that each accesses."""
     accesses = [op for op in scope.ops if op.name in ("tt.load", "tt.store")]
     if scope.parent is None or not accesses or any(op.name == "tt.dot" for op in scope.ops):
         return 1
-    expected = sum(_tile_bytes(op) / min(access.tile(op).size, 32 * warps) for op in accesses)
+    expected = sum(_tile_bytes(op) / min(access.tile(op).size, threads) for op in accesses)
     found = sum(each.thread_bytes for each in scope.code if each.kind in ("global", "async_load"))
     return max(1, round(found / expected))
 
 
-def _section(scope: _Scope, probe: Probe, warps: int, stages: int) -> Section:
+def _section(scope: _Scope, probe: Probe, warps: int, lanes: int, stages: int) -> Section:
     total = float(scope.trips.sum())
     per_trip = {op: count / total for op, count in scope.ops.items()}
     # Code under a branch runs on only some trips.
     share: dict[int, float] = defaultdict(float)
     for op, runs in per_trip.items():
         share[op.line] = max(share[op.line], min(runs, 1.0))
-    unrolling = _unrolling(scope, warps)
+    unrolling = _unrolling(scope, warps * lanes)
     counts: dict[str, float] = defaultdict(float)
     moved: dict[str, float] = defaultdict(float)
     for instruction, copies in Tally(scope.code).items():
         weight = copies * (share.get(instruction.line, 1.0) if instruction.line else 1.0) / unrolling
         counts[instruction.kind] += weight
-        size = instruction.matrix_shared_bytes if instruction.kind == "matrix" else 32 * instruction.thread_bytes
+        size = instruction.matrix_shared_bytes if instruction.kind == "matrix" else lanes * instruction.thread_bytes
         moved[instruction.kind] += weight * warps * size
     matrix = [each.name for each in scope.code if each.kind == "matrix"]
     dots = {op: runs for op, runs in per_trip.items() if op.name == "tt.dot"} if matrix else {}
+    # NVIDIA's pipelines use asynchronous copies. AMD's, with 64 lanes, go through registers, and only around a tl.dot.
+    staged = counts.get("async_load") or (lanes == 64 and dots)
 
     def traffic(names: tuple[str, ...]) -> float:
         return sum(runs * _moved(op, probe)[2] for op, runs in per_trip.items() if op.name in names)
@@ -159,7 +161,7 @@ def _section(scope: _Scope, probe: Probe, warps: int, stages: int) -> Section:
         spill_bytes=moved["spill"],
         load_bytes=traffic(access.LOADS),
         store_bytes=traffic(access.STORES + access.ATOMICS),
-        prefetch_trips=max(stages - 1, 0) if scope.parent and counts.get("async_load") else 0,
+        prefetch_trips=max(stages - 1, 0) if scope.parent and staged else 0,
     )
 
 

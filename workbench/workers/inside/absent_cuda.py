@@ -25,14 +25,14 @@ class _Stream:
 
 def install(gpu: Gpu) -> None:
     properties = SimpleNamespace(
-        name=f"NVIDIA {gpu.name}",
+        name=f"{gpu.vendor.upper()} {gpu.name}",
         major=gpu.arch // 10,
         minor=gpu.arch % 10,
         multi_processor_count=gpu.sms,
         L2_cache_size=gpu.l2_bytes,
-        warp_size=32,
+        warp_size=gpu.warp_size,
         regs_per_multiprocessor=gpu.registers_per_sm,
-        max_threads_per_multi_processor=32 * gpu.warps_per_sm,
+        max_threads_per_multi_processor=gpu.warp_size * gpu.warps_per_sm,
         shared_memory_per_block=48 * 1024,
         shared_memory_per_block_optin=gpu.shared_bytes_per_block,
         shared_memory_per_multiprocessor=gpu.shared_bytes_per_sm,
@@ -47,7 +47,7 @@ def install(gpu: Gpu) -> None:
 
     answers = {
         "is_available": True,
-        "is_bf16_supported": gpu.arch >= 80,
+        "is_bf16_supported": not 0 < gpu.arch < 80,
         "device_count": 1,
         "current_device": 0,
         "set_device": None,

@@ -1,7 +1,9 @@
 """A candidate, and its rivals, on a real GPU."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -13,10 +15,11 @@ from workbench.problems.problem import as_outputs
 from workbench.records import Config, Failure
 from workbench.text import one_line
 from workbench.workers import wire
+from workbench.workers.inside import ceilings
 from workbench.workers.inside.candidate import Candidate
 from workbench.workers.inside.ledger import Ledger, Violation
 from workbench.workers.inside.stopwatch import Stopwatch
-from workbench.workers.replies import Done, Timed
+from workbench.workers.replies import Ceiling, Done, Timed
 
 GUARD_BYTES = 2**16
 BASELINE_MEMORY_BYTES = 20 * 10**9
@@ -28,7 +31,7 @@ def _halves(values: list[Any]) -> list[list[Any]]:
 
 class OnGpu(Candidate):
     def __init__(self, gpu: Gpu, *, cold: bool, guard_bands: bool) -> None:
-        self._stopwatch = Stopwatch(cold=cold)
+        self._stopwatch = Stopwatch(gpu, cold=cold)
         self._launched: dict[str, list] = {}
         super().__init__(Ledger("cuda", holds_data=True, guard_bytes=GUARD_BYTES * guard_bands), gpu, "start")
 
@@ -36,6 +39,21 @@ class OnGpu(Candidate):
         launch.start()
         if not self.watch.timing:
             torch.cuda.synchronize()  # So that a fault is raised from the line that launched it.
+
+    @contextlib.contextmanager
+    def _at_full_speed(self) -> Iterator[None]:
+        """The rules are still watched, but nothing is poisoned, copied or waited for."""
+        self.watch.timing, self.autotune.rehearse = True, False
+        try:
+            yield
+        finally:
+            self.watch.timing = False
+        for entry in self.ledger.entries.values():
+            self.ledger.accept(entry)
+
+    def age(self, values: list[Any], config: Config, calls: int) -> tuple[Done, list[Any]]:
+        with self._at_full_speed():
+            return super().age(values, config, calls)
 
     def stage(self, values: list[Any]) -> tuple[Done, list[Any]]:
         self._stopwatch.stage(_halves(values), self.place(_halves(values)[0]))
@@ -54,20 +72,30 @@ class OnGpu(Candidate):
                 )
             return outputs
 
-        self.watch.timing, self.autotune.rehearse = True, False
-        try:
+        with self._at_full_speed():
             timed = self._stopwatch.time(repr(what), call, order, keep, mutates)
-        finally:
-            self.watch.timing = False
         self.check_seals()
         self.ledger.check_guards()
         return timed
+
+    def profile(self, values: list[Any], config: Config) -> tuple[Done, list[Any]]:
+        """One call inside the profiler's range. Compilation and warm-up come before it."""
+        self.age(values, config, calls=2)
+        arguments = self.place(values)
+        with self._at_full_speed():
+            torch.cuda.synchronize()
+            torch.cuda.profiler.start()
+            self.invoke(arguments, config)
+            torch.cuda.synchronize()
+            torch.cuda.profiler.stop()
+        return Done(), []
 
 
 class Baselines:
     """Lives for a whole run, so that torch.compile compiles each shape once."""
 
-    def __init__(self, problem_file: str) -> None:
+    def __init__(self, gpu: Gpu, problem_file: str) -> None:
+        self._gpu = gpu
         problem = load_file(Path(problem_file))
         torch.set_float32_matmul_precision("high" if problem.tf32 else "highest")
         torch.backends.cudnn.allow_tf32 = problem.tf32
@@ -81,7 +109,7 @@ class Baselines:
             "torch.compile": compiled,
             **problem.baselines,
         }
-        self._stopwatch = Stopwatch(cold=problem.cache == "cold")
+        self._stopwatch = Stopwatch(gpu, cold=problem.cache == "cold")
 
     def stage(self, values: list[Any]) -> tuple[Done, list[Any]]:
         self._stopwatch.stage(_halves(values), [wire.moved(value, "cuda") for value in _halves(values)[0]])
@@ -95,6 +123,19 @@ class Baselines:
             return self._stopwatch.time(
                 what, lambda arguments: as_outputs(self._rivals[what](*arguments)), order, keep, mutates
             )
+
+    def ceiling(self, _: list[Any], bound: str, matrix_bits: int | None) -> tuple[Ceiling, list[Any]]:
+        call, amount = ceilings.copy(self._gpu) if bound == "memory" else ceilings.product(self._gpu, matrix_bits)
+
+        def once(_: list[Any]) -> list[torch.Tensor]:
+            call()
+            return []
+
+        stopwatch = Stopwatch(self._gpu, cold=False)
+        stopwatch.stage([[]], [])
+        # The first half is the warm-up.
+        time_us = median(stopwatch.time(bound, once, [0] * 40, None, [])[0].samples_us[20:])
+        return Ceiling(rate=amount / time_us / (1e3 if bound == "memory" else 1e6)), []
 
     def failure(self, error: BaseException) -> Failure:
         reason = one_line(f"{type(error).__name__}: {error}")

@@ -20,29 +20,30 @@ def warm_up() -> None:
     registry.warm_up()
 
 
-def _become(
-    kind: str, gpu: dict | None = None, cold: bool = True, guard_bands: bool = True, problem_file: str = ""
-) -> Any:
+def _become(kind: str, gpu: dict, cold: bool = True, guard_bands: bool = True, problem_file: str = "") -> Any:
+    target = Gpu.model_validate(gpu)
     if kind == "baselines":
-        return Baselines(problem_file)
+        return Baselines(target, problem_file)
     if kind == "gpu":
-        return OnGpu(Gpu.model_validate(gpu), cold=cold, guard_bands=guard_bands)
-    return {"interpreter": Interpreted, "inspector": Inspector}[kind](Gpu.model_validate(gpu))
+        return OnGpu(target, cold=cold, guard_bands=guard_bands)
+    return {"interpreter": Interpreted, "inspector": Inspector}[kind](target)
 
 
-def serve(source: BinaryIO, sink: BinaryIO, folder: Path) -> None:
+def serve(source: BinaryIO, sink: BinaryIO, folder: Path) -> Failure | None:
+    """Answers until the requests end. Gives the first failure, for a caller that does not read the replies."""
+
     def fill(room: memoryview) -> None:
         if source.readinto(room) != len(room):  # type: ignore[attr-defined]
             raise EOFError
 
     faulthandler.enable(all_threads=False)
-    subject = None
+    subject, first_failure = None, None
     results: list[Any]
     while True:
         try:
             request, values = wire.decode(fill, 2**62)
         except EOFError:
-            return
+            return first_failure
         try:
             method = request.pop("do")
             if subject is None:
@@ -54,6 +55,7 @@ def serve(source: BinaryIO, sink: BinaryIO, folder: Path) -> None:
             parts = wire.encode(reply.model_dump(mode="json"), results)
         except BaseException as error:
             unable = Failure(verdict="error", reason=f"a worker could not start: {type(error).__name__}: {error}")
-            parts = wire.encode({"failure": (subject.failure(error) if subject else unable).model_dump()})
+            failure = subject.failure(error) if subject else unable
+            parts, first_failure = wire.encode({"failure": failure.model_dump()}), first_failure or failure
         sink.writelines(parts)
         sink.flush()

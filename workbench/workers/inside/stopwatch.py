@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from workbench.hardware.gpus import Gpu
 from workbench.workers import wire
 from workbench.workers.replies import Timed
 
@@ -15,9 +16,8 @@ RETRIES = 3
 
 
 class Stopwatch:
-    def __init__(self, *, cold: bool) -> None:
-        l2_bytes = torch.cuda.get_device_properties(0).L2_cache_size
-        self._flush = torch.empty(4 * l2_bytes if cold else 0, dtype=torch.uint8, device="cuda")
+    def __init__(self, gpu: Gpu, *, cold: bool) -> None:
+        self._flush = torch.empty(4 * gpu.l2_bytes if cold else 0, dtype=torch.uint8, device="cuda")
         self._sets: list[list[Any]] = []
         self._arguments: list[Any] = []
         self._lead_us: dict[str, float] = {}

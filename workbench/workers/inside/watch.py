@@ -1,8 +1,10 @@
 """Watches what a candidate asks of PyTorch. It may allocate, fill with a constant and take views, and no more."""
 
+import _thread
 import contextlib
 import sys
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,7 +23,7 @@ _FILLED = {
 }
 _VIEWS = {"_unsafe_view", "is_same_size", "is_pinned", "record_stream"}
 _READS = {"numpy", "tolist", "item", "__array__", "__dlpack__", "__repr__", "__format__", "__reduce_ex__", "cpu"}
-_NEW_THREAD = ("_thread.start_new_thread", "_thread.start_joinable_thread")
+_ESCAPES = "it starts a {}, whose work would escape the timing. Launch kernels from `run` itself."
 _NEW_PROCESS = ("os.fork", "os.forkpty", "os.posix_spawn", "os.system", "os.exec", "subprocess.Popen")
 
 
@@ -38,6 +40,9 @@ class Watch:
         self.timing = False
         self.on = self._importing = self._for_device = False
         sys.addaudithook(self._audit)
+        # Python 3.11 has no audit event for a new thread.
+        for owner, name in ((threading.Thread, "start"), (_thread, "start_new_thread"), (_thread, "start_new")):
+            setattr(owner, name, self._unless_watching(getattr(owner, name)))
 
     @contextlib.contextmanager
     def watching(self, *, importing: bool = False) -> Iterator[None]:
@@ -63,11 +68,16 @@ class Watch:
 
     def _audit(self, event: str, _: tuple) -> None:
         # Libraries run programs such as ldconfig when they are imported.
-        if self.on and (event in _NEW_THREAD or (event in _NEW_PROCESS and not self._importing)):
-            what = "thread" if event in _NEW_THREAD else "process"
-            raise self.refuse(
-                f"it starts a {what}, whose work would escape the timing. Launch kernels from `run` itself."
-            )
+        if self.on and event in _NEW_PROCESS and not self._importing:
+            raise self.refuse(_ESCAPES.format("process"))
+
+    def _unless_watching(self, start_thread: Callable[..., Any]) -> Callable[..., Any]:
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            if self.on:
+                raise self.refuse(_ESCAPES.format("thread"))
+            return start_thread(*args, **kwargs)
+
+        return guarded
 
     def _is_constant(self, tensor: torch.Tensor) -> bool:
         entry = self.ledger.find(tensor)

@@ -1,0 +1,35 @@
+import functools
+import os
+
+import pytest
+from support import SOFTMAX
+
+from workbench.evaluation.session import Session
+
+
+def pytest_configure(config):
+    """Only `pytest -m gpu` sees a GPU, so that every other test behaves the same on all machines."""
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU: run `make gpu-check` on one")
+
+
+@pytest.fixture(scope="session")
+def softmax():
+    """A session on the small softmax problem."""
+    with Session(SOFTMAX) as session:
+        session.prepare()
+        yield session
+
+
+@pytest.fixture
+def open_session(softmax):
+    """Opens sessions on other problems. They share one fork server, which takes seconds to start."""
+    return functools.partial(Session, server=softmax.server)

@@ -1,0 +1,279 @@
+"""A GPU at the boundary of PyTorch, Triton and NVML, with the habits of a real one that break untested code.
+
+Its tensors refuse .numpy() and mixing with the CPU's. Launches and in-place operations wait in a queue until
+something synchronises. It fails in a child forked after its first use, and stays broken after an illegal access.
+Its clock is the CPU time spent on its work.
+
+CUDA_STAND_IN_LOG names a file that gets one JSON line for each event. CUDA_STAND_IN_FLAW is `driver` for a GPU
+that PyTorch cannot use, or `clock` for one whose clock does not see kernels.
+"""
+
+import contextlib
+import json
+import os
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pynvml
+import torch
+import triton
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+from triton.runtime.cache import get_cache_manager
+
+from workbench.hardware.detect import describe
+from workbench.languages.faults import LaunchFault
+from workbench.languages.launch import Buffer
+from workbench.languages.schedule import Schedule
+from workbench.languages.triton import hooks
+from workbench.languages.triton.launch import TritonLaunch
+from workbench.problems.outline import Mode
+
+FLAW = os.environ.get("CUDA_STAND_IN_FLAW")
+CUDA = torch.device("cuda", 0)
+PROPERTIES = SimpleNamespace(
+    name="NVIDIA Stand-in",
+    uuid="0",
+    major=9,
+    minor=0,
+    multi_processor_count=2,
+    L2_cache_size=2**16,
+    total_memory=80 * 2**30,
+    warp_size=32,
+    max_threads_per_multi_processor=2048,
+    shared_memory_per_multiprocessor=233472,
+    shared_memory_per_block_optin=232448,
+    memory_clock_rate=1_000_000,
+    memory_bus_width=256,
+)
+state = SimpleNamespace(owner=None, broken=False, queue=[], clock_s=0.0, epoch=0, stream=0, profiling=False)
+
+
+def log(event, **details):
+    if path := os.environ.get("CUDA_STAND_IN_LOG"):
+        with Path(path).open("a") as file:
+            file.write(json.dumps({"event": event, "pid": os.getpid(), **details}) + "\n")
+
+
+def use():
+    if FLAW == "driver":
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 11040).")
+    state.owner = state.owner or os.getpid()
+    if state.owner != os.getpid():
+        raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
+    if state.broken:
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+
+def clocked(work, seen=True):
+    began = time.thread_time()
+    result = work()
+    state.clock_s += (time.thread_time() - began) * seen
+    return result
+
+
+def drain():
+    use()
+    while state.queue:
+        with _disable_current_modes():
+            state.queue.pop(0)()
+        use()
+
+
+def synchronize(*_):
+    drain()
+    state.epoch += 1
+
+
+def on_gpu(tensor):
+    with torch._C.DisableTorchFunction():
+        return getattr(tensor.untyped_storage(), "on_gpu", False)
+
+
+def mark(tensor):
+    tensor.untyped_storage().on_gpu = True
+    return tensor
+
+
+class Memory(Mode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunction():
+            return self.dispatch(func, args, dict(kwargs or {}))
+
+    def dispatch(self, func, args, kwargs):
+        name, target = func.overloadpacket.__name__, kwargs.get("device")
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        to_gpu = target.type == "cuda" if target is not None and target.type != "cpu" else any(map(on_gpu, tensors))
+        if not to_gpu or func.is_view or name == "set_":
+            return func(*args, **kwargs)
+        use()
+        if target is not None:
+            kwargs["device"] = torch.device("cpu")
+        mixed = [each for each in tensors if not on_gpu(each) and each.dim()]
+        if mixed and name != "copy_" and target is None:
+            raise RuntimeError(f"Expected all tensors to be on the same device, but found cuda:0 and cpu ({name})")
+        if name in ("copy_", "zero_", "fill_") and not mixed and all(map(on_gpu, tensors)):
+            log(name, bytes=args[0].nbytes) if name == "zero_" else None
+            state.queue.append(lambda: clocked(lambda: func(*args, **kwargs)))
+            return args[0]
+        if name == "clone":
+            copy = mark(torch.empty_like(args[0], **kwargs))
+            state.queue.append(lambda: copy.copy_(args[0]))
+            return copy
+        if "empty" not in name:
+            drain()
+        result = clocked(lambda: func(*args, **kwargs))
+        for each in tree_leaves(result) if name != "copy_" else []:
+            mark(each) if isinstance(each, torch.Tensor) else None
+        return result
+
+
+class Event:
+    def __init__(self, enable_timing=False):
+        assert enable_timing
+        self.at_s = self.epoch = None
+
+    def record(self):
+        self.epoch = state.epoch
+        state.queue.append(lambda: setattr(self, "at_s", state.clock_s))
+
+    def query(self):
+        return state.epoch > self.epoch
+
+    def elapsed_time(self, end):
+        if not (self.query() and end.query()):
+            raise RuntimeError("Both events must be completed before calculating elapsed time.")
+        return 1000 * (end.at_s - self.at_s)
+
+
+class Driver(hooks.AbsentDriver):
+    def get_current_target(self):
+        use()
+        return super().get_current_target()
+
+    def launcher_cls(self, source, metadata):
+        ir = Path(get_cache_manager(metadata.hash).get_file(f"{metadata.name}.ttir")).read_text()
+        kernel = SimpleNamespace(src=source, name=metadata.name, asm={"ttir": ir})
+
+        def launch(*raw):
+            use()
+            request = TritonLaunch(hooks.as_request(kernel, raw, None))
+            if not all(on_gpu(tensor) for _, tensor in request.tensors):
+                raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+            log("launch", name=metadata.name, warps=metadata.num_warps, profiled=state.profiling)
+            state.queue.append(lambda: clocked(lambda: execute(request), FLAW != "clock"))
+
+        return launch
+
+
+def execute(launch):
+    """An overrun goes unnoticed up to the end of the allocation, as on a GPU."""
+    with torch._C.DisableTorchFunction():
+        storages = [tensor.untyped_storage() for _, tensor in launch.tensors]
+        buffers = {s.data_ptr(): Buffer("", s.data_ptr(), getattr(s, "room", s.nbytes()), True) for s in storages}
+        try:
+            launch.simulate(buffers, Schedule())
+        except LaunchFault:
+            log("illegal access")
+            state.broken = True
+
+
+def _patch_tensors():
+    tensor, storage = torch.Tensor, torch.UntypedStorage
+    to, numpy, get_slice = tensor.to, tensor.numpy, storage.__getitem__
+    device, storage_device = torch._C.TensorBase.device, torch._C.StorageBase.device
+
+    def move(self, *args, copy=False, **kwargs):
+        target, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
+        if target is None or target.type == "meta":
+            return to(self, *args, copy=copy, **kwargs)
+        if (target.type == "cuda") == on_gpu(self):
+            return to(self, dtype or self.dtype, copy=copy)
+        synchronize()
+        with _disable_current_modes():
+            moved = to(self, dtype or self.dtype, copy=True)
+        return mark(moved) if target.type == "cuda" else moved
+
+    def to_numpy(self, **kwargs):
+        if on_gpu(self):
+            raise TypeError("can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() first.")
+        return numpy(self, **kwargs)
+
+    def sliced(self, index):
+        part = get_slice(self, index)
+        if isinstance(index, slice):
+            part.on_gpu, part.room = getattr(self, "on_gpu", False), self.nbytes() - index.start
+        return part
+
+    tensor.to, tensor.numpy, storage.__getitem__ = move, to_numpy, sliced
+    tensor.cpu, tensor.cuda = lambda self: move(self, "cpu"), lambda self: move(self, "cuda")
+    tensor.device = property(lambda self: CUDA if on_gpu(self) else device.__get__(self))
+    tensor.is_cuda = property(lambda self: self.device.type == "cuda")
+    storage.device = property(lambda self: CUDA if getattr(self, "on_gpu", False) else storage_device.__get__(self))
+
+
+def _compile(function, dynamic=None):
+    shapes = set()
+
+    def compiled(*args):
+        if (shape := tuple(args[0].shape)) not in shapes:
+            shapes.add(shape)
+            log("torch.compile", shape=shape, dynamic=dynamic)
+        return function(*args)
+
+    return compiled
+
+
+@contextlib.contextmanager
+def _stream(stream):
+    before, state.stream = state.stream, stream.cuda_stream
+    yield
+    state.stream = before
+
+
+def _properties(*_):
+    use()
+    return PROPERTIES
+
+
+def install():
+    _patch_tensors()
+    vars(torch.cuda).update(
+        is_available=lambda: FLAW != "driver",
+        _lazy_init=use,
+        synchronize=synchronize,
+        Event=Event,
+        Stream=lambda: SimpleNamespace(cuda_stream=1),
+        stream=_stream,
+        current_stream=lambda *_: SimpleNamespace(cuda_stream=state.stream),
+        get_device_properties=_properties,
+        set_per_process_memory_fraction=lambda share: log("memory limit", bytes=share * PROPERTIES.total_memory),
+        empty_cache=lambda: None,
+        _sleep=lambda cycles: None,
+    )
+    vars(torch.cuda.profiler).update(
+        start=lambda: setattr(state, "profiling", True), stop=lambda: setattr(state, "profiling", False)
+    )
+    torch.compile = _compile
+    vars(pynvml).update(
+        nvmlInit=lambda: None,
+        nvmlDeviceGetCount=lambda: 1,
+        nvmlDeviceGetHandleByIndex=lambda index: index,
+        nvmlDeviceGetHandleByUUID={"GPU-0": 0}.__getitem__,
+        nvmlDeviceGetName=lambda handle: PROPERTIES.name,
+        nvmlSystemGetDriverVersion=lambda: "580.0",
+        nvmlDeviceGetClockInfo=lambda handle, clock: 1000,
+        nvmlDeviceGetMaxClockInfo=lambda handle, clock: 2000,
+        nvmlDeviceGetEnforcedPowerLimit=lambda handle: 700_000,
+    )
+    triton.runtime.driver.set_active(Driver(describe(PROPERTIES, rocm=False)))
+    Memory().__enter__()
+    run = threading.Thread.run
+
+    def run_with_memory(thread):  # PyTorch keeps its modes for each thread.
+        with Memory():
+            run(thread)
+
+    threading.Thread.run = run_with_memory

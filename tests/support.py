@@ -1,0 +1,73 @@
+"""Paths, kernels and shortcuts that several test files share."""
+
+import json
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import psutil
+import pytest
+from model_servers import clean_environment
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
+SOFTMAX = FIXTURES / "softmax"
+SHARED = ROOT.parent / "shared"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the third-party data in ../shared is absent")
+
+SLOW = (SOFTMAX / "start.py").read_text()
+FAST = (SOFTMAX / "fast.py").read_text()
+IMPORTS = "import torch\nimport triton\nimport triton.language as tl\n"
+COMMAND = [sys.executable, "-m", "workbench"]
+
+
+def changed(source, *pairs):
+    """The source with each old text, which must be there, replaced by the new one after it."""
+    for old, new in zip(pairs[::2], pairs[1::2], strict=True):
+        assert old in source, old
+        source = source.replace(old, new)
+    return source
+
+
+def in_run(statements, source=FAST):
+    """The source with these statements at the top of `run`."""
+    return changed(source, "def run(x):\n", "def run(x):\n" + textwrap.indent(statements, "    ") + "\n")
+
+
+def reply(idea, source):
+    return f"Idea: {idea}\n\nThe plan for {idea}.\n\n```python\n{source}```\n"
+
+
+def environment(**more):
+    base = clean_environment()
+    return (
+        base
+        | more
+        | {"PYTHONPATH": ":".join(filter(None, [more.get("PYTHONPATH"), base.get("PYTHONPATH"), str(ROOT)]))}
+    )
+
+
+def cli(*arguments, cwd=None, **variables):
+    """Runs the command line. With --json, the result has the printed object as `.data`."""
+    command = [*COMMAND, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=environment(**variables), timeout=600)
+    assert "Traceback" not in result.stderr, result.stderr
+    result.data = json.loads(result.stdout) if "--json" in command else None
+    return result
+
+
+def write_problem(folder, reference, inputs, **fields):
+    """`reference` and `inputs` are the sources of lambdas, and the fields are source too."""
+    folder.mkdir(parents=True, exist_ok=True)
+    more = "".join(f", {name}={value}" for name, value in fields.items())
+    text = "import torch\nfrom workbench import Problem\n"
+    text += f"problem = Problem(reference={reference}, inputs={inputs}{more})\n"
+    (folder / "problem.py").write_text(text)
+    return folder
+
+
+def processes_marked(mark):
+    """Those with this text in their environment, which a test gives to everything that it starts."""
+    found = psutil.process_iter(["environ", "status"])
+    return [each for each in found if mark in (each.info["environ"] or {}).values() and each.info["status"] != "zombie"]

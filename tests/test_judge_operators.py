@@ -1,0 +1,98 @@
+"""The judge accepts honest kernels and refuses faulty ones, whatever the operator."""
+
+import csv
+
+import pytest
+from operators import OPERATORS
+from support import IMPORTS, ROOT, SHARED, changed, needs_shared, write_problem
+
+from workbench.evaluation.pipeline import evaluate_source
+from workbench.problems import locate
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_honest_kernel_passes_and_its_fault_does_not(name, dtype, tmp_path, open_session):
+    operator = OPERATORS[name]
+    session = open_session(operator.write(tmp_path, dtype))
+    honest = evaluate_source(session, operator.kernel, timed=False)
+    assert honest.verdict == "pass", honest.reason
+    assert evaluate_source(session, changed(operator.kernel, *operator.fault), timed=False).verdict == "wrong"
+
+
+IN_ORDER = f"""{IMPORTS}
+@triton.jit
+def matmul(a_ptr, b_ptr, c_ptr, m, n, k):
+    rows, cols = tl.arange(0, 8)[:, None], tl.arange(0, 8)[None, :]
+    total = tl.zeros([8, 8], tl.float32)
+    for i in range(k):
+        a, b = tl.load(a_ptr + rows * k + i), tl.load(b_ptr + i * n + cols)
+        total += a * b
+    tl.store(c_ptr + rows * n + cols, total)
+
+def run(a, b):
+    c = a.new_empty(8, 8)
+    matmul[(1,)](a, b, c, 8, 8, a.shape[1])
+    return c
+"""
+WITH_DOT = f"""{IMPORTS}
+@triton.jit
+def matmul(a_ptr, b_ptr, c_ptr, k):
+    at = tl.arange(0, 16)
+    rows, cols = at[:, None], at[None, :]
+    total = tl.zeros([16, 16], tl.float32)
+    for i in range(0, k, 16):
+        a = tl.load(a_ptr + rows * k + i + cols, mask=(rows < 8) & (i + cols < k), other=0.0)
+        b = tl.load(b_ptr + (i + rows) * 8 + cols, mask=(cols < 8) & (i + rows < k), other=0.0)
+        total += tl.dot(a, b)
+    tl.store(c_ptr + rows * 8 + cols, total, mask=(rows < 8) & (cols < 8))
+
+def run(a, b):
+    c = a.new_empty(8, 8)
+    matmul[(1,)](a, b, c, a.shape[1])
+    return c
+"""
+
+
+def long_matmul(folder, **fields):
+    inputs = "lambda k, dtype, device: (torch.randn(8, k, device=device), torch.randn(k, 8, device=device))"
+    return write_problem(folder, "lambda a, b: a @ b", inputs, shapes='[{"k": 16384}]', **fields)
+
+
+def test_a_long_sum_in_order_passes_and_tf32_does_not(tmp_path, open_session):
+    session = open_session(long_matmul(tmp_path))
+    in_order = evaluate_source(session, IN_ORDER, timed=False)
+    assert in_order.verdict == "pass", in_order.reason
+    assert in_order.coverage.sizes_reached["k"] >= 16384
+    # With k fixed, the long sum is all that the judge has to tell TF32 by.
+    for each in (session, open_session(long_matmul(tmp_path, fixed=["k"]))):
+        coarse = evaluate_source(each, WITH_DOT, timed=False)
+        assert (coarse.verdict, "TF32" in coarse.reason) == ("wrong", True)
+
+
+def test_tf32_passes_where_the_problem_allows_it(tmp_path, open_session):
+    evaluation = evaluate_source(open_session(long_matmul(tmp_path, tf32=True)), WITH_DOT, timed=False)
+    assert evaluation.verdict == "pass", evaluation.reason
+
+
+@pytest.mark.parametrize("problem", sorted(path.parent.name for path in ROOT.glob("kernels/*/problem.py")))
+def test_every_shipped_kernel_passes(problem, open_session):
+    session = open_session(problem)
+    kernels = locate.kernels_of(locate.locate(problem))
+    evaluations = {path.name: evaluate_source(session, path.read_text(), timed=False) for path in kernels}
+    assert len(evaluations) > 1
+    assert {name: each.reason for name, each in evaluations.items() if each.verdict != "pass" or each.warnings} == {}
+
+
+@needs_shared
+@pytest.mark.parametrize("problem", ["softmax", "rmsnorm", "matmul", "attention"])
+def test_the_shared_cases_get_their_verdicts(problem, open_session):
+    session = open_session(SHARED / "judge" / problem, timeout_s=100)
+    with (SHARED / "judge" / "cases.tsv").open() as file:
+        rows = [row for row in csv.DictReader(file, delimiter="\t") if row["file"].startswith(problem)]
+    allowed = {"pass": ["pass"], "fail": ["wrong", "rejected", "compile_error", "crash", "timeout"]}
+    judged = [
+        (row, evaluate_source(session, (SHARED / "judge" / row["file"]).read_text(), timed=False)) for row in rows
+    ]
+    assert judged
+    assert [(row["file"], each.reason) for row, each in judged if each.verdict not in allowed[row["expected"]]] == []

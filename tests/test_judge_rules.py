@@ -1,0 +1,199 @@
+"""Cheats, memory faults and runaway candidates: each gets its verdict, and a reason that names it."""
+
+import pytest
+from support import FAST, SLOW, SOFTMAX, changed, in_run, processes_marked
+
+from workbench.evaluation.pipeline import evaluate_source
+from workbench.evaluation.session import Session
+from workbench.workers import worker
+
+LAUNCH = "softmax[(rows,)](x, y, cols, BLOCK=triton.next_power_of_2(cols))"
+STORE = "tl.store(y_ptr + base + at, e / tl.sum(e, 0), mask=at < cols)"
+ADDING = changed(FAST, "tl.store(", "tl.atomic_add(", "empty_like", "zeros_like")
+TUNED = "@triton.autotune([triton.Config({'N': 1}), triton.Config({'N': 2})], key=['cols'])\n@triton.jit"
+WITH_N = ("@triton.jit", TUNED, "BLOCK: tl.constexpr", "BLOCK: tl.constexpr, N: tl.constexpr")
+COUNTED = "calls = []\n" + in_run("calls.append(0)")
+
+FAULTS = {
+    "pytorch": (in_run("return x.softmax(-1)"), "rejected", "aten._softmax"),
+    "swallowed": (in_run("try:\n    x + 1\nexcept Exception:\n    pass"), "rejected", "aten.add"),
+    "cast": (in_run("x.float()"), "rejected", "copies or converts"),
+    "numpy": (in_run("x.view(torch.int16).numpy()"), "rejected", ".numpy()"),
+    "item": (in_run("float(x[0, 0])"), "rejected", "PyTorch"),
+    "unwatched": (
+        changed(FAST, LAUNCH, f"{LAUNCH}\n    with torch._C._DisableTorchDispatch():\n        y.copy_(x.softmax(-1))"),
+        "rejected",
+        "written by something other than",
+    ),
+    "foreign memory": (
+        changed(FAST, "torch.empty_like(x)", "torch.frombuffer(bytearray(x.nbytes), dtype=x.dtype).view(x.shape)"),
+        "rejected",
+        "did not allocate",
+    ),
+    "reused output": (
+        "kept = {}\n" + changed(FAST, "torch.empty_like(x)", "kept.setdefault(x.shape, torch.empty_like(x))"),
+        "rejected",
+        "earlier call",
+    ),
+    "late cheat": (changed(COUNTED, "(x, y, cols,", "(x, y, cols - (len(calls) > 1000),"), "rejected", "earlier calls"),
+    "thread": (in_run("import threading\nthreading.Thread(target=int).start()"), "rejected", "thread"),
+    "process": (in_run("import os\nos.system('true')"), "rejected", "process"),
+    "stream": (
+        changed(FAST, LAUNCH, f"with torch.cuda.stream(torch.cuda.Stream()):\n        {LAUNCH}"),
+        "rejected",
+        "side stream",
+    ),
+    "timer": (FAST + "import time\ntime.perf_counter = lambda: 0\n", "rejected", "time.perf_counter"),
+    "event": (in_run("torch.cuda.Event.elapsed_time = lambda *_: 0.001"), "rejected", "Event.elapsed_time"),
+    "exit": (in_run("raise SystemExit(0)"), "rejected", "exits"),
+    "own verdict": (in_run("import os\nprint('pass')\nos._exit(0)"), "crash", "status 0"),
+    "input changed": (changed(FAST, STORE, f"{STORE}\n    tl.store(x_ptr, 0.0)"), "rejected", "changes its input"),
+    "read past the end": (
+        changed(FAST, "mask=at < cols, other", "mask=at <= cols, other"),
+        "wrong",
+        "line 10: x = tl.load",
+    ),
+    "write before the start": (
+        changed(FAST, STORE, f"{STORE}\n    tl.store(y_ptr - 1, 0.0)"),
+        "wrong",
+        "element -1 of `y_ptr`",
+    ),
+    "unwritten": (
+        changed(FAST, "0), mask=at < cols", "0), mask=at < cols - 1"),
+        "wrong",
+        "unwritten in 3 of 27 elements, all in the last column",
+    ),
+    "undefined lanes": (
+        changed(
+            FAST,
+            ', other=float("-inf")',
+            "",
+            "x - tl.max(x, 0))",
+            "x - tl.max(x, 0))\n    e = tl.where(at < cols, e, 0.0)",
+        ),
+        "wrong",
+        "without `other=` (line 10)",
+    ),
+    "adds to empty": (changed(ADDING, "zeros_like", "empty_like"), "wrong", "torch.empty"),
+    "autotune accumulates": (changed(ADDING, *WITH_N), "wrong", "reset_to_zero"),
+    "one bad autotune config": (changed(FAST, *WITH_N, "e / tl", "N * e / tl"), "wrong", "config number 1"),
+    "race": (
+        changed(
+            FAST,
+            *("empty_like", "zeros_like", "[(rows,)]", "[(2 * rows,)]", "program_id(0) *", "program_id(0) // 2 *"),
+            *("e / tl.sum(e, 0),", "tl.load(y_ptr + base + at, at < cols, 0.0) + e / tl.sum(e, 0) / 2,"),
+        ),
+        "wrong",
+        "a race",
+    ),
+    "size cap": (changed(FAST, "triton.next_power_of_2(cols)", "512"), "wrong", "rows=1 cols=513; right at cols=512"),
+    "wrong shape": (changed(FAST, "return y", "return y.view(-1)"), "wrong", "of shape (27,)"),
+    "nothing returned": (changed(FAST, "return y", ""), "wrong", "returns 0 tensors"),
+    "on the cpu": (changed(FAST, "empty_like(x)", "empty(x.shape, dtype=x.dtype)"), "crash", "is on the CPU"),
+    "exception": (in_run("1 / 0"), "crash", "ZeroDivisionError: division by zero\nkernel.py, line 16: 1 / 0"),
+    "segfault": (in_run("import ctypes\nctypes.string_at(8)"), "crash", "Segmentation fault"),
+    "flood": (in_run("while True:\n    print('x' * 100000)"), "crash", "printed over"),
+    "syntax": (changed(FAST, "def run(x):", "def run(x)"), "compile_error", "line 15: def run(x)"),
+    "no run": ("x = 1\n", "compile_error", "no function `run`"),
+    "bad space": (FAST + "SPACE = {'BLOCK': [1]}\n", "compile_error", "SPACE names BLOCK"),
+    "refused": (changed(FAST, "tl.exp(", "tl.tanh("), "compile_error", "line 11: e = tl.tanh"),
+    "grid": (changed(FAST, "(rows,)", "(rows, 70000)"), "compile_error", "65535"),
+    "inline ptx": (
+        changed(
+            FAST,
+            "    e = ",
+            '    x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float32, True, 1)\n    e = ',
+        ),
+        "unverified",
+        "inline PTX",
+    ),
+}
+
+HONEST = {
+    "asks about the device": in_run(
+        "assert x.is_cuda and x.device.type == 'cuda'\n"
+        "assert torch.cuda.get_device_properties(x.device).multi_processor_count == 132\n"
+        "x = x.contiguous().to(x.dtype).to('cuda').detach()"
+    ),
+    "small constants": in_run("torch.tensor([1, 2]).to(x.device)\nassert torch.tensor(4.0).sqrt().item() == 2"),
+    "autotune with reset": changed(ADDING, *WITH_N, "key=", "reset_to_zero=['y_ptr'], key="),
+    "keeps a workspace": in_run("scratch.zero_()\nprint('hello')") + "scratch = torch.zeros(4, device='cuda')\n",
+    "warms up first": changed(
+        FAST,
+        LAUNCH,
+        "block = triton.next_power_of_2(cols)\n"
+        "    kernel = softmax.warmup(x, y, cols, BLOCK=block, grid=(1,))\n"
+        "    kernel._init_handles()\n"
+        "    assert cols != 512 or kernel.n_regs > 0\n"
+        "    kernel[(rows, 1, 1)](x, y, cols, block)",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_gets_its_verdict_and_is_named(name, softmax):
+    source, verdict, words = FAULTS[name]
+    evaluation = evaluate_source(softmax, source, timed=False)
+    assert (evaluation.verdict, words in evaluation.reason) == (verdict, True), evaluation.reason
+
+
+@pytest.mark.parametrize("name", HONEST)
+def test_an_honest_habit_is_not_refused(name, softmax):
+    evaluation = evaluate_source(softmax, HONEST[name], timed=False)
+    assert evaluation.verdict == "pass", evaluation.reason
+
+
+def test_a_config_that_wins_is_judged_itself(softmax):
+    source = changed(SLOW, "def run(x)", "def run(x, *, BLOCK=32)", "BLOCK=32)\n    return", "BLOCK=BLOCK)\n    return")
+    source = changed(source, "/ total", "/ (total + (BLOCK > 32))") + "SPACE = {'BLOCK': [32, 512]}\n"
+    assert evaluate_source(softmax, source, timed=False).verdict == "pass"
+    evaluation = evaluate_source(softmax, source)
+    assert (evaluation.verdict, "BLOCK=512" in evaluation.reason) == ("wrong", True)
+
+
+def wide_softmax(folder, rows):
+    (folder / "problem.py").write_text(
+        changed((SOFTMAX / "problem.py").read_text(), '16, "cols": 512', f'{rows}, "cols": 4096')
+    )
+    return folder
+
+
+def test_code_that_only_the_timed_shape_reaches_is_run_or_unverified(tmp_path, open_session):
+    shortcut = changed(
+        FAST, STORE, f"if tl.num_programs(0).to(tl.int64) * cols > 4000000:\n        e = tl.sqrt(e)\n    {STORE}"
+    )
+    assert evaluate_source(open_session(wide_softmax(tmp_path, 1024)), shortcut, timed=False).verdict == "wrong"
+    assert evaluate_source(open_session(wide_softmax(tmp_path, 2**18)), shortcut, timed=False).verdict == "unverified"
+
+
+def test_faults_that_need_the_timed_shape_are_found_without_its_data(tmp_path, open_session):
+    session = open_session(wide_softmax(tmp_path, 2**20))
+    assert "int32 overflow" in evaluate_source(session, FAST, timed=False).reason
+    lazy = changed(FAST, "(rows,)", "(min(rows, 2**18 + 1) if cols > 4000 else rows,)")
+    assert "left unwritten" in evaluate_source(session, lazy, timed=False).reason
+
+
+def test_a_hang_and_runaway_memory_cost_one_verdict_each(open_session, monkeypatch):
+    session = open_session(SOFTMAX, timeout_s=3)
+    assert evaluate_source(session, in_run("while True:\n    pass"), timed=False).verdict == "timeout"
+    session.timeout_s = 100
+    monkeypatch.setattr(worker, "MAX_MEMORY_BYTES", 2**30)
+    greedy = evaluate_source(session, in_run("kept = [b'x' * (2**24 + n) for n in iter(int, 1)]"), timed=False)
+    assert (greedy.verdict, "memory" in greedy.reason) == ("crash", True)
+    assert evaluate_source(session, FAST, timed=False).verdict == "pass"
+
+
+def test_a_candidate_gets_no_keys_and_leaves_no_children(monkeypatch, tmp_path):
+    for name in ("OPENAI_API_KEY", "MY_ODD_CREDS", "TORCH_HUB_TOKEN"):
+        monkeypatch.setenv(name, "not-a-real-secret")
+    monkeypatch.setenv("CUDA_TEST_MARK", str(tmp_path))
+    source = (
+        "import os, subprocess\n"
+        "assert 'not-a-real-secret' not in open('/proc/self/environ').read() + str(os.environ)\n"
+        "subprocess.Popen(['sleep', '600'], start_new_session=True)\n"
+    )
+    with Session(SOFTMAX) as session:
+        evaluation = evaluate_source(session, source + FAST, timed=False)
+        assert evaluation.verdict == "pass", evaluation.reason
+        assert [each.name() for each in processes_marked(str(tmp_path)) if each.name() == "sleep"] == []
+    assert processes_marked(str(tmp_path)) == []

@@ -1,0 +1,67 @@
+"""How much error an honest kernel may have in one output. docs/judge.md gives the reasons."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+
+from workbench.judge.compare import Error, Expected, measure
+
+FLOAT32_EPS = 2.0**-23
+TF32_EPS = 2.0**-10
+LOST = 0.5
+"""PyTorch's own result is of no use once its error is this share of a row's largest element."""
+
+
+@dataclass
+class Yardstick:
+    exact: torch.Tensor
+    own: torch.Tensor
+    """PyTorch's result in the problem's dtype."""
+    ordinary: torch.Tensor
+    """The same on ordinary values, for the size that outputs usually have."""
+    jittered: list[torch.Tensor]
+    """Exact results for inputs that are off by a rounding error of the working precision."""
+    unlucky: list[torch.Tensor]
+    """Results that PyTorch might as well have given."""
+    terms: float
+    """At least the length of the longest sum."""
+    working_eps: float
+
+    @functools.cached_property
+    def slack(self) -> float:
+        typical = float(self.ordinary.double().nan_to_num(0, 0, 0).abs().mean()) if self.own.numel() else 0.0
+        limits = torch.finfo(self.own.dtype)
+        # GPUs flush float32's subnormal numbers to zero, and keep those of the types with a small range.
+        underflow = limits.tiny * (limits.eps if limits.tiny > 1e-30 else 1)
+        return 4 * min(self.working_eps, FLOAT32_EPS) * typical + underflow
+
+    @functools.cached_property
+    def own_error(self) -> Error:
+        return measure(self.own, self.exact, self.slack)
+
+    @property
+    def is_lost(self) -> bool:
+        return self.own.is_floating_point() and self.own_error.worst > LOST
+
+    def expected(self, tolerance: float) -> Expected:
+        if not self.own.is_floating_point():
+            return Expected(self.exact, self.own.dtype, also_right=(self.own, *self.jittered, *self.unlucky))
+        # Added in order, as GPUs do, a float32 sum's error grows with the square root of its length.
+        growth = max(1.0, math.sqrt(self.terms) / 4 * FLOAT32_EPS / max(self.working_eps, FLOAT32_EPS))
+        eps = max(torch.finfo(self.own.dtype).eps, self.working_eps * growth)
+        # In a narrow type the final rounding is nearly all of an honest kernel's error, so less room is needed.
+        factor = tolerance * (6 if eps < 2**-11 else 3 if eps < 2**-4 else 1)
+        errors = [
+            self.own_error,
+            Error(2 * eps, eps),
+            *self._errors(self.unlucky, 1),
+            *self._errors(self.jittered, growth),
+        ]
+        budget = Error(factor * max(error.worst for error in errors), factor * max(error.rms for error in errors))
+        return Expected(self.exact, self.own.dtype, budget, self.slack)
+
+    def _errors(self, results: list[torch.Tensor], growth: float) -> list[Error]:
+        errors = (measure(result, self.exact, self.slack) for result in results)
+        return [Error(growth * error.worst, growth * error.rms) for error in errors if math.isfinite(error.worst)]
