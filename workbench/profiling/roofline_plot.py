@@ -13,6 +13,7 @@ from workbench.profiling.ncu.roofline import Point
 
 KERNELS_DRAWN = 10
 FORMATS = (".png", ".svg", ".pdf")
+_MARKER = {"boxstyle": "circle", "facecolor": "white"}
 _UNITS = {
     "SM": analysis.SM_BUSY,
     "tensor pipe": analysis.TENSOR_BUSY,
@@ -32,13 +33,14 @@ def draw(result: Analysis, path: Path) -> None:
         raise UserError("The profile has no FLOP counts or throughputs to draw. Profile with `ncu --set full`.")
     heights = [5.0 if points else 0.8, 1.2 + 0.5 * len(kernels)]
     figure = Figure(figsize=(10, sum(heights)), layout="constrained")
-    above, below = (part.subplots() for part in figure.subfigures(2, 1, height_ratios=heights))
+    grid = figure.add_gridspec(2, 1, height_ratios=heights)
+    above, below = (figure.add_subfigure(part).subplots() for part in (grid[0], grid[1]))
     above.set_title(f"DRAM roofline{': ' if result.gpus else ''}{', '.join(result.gpus)}", parse_math=False)
     if points:
         _roofline(above, points)
     else:
         above.set_axis_off()
-        why = "No kernel has both counted FLOPs and DRAM traffic in this profile (ncu --set roofline collects them)."
+        why = "No kernel has FLOPs and DRAM traffic here. The report or raw page of `ncu --set roofline` has both."
         above.text(0.5, 0.5, why, ha="center", va="center", color="dimgray")
     _load(below, kernels)
     figure.savefig(path, dpi=130)
@@ -66,10 +68,11 @@ def _roofline(axes: Axes, points: dict[int, Point]) -> None:
     intensities = np.array(sorted([min(marks) / 4, *ridges, max(marks) * 4]))
     for label, (tflops, gbps, style) in roofs.items():
         axes.plot(intensities, np.minimum(tflops, intensities * gbps / 1000), style, label=label)
-    for number, place in placed.items():
-        axes.plot(*place, "o", markersize=14, color="white", markeredgecolor="black", alpha=0.85)
-        axes.annotate(str(number), place, ha="center", va="center", fontsize=8)
+    for number, place in reversed(placed.items()):  # The longest kernel ends up on top.
+        axes.update_datalim([place])
+        axes.annotate(str(number), place, ha="center", va="center", fontsize=8, bbox=_MARKER)
     axes.set(xscale="log", yscale="log", xlabel="FLOPs per byte of DRAM traffic", ylabel="TFLOP/s")
+    axes.autoscale_view()
     axes.grid(which="both", alpha=0.2)
     if roofs:
         axes.legend(loc="lower right")

@@ -63,11 +63,11 @@ def short_name(name: str) -> str:
 
 def _analyze(frame: pd.DataFrame) -> Analysis:
     every = launches(frame)
-    durations = [duration for launch in every if (duration := launch.get(metrics.DURATION))]
+    durations = [launch.time_ns for launch in every if launch.time_ns]
     usual_ns = fmean(durations or [1.0])
     by_name: dict[str, list[tuple[Launch, float]]] = defaultdict(list)
     for launch in every:
-        by_name[launch.kernel].append((launch, max(launch.calls, 1) * (launch.get(metrics.DURATION) or usual_ns)))
+        by_name[launch.kernel].append((launch, max(launch.calls, 1) * (launch.time_ns or usual_ns)))
     weighted = [(_kernel(name, calls), sum(ns for _, ns in calls)) for name, calls in by_name.items()]
     weighted.sort(key=lambda pair: (pair[0].duration_ns is None, -pair[1]))
     return Analysis(
@@ -108,7 +108,7 @@ def _rank(parts: list[tuple[list[Finding], float]], others: str = "") -> list[Fi
         worst = max(each, key=lambda pair: pair[0])[1]
         also = f" Also in {len(each) - 1} {others}{'s' * (len(each) > 2)}." if others and len(each) > 1 else ""
         share = round(sum(share for share, _ in each), 4)
-        ranked.append(worst.model_copy(update={"share": share, "message": worst.message + also}))
+        ranked.append(worst.model_copy(update={"share": share, "message": worst.message + also, "source": "counters"}))
     return sorted((finding for finding in ranked if finding.share >= WORTH_SAYING), key=lambda finding: -finding.share)
 
 
@@ -140,8 +140,8 @@ def _warnings(every: list[Launch]) -> list[str]:
     warnings = []
     if untimed := sum(metrics.DURATION not in launch.values for launch in every):
         warnings.append(
-            f"{untimed} of {len(every)} launches have no duration, so shares count them as launches of average length. "
-            f"Collect {metrics.DURATION}."
+            f"{untimed} of {len(every)} launches have no duration, so shares go by their cycles or else by the "
+            f"average launch. Collect {metrics.DURATION}."
         )
     if not any(metrics.SM_BUSY in launch.values for launch in every):
         warnings.append("The report lacks the SM's throughput, so shares are upper limits. Profile with `--set full`.")

@@ -170,10 +170,11 @@ def _raw_columns(first: Row) -> Iterator[tuple[int, str, str]]:
 
 
 def _details(table: list[Row]) -> Iterator[Cell]:
-    firsts: dict[tuple, Row] = {}
+    firsts: dict[tuple[int, tuple[str, ...]], Row] = {}
     advice: dict[tuple, list[str]] = {}
     seen: set[tuple] = set()
-    part, identity = 0, ("",)
+    identity: tuple[str, ...] = ("",)
+    part = 0
     for row in table:
         header = row.header
         label, unit, content, section = (
@@ -188,12 +189,12 @@ def _details(table: list[Row]) -> Iterator[Cell]:
         if row.is_first and (part, identity, section, label) in seen:
             part += 1
         seen.add((part, identity, section, label))
-        launch = (part, *identity)
+        launch = (part, identity)
         firsts.setdefault(launch, row)
         advice.setdefault(launch, []).append(header.get(row.cells, "ruledescription"))
         if label:
             yield Cell(launch, identity[0], label, unit, content, row.line)
     for launch, row in firsts.items():
-        yield from _heading_cells(row, launch, launch[1])
+        yield from _heading_cells(row, launch, launch[1][0])
         for name, value in advice_text.figures(" ".join(advice[launch])):
-            yield Cell(launch, launch[1], name, "", value, row.line)
+            yield Cell(launch, launch[1][0], name, "", value, row.line)

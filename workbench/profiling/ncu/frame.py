@@ -1,11 +1,13 @@
 """The tidy frame that every form of report becomes: `launch`, `kernel`, `gpu`, `metric`, `unit`, `value`.
 
-Values are in base units. A metric that a launch lacks, or has as n/a, has no row.
+It has the metrics that the analysis reads, of the thousand or more in a full report, in base units.
+A metric that a launch lacks, or has as n/a, has no row.
 """
 
 import math
 import re
 from collections.abc import Hashable, Iterable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 import pandas as pd
@@ -37,45 +39,60 @@ def launch_facts(grid: str, block: str, capability: str) -> Iterator[tuple[str, 
     for name, text in ((metrics.GRID_SIZE, grid), (metrics.BLOCK_SIZE, block)):
         if sizes := re.fullmatch(r"[(\[]? *(\d+), +(\d+), +(\d+)[)\]]?", text):
             yield name, float(math.prod(map(int, sizes.groups())))
-    # A spreadsheet saves 8.0 as 8.
-    if version := re.fullmatch(r"(\d\d?)(?:[.,](\d)0*)?", capability):
-        yield metrics.MAJOR, float(version[1])
-        yield metrics.MINOR, float(version[2] or 0)
+    if version := quantities.number(capability.replace(",", "."), "."):
+        yield from zip((metrics.MAJOR, metrics.MINOR), divmod(round(10 * version, 0), 10), strict=True)
+
+
+class _Meaning(NamedTuple):
+    metric: str
+    base: str
+    factor: float
+    stand_in: str
+    """The metric's own name, if it is only a similar one to `metric`."""
+
+
+@cache
+def _meaning(label: str, unit: str) -> _Meaning | None:
+    base, factor = quantities.base_unit(unit)
+    name = metrics.canonical(label, base)
+    stand_in = label.lower() if "_" in label and name not in label.lower() else ""
+    return _Meaning(name, base, factor, stand_in) if metrics.is_read(name) else None
 
 
 def tidy(cells: Iterable[Cell]) -> pd.DataFrame:
-    """Where a launch has a metric twice, the first is kept."""
-    table = pd.DataFrame(list(cells), columns=Cell._fields).astype({"content": object})
-    if table.empty:
-        raise UserError("it holds no kernel launch. Check that the program ran a kernel that ncu's filters match.")
-    table["launch"] = pd.factorize(table["launch"])[0]
-    table = table.merge(_meanings(table), on=["label", "unit"], how="left")
-    names = table[table["metric"] == metrics.GPU_NAME].drop_duplicates("launch").set_index("launch")["content"]
-    table["gpu"] = table["launch"].map(names).fillna("")
-
-    printed = table[table["content"].map(lambda content: isinstance(content, str))]
-    values = _numbers(printed.drop_duplicates(["content", "metric", "unit"]))
-    table["value"] = table["content"].map(lambda content: values.get(content, content)).astype(float) * table["factor"]
-    _check(table[table["read"] & table["value"].notna()])
-
-    known = table.dropna(subset="value").drop_duplicates(["launch", "metric"])
-    if known.empty:
-        raise UserError("every metric in it is n/a. Check the names with `ncu --query-metrics`, and profile again.")
-    # A launch is still a call when nothing else is known of it.
-    calls = table.drop_duplicates("launch").assign(metric=metrics.CALLS, base="", value=1.0)
-    whole = pd.concat([known, calls]).drop_duplicates(["launch", "metric"]).sort_values("launch", kind="stable")
-    return whole.assign(unit=whole["base"])[["launch", "kernel", "gpu", "metric", "unit", "value"]].reset_index(
-        drop=True
-    )
-
-
-def _meanings(table: pd.DataFrame) -> pd.DataFrame:
+    """Where a launch has a metric twice, the first is kept, unless it is a stand-in."""
+    kernels: dict[Hashable, str] = {}
+    gpus: dict[Hashable, str] = {}
     rows = []
-    for label, unit in table[["label", "unit"]].drop_duplicates().itertuples(index=False):
-        base, factor = quantities.base_unit(unit)
-        name = metrics.canonical(label, base)
-        rows.append((label, unit, name, base, factor, metrics.is_read(name)))
-    return pd.DataFrame(rows, columns=["label", "unit", "metric", "base", "factor", "read"])
+    for cell in cells:
+        kernels.setdefault(cell.launch, cell.kernel)
+        if cell.label.lower() == metrics.GPU_NAME:
+            gpus[cell.launch] = str(cell.content)
+        elif meaning := _meaning(cell.label, cell.unit):
+            rows.append(cell + meaning)
+    if not kernels:
+        raise UserError("it holds no kernel launch: it is truncated, or ncu's filters matched none. Profile again.")
+    # Last, so that a summary's own count wins. A launch is a call even when nothing else is known of it.
+    rows += [Cell(*each, metrics.CALLS, "", 1.0) + _Meaning(metrics.CALLS, "", 1.0, "") for each in kernels.items()]
+
+    table = pd.DataFrame(rows, columns=Cell._fields + _Meaning._fields)
+    values = _numbers(
+        table[table["content"].map(lambda content: isinstance(content, str))].drop_duplicates(
+            ["content", "metric", "unit"]
+        )
+    )
+    table["value"] = table["factor"] * [values.get(content, content) for content in table["content"]]
+    table = table.dropna(subset="value")
+    _check(table)
+
+    numbers = {launch: number for number, launch in enumerate(kernels)}
+    table = table.assign(
+        gpu=[gpus.get(launch, "") for launch in table["launch"]],
+        launch=[numbers[launch] for launch in table["launch"]],
+        unit=table["base"],
+    )
+    table = table.sort_values(["launch", "stand_in"], kind="stable").drop_duplicates(["launch", "metric"])
+    return table[["launch", "kernel", "gpu", "metric", "unit", "value"]].reset_index(drop=True)
 
 
 def _quote(cell: pd.Series) -> str:
@@ -86,20 +103,18 @@ def _numbers(printed: pd.DataFrame) -> dict[str, float]:
     """The value of each text, by the one decimal mark that fits the whole file."""
     texts = printed["content"].unique()
     readings = {mark: {text: quantities.number(text, mark) for text in texts} for mark in quantities.DECIMAL_MARKS}
-    # A metric with no unit may be a list or a version, so it says nothing about the decimal mark.
-    evidence = printed[printed["read"] | (printed["unit"] != "")]
-    point, comma = (evidence["content"].map(readings[mark]).astype(float) for mark in ".,")
+    point, comma = (printed["content"].map(readings[mark]).astype(float) for mark in ".,")
 
-    no_number = evidence["read"] & point.isna() & comma.isna() & ~evidence["content"].map(quantities.means_unknown)
+    no_number = point.isna() & comma.isna() & ~printed["content"].map(quantities.means_unknown).astype(bool)
     if no_number.any():
-        raise UserError(f"{_quote(evidence[no_number].iloc[0])}, which is not a number. {EXPORT_AGAIN}")
-    only = {".": evidence[point.notna() & comma.isna()], ",": evidence[comma.notna() & point.isna()]}
+        raise UserError(f"{_quote(printed[no_number].iloc[0])}, which is not a number. {EXPORT_AGAIN}")
+    only = {".": printed[point.notna() & comma.isna()], ",": printed[comma.notna() & point.isna()]}
     marks = [mark for mark, cells in only.items() if len(cells)]
     if len(marks) == 2:
         raise UserError(
             f"it mixes decimal marks: {_quote(only['.'].iloc[0])}, and {_quote(only[','].iloc[0])}. {EXPORT_AGAIN}"
         )
-    mark = marks[0] if marks else _mark_from_counts(evidence[point.notna() & (point != comma)])
+    mark = marks[0] if marks else _mark_from_counts(printed[point.notna() & (point != comma)])
     return {text: math.nan if value is None else value for text, value in readings[mark].items()}
 
 
@@ -108,7 +123,7 @@ def _mark_from_counts(either_way: pd.DataFrame) -> str:
     if either_way.empty:
         return "."
     launch_sizes = either_way["metric"].isin([metrics.GRID_SIZE, metrics.BLOCK_SIZE])
-    counts = either_way["unit"].isin(_WHOLE_UNITS) & ~either_way["metric"].str.contains(r"\.avg|ratio|Av|Cycles Per")
+    counts = either_way["unit"].isin(_WHOLE_UNITS) & ~either_way["metric"].str.contains(r"\.avg|\.ratio")
     marks = {"." if "," in text else "," for text in either_way.loc[launch_sizes | counts, "content"]}
     if len(marks) != 1:
         raise UserError(
@@ -118,13 +133,13 @@ def _mark_from_counts(either_way: pd.DataFrame) -> str:
     return marks.pop()
 
 
-def _check(read: pd.DataFrame) -> None:
-    required = read["metric"].map(metrics.required_unit)
-    unitless = read[required.notna() & (required != read["base"]) & (read["value"] != 0)]
+def _check(table: pd.DataFrame) -> None:
+    required = table["metric"].map(metrics.required_unit)
+    unitless = table[required.notna() & (required != table["base"]) & (table["value"] != 0)]
     if len(unitless):
         cell = unitless.iloc[0]
         unit = f'in the unknown unit "{one_line(cell["unit"], 40)}"' if cell["unit"] else "with no unit"
         raise UserError(f"{_quote(cell)} {unit}. {EXPORT_AGAIN}")
-    impossible = read[(read["value"] < 0) | (read["value"] > 1e30)]
+    impossible = table[(table["value"] < 0) | (table["value"] > 1e30)]
     if len(impossible):
         raise UserError(f"{_quote(impossible.iloc[0])}, which it cannot be. {EXPORT_AGAIN}")

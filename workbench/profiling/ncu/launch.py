@@ -48,6 +48,12 @@ class Launch:
         return round(self.values[metrics.CALLS])
 
     @property
+    def time_ns(self) -> float | None:
+        """For rates and shares. Roofline scripts often collect cycles and the clock instead of the duration."""
+        cycles, clock = self.get(metrics.SM_CYCLES), self.get(metrics.SM_CLOCK)
+        return self.get(metrics.DURATION) or (1e9 * cycles / clock if cycles and clock else None)
+
+    @property
     def arch(self) -> int:
         """0 if the report does not say."""
         return round(10 * self.values.get(metrics.MAJOR, 0) + self.values.get(metrics.MINOR, 0))
@@ -106,5 +112,5 @@ def _unrounded(size_bytes: float) -> int:
 def launches(frame: pd.DataFrame) -> list[Launch]:
     return [
         Launch(rows["kernel"].iloc[0], rows["gpu"].iloc[0], dict(zip(rows["metric"], rows["value"], strict=True)))
-        for _, rows in frame[frame["metric"].map(metrics.is_read)].groupby("launch")
+        for _, rows in frame.groupby("launch")
     ]

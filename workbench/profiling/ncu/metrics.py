@@ -6,6 +6,7 @@ from workbench.profiling.ncu import stalls
 
 DURATION = "gpu__time_duration.sum"
 SM_CLOCK = "sm__cycles_elapsed.avg.per_second"
+SM_CYCLES = "sm__cycles_elapsed.avg"
 SM_BUSY = "sm__throughput.avg.pct_of_peak_sustained_elapsed"
 MEMORY_BUSY = "gpu__compute_memory_throughput.avg.pct_of_peak_sustained_elapsed"
 DRAM_BUSY = "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed"
@@ -116,6 +117,7 @@ _SPELLINGS = {
     **{stalls.metric(reason): [f"Stall {reason.replace('_', ' ')}"] for reason in stalls.REASONS},
 }
 _NAMES = {spelling.casefold(): name for name, spellings in _SPELLINGS.items() for spelling in spellings}
+_FAMILIES = re.compile(r"sm(?:sp)?__(?:ops_path_tensor|inst_executed_pipe_tensor|sass_thread_inst_executed_op)")
 _LABEL_AND_NAME = re.compile(r".* \((\w+__[\w.]+)\)")
 
 _ON_EVERY_CHIP = [
@@ -143,7 +145,7 @@ _READ = {
     *_ON_EVERY_CHIP,
     *(TENSOR_BUSY_WHILE_ACTIVE, DRAM_RATE, LOAD_BYTES_PER_SECTOR, STORE_BYTES_PER_SECTOR, CALLS),
     *(LOAD_REQUESTS, LOAD_SECTORS, STORE_SECTORS, BANK_CONFLICTS, BANK_WAVEFRONTS),
-    *(MAJOR, MINOR, SM_WARPS, SM_BLOCKS, SM_SHARED),
+    *(SM_CYCLES, MAJOR, MINOR, SM_WARPS, SM_BLOCKS, SM_SHARED),
 }
 
 
@@ -170,7 +172,7 @@ def is_name(heading: str) -> bool:
 
 
 def is_read(name: str) -> bool:
-    return name in _READ or "_ops_path_tensor_" in name or "_sass_thread_inst_executed_op_" in name
+    return name in _READ or _FAMILIES.match(name) is not None
 
 
 def required_unit(name: str) -> str | None:

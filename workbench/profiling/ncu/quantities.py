@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 
 DECIMAL_MARKS = ".,"
 _UNKNOWN = re.compile(r"(?:\(!\) *)?(?:#?n/?a|n\.a\.|[-+]?nan|[-+]?inf|no data|none|null|[-\u2013\u2014]*)", re.I)
@@ -13,7 +14,7 @@ _SCALED = re.compile(r"([kmgtp]?)(i?)(bytes?|b|hz)")
 
 
 def _pattern(mark: str) -> re.Pattern[str]:
-    separator = "[" + DECIMAL_MARKS.replace(mark, "") + " '\u2019\u00a0\u202f\u2009]"
+    separator = "[" + DECIMAL_MARKS.replace(mark, "") + " '\u2019]"
     grouped = rf"[1-9]\d{{0,2}}(?:{separator}\d{{2,3}})*{separator}\d{{3}}"  # India groups by two.
     return re.compile(rf"([-+]?)({grouped}|\d+|(?=[{mark}]\d))(?:[{mark}](\d*))?([eE][-+]?\d+)?", re.ASCII)
 
@@ -27,7 +28,7 @@ def means_unknown(text: str) -> bool:
 
 def number(text: str, mark: str) -> float | None:
     """The value if `mark` is the decimal mark, or None if the text is then no number."""
-    parts = _NUMBERS[mark].fullmatch(_TRAILER.sub("", text).lstrip("'"))
+    parts = _NUMBERS[mark].fullmatch(_TRAILER.sub("", unicodedata.normalize("NFKC", text)).lstrip("'"))
     if parts is None:
         return None
     sign, whole, fraction, exponent = parts.groups("")

@@ -14,6 +14,7 @@ from workbench.profiling.ncu import csv_pages, frame, report_file, text_log, too
 
 _WANTED = "Give an Nsight Compute report (.ncu-rep), or the CSV or the text that ncu prints."
 _COLOUR = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
+_TRACE = re.compile(r'\s*\{\s*"(?:traceEvents|schemaVersion|deviceProperties)"|SQLite format 3')
 _FOREIGN = {
     r"\ASQLite format 3": "an SQLite database, as Nsight Systems exports, which is not supported",
     r"\ANVIDIA Tegra|Total Time \(\w+\)|Start \(\w+\).*Duration": "Nsight Systems output, which is not supported",
@@ -32,6 +33,8 @@ def read(path: Path) -> pd.DataFrame:
     try:
         with path.open("rb") as file:
             start = file.read(len(report_file.MAGIC))
+            if start == report_file.MAGIC:
+                report_file.check_whole(path)
             if start == report_file.MAGIC or path.suffix == ".ncu-repz":
                 return _read_report(path)
             return read_text(_decode(start + file.read()))
@@ -43,16 +46,19 @@ def read(path: Path) -> pd.DataFrame:
 
 def read_text(text: str) -> pd.DataFrame:
     """The message of its UserError is the second half of a sentence that names the source."""
-    lines = re.split(r"\r*\n|\r", _COLOUR.sub("", text.replace("\ufeff", "")))
+    # A trace has millions of lines, too many to search for a table.
+    lines = [] if _TRACE.match(text) else re.split(r"\r*\n|\r", _COLOUR.sub("", text.replace("\ufeff", "")))
     if csv_pages.has_table(lines):
         return frame.tidy(csv_pages.cells(lines))
     if text_log.has_launch(lines):
         return frame.tidy(text_log.cells(lines))
     if report := re.search(r"==PROF== Report: (.+)", text):
         raise UserError(f"it only says that ncu wrote its results to {report[1].strip()}. Give that file.")
-    if re.search(r"(?m)^==(?:ERROR|WARNING)==", text):
+    if "==ERROR==" in text or "==WARNING==" in text:
         raise UserError(f"it holds no results. {tool.explain_failure(text)}")
-    if "==PROF==" in text or '"ID","Process ID"' in text:
+    if "Process ID" in text and "Process Name" in text:
+        raise UserError(f"its header lacks Kernel Name or metrics: it is truncated or edited. {frame.EXPORT_AGAIN}")
+    if "==PROF==" in text:
         raise UserError(f"it ends before ncu's results, so it is truncated. {frame.EXPORT_AGAIN}")
     kinds = (kind for pattern, kind in _FOREIGN.items() if re.search(pattern, text[:100_000]))
     raise UserError(f"it is {next(kinds, 'not the output of Nsight Compute')}. {_WANTED}")

@@ -11,6 +11,7 @@ from workbench.records import Record
 # The letter in the opcode, and the values per instruction: ncu's own roofline takes half precision to come in pairs.
 _SCALAR_PIPES = {"fp32": ("f", 1), "fp64": ("d", 1), "fp16": ("h", 2)}
 _TENSOR_COUNTER = re.compile(r"(sm__ops_path_tensor_(op_\w+?_)?src_(\w+?)(_dst_[a-z\d]+)?(_sparsity_o[nf]+)?)\.sum")
+_TENSOR_INSTRUCTIONS = re.compile(r"inst_executed_pipe_tensor\w*\.(?:sum|avg)(?:$|\.pct)")
 _TENSOR_DTYPES = {"fp16_bf16_tf32": "fp16", "fp4_fp6_fp8": "fp8"}
 _TENSOR_BITS = {"tensor fp16": 16, "tensor bf16": 16, "tensor tf32": 32, "tensor fp8": 8, "tensor int8": 8}
 LEAST_TO_SCALE = 0.01
@@ -53,7 +54,7 @@ def _over(above: float | None, below: float | None) -> float | None:
 
 
 def _per_second(launch: Launch, count: float | None) -> float | None:
-    return _over(count, _over(launch.get(metrics.DURATION), 1e9))
+    return _over(count, _over(launch.time_ns, 1e9))
 
 
 def _rate(launch: Launch, counter: str) -> float | None:
@@ -90,7 +91,8 @@ def _tensor_flops(launch: Launch) -> dict[str, float]:
 def _arithmetic(launch: Launch) -> tuple[str | None, float | None]:
     """The pipe that does the most FLOPs, and its FLOP/s."""
     tensor = _tensor_flops(launch)
-    if launch.tensor_busy and not tensor:
+    issued = any(value for name, value in launch.values.items() if _TENSOR_INSTRUCTIONS.search(name))
+    if not tensor and (launch.tensor_busy or issued):
         return "tensor", None
     pipes = {pipe: flops[0] for pipe in _SCALAR_PIPES if (flops := scalar_flops(launch, pipe))} | tensor
     return max(pipes.items(), key=lambda item: item[1], default=(None, None))

@@ -9,14 +9,14 @@ from workbench.profiling.ncu.frame import Cell, cut_short, launch_facts
 
 _AFTER_THE_NAME = re.compile(
     r"(?: \((?P<grid>[\d, ]+)\)x\((?P<block>[\d, ]+)\)|, Block Size \d+, Grid Size \d+)?(?:, \d{4}-\w+-\d+ [\d:]+)?"
-    r", (?:Context \d+,.*Stream \d+|Device \d+,(?=.*nvocations))(?P<rest>.*)"
+    r", (?:Context \d+,.*Stream \d+|Device \d+,(?=.*nvocations)|(?=Invocations \d))(?P<rest>.*)"
 )
 _BORDER = re.compile(r"\s*-+(?: +-+){2,}")
-_ENDS_A_TABLE = re.compile(r"\s*(?:Section: |(?:OPT|INF|WRN|ERR|OK)  )")
+_ADVICE = re.compile(r"\s*(?:OPT|INF|WRN|ERR|OK)\s")
 
 
 def _heading(text: str) -> re.Match[str] | None:
-    return _AFTER_THE_NAME.search(text) if ", Context " in text or ", Device " in text else None
+    return _AFTER_THE_NAME.search(text) if ", Context " in text or "nvocations" in text else None
 
 
 def has_launch(lines: list[str]) -> bool:
@@ -47,22 +47,25 @@ def cells(lines: list[str]) -> Iterator[Cell]:
 def _rows(lines: list[str], start: int, end: int) -> Iterator[tuple[int, str, str, str]]:
     """The line number, label, unit and value of each row. A summary's last column is the mean."""
     columns: list[tuple[int, int]] = []
-    last_row = last_heading = 0
+    has_rows = in_section = in_advice = unfinished = False
     for line, text in enumerate((text.rstrip() for text in lines[start:end]), start + 1):
-        if _BORDER.fullmatch(text):
-            columns = [] if last_row else [dashes.span() for dashes in re.finditer("-+", text)]
-            last_row = 0
-        elif _ENDS_A_TABLE.match(text):
-            columns, last_row, last_heading = [], 0, line * text.lstrip().startswith("Section")
-        elif text.lstrip().startswith("Metric Name"):
-            last_heading = line
-        elif columns and text and not text.startswith("=="):
-            last_row, last_heading = line, 0
+        if text.lstrip().startswith("Section: "):
+            columns, has_rows, in_section, in_advice, unfinished = [], False, True, False, True
+        elif _ADVICE.match(text):
+            in_advice, unfinished = True, False
+        elif in_advice or text.lstrip().startswith(("==", "Metric Name")):
+            continue
+        elif _BORDER.fullmatch(text):
+            columns = [] if has_rows else [dashes.span() for dashes in re.finditer("-+", text)]
+            has_rows, unfinished = False, unfinished and not has_rows
+        elif columns and text:
+            # The raw page has no sections and no closing border, so only a row without its end shows a cut.
+            has_rows, unfinished = True, in_section or (line == len(lines) and len(text) < columns[-1][1])
             parts = _parts(text, columns)
             if len(parts) > 1:
                 yield line, parts[0], parts[1] if len(parts) > 2 else "", parts[-1]
-    if end == len(lines) and (last_row or (last_heading and columns)):
-        raise cut_short(last_row or last_heading)
+    if unfinished and end == len(lines) and columns:
+        raise cut_short(end)
 
 
 def _parts(text: str, columns: list[tuple[int, int]]) -> list[str]:
