@@ -5,7 +5,7 @@ from importlib import import_module
 __version__ = "0.1.0"
 
 _HOMES = {
-    "CudaKernel": "workbench.languages.cuda.kernel",
+    "CudaKernel": "workbench.languages.cuda.api",
     "Problem": "workbench.problems.problem",
     "evaluate": "workbench.evaluation.evaluate",
     "open_run": "workbench.runs.reader",

@@ -1,5 +1,7 @@
 """Keeps what the compilers make on disk, under a hash of all that went into it."""
 
+import contextlib
+import functools
 import hashlib
 import os
 import tempfile
@@ -22,5 +24,12 @@ def cached(ingredients: object, suffix: str, make: Callable[[Path], object]) -> 
 
 def _folder() -> Path:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "workbench" / "cuda"
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder if os.access(folder, os.W_OK) else Path(_temporary_folder().name)
+
+
+@functools.cache
+def _temporary_folder() -> tempfile.TemporaryDirectory:
+    """For a home that is read-only, as in many containers."""
+    return tempfile.TemporaryDirectory(prefix="workbench-cuda-")

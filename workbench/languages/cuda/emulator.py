@@ -93,7 +93,7 @@ class Emulator:
         def word(value: torch.Tensor | bytes) -> int:
             if isinstance(value, bytes):
                 return int.from_bytes(value, "little")
-            return origins.get(value.untyped_storage().data_ptr(), 0) + value.storage_offset() * value.element_size()
+            return origins.get(value.untyped_storage().data_ptr(), 0) + int(value.storage_offset()) * value.itemsize
 
         self._arguments = np.array([word(value) for value in request.arguments], np.uint64)
 

@@ -5,12 +5,13 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import triton
 
 from workbench.hardware.cost_model import Workload
 from workbench.hardware.gpus import Gpu
-from workbench.languages.cuda import arithmetic, driver, kernel, ptx, reasons, workload
+from workbench.languages.cuda import api, arithmetic, driver, ptx, reasons, workload
 from workbench.languages.cuda.emulator import Emulator
 from workbench.languages.cuda.nvrtc import Compiled
 from workbench.languages.cuda.request import Call, Request
@@ -30,7 +31,7 @@ def intercept(on_launch: Callable[[Launch], None], pause: Pause, gpu: Gpu) -> No
             request = call.prepare(gpu.arch, gpu.shared_bytes_per_block)
         on_launch(CudaLaunch(request))
 
-    kernel.routes.append(route)
+    api.routes.append(route)
 
 
 @dataclass
@@ -61,9 +62,7 @@ class CudaLaunch:
         run, program, source = emulator.run(schedule), emulator.program, self.request.kernel.source
         if run.fault.kind:
             raise reasons.explain(emulator, run.fault)
-        ran = [
-            op for block, seen in zip(program.blocks, run.visits.any(axis=0), strict=True) if seen for op in block.ops
-        ]
+        ran = [op for number in np.flatnonzero(run.visits.max(axis=0)) for op in program.blocks[number].ops]
         return Simulated(
             read={area.buffer.address for area in run.read if area.buffer},
             lines=self._lines(ran),

@@ -112,6 +112,15 @@ def callee(op: Op) -> str:
 
 
 def parse(text: str, kernel: str) -> Module:
+    try:
+        return _module(text, kernel)
+    except graphlib.CycleError:
+        raise Unsupported("only a GPU can run recursive functions") from None
+    except (LookupError, ValueError) as error:
+        raise Unsupported(f"the emulator cannot read this kernel's PTX ({error!r}), so only a GPU can run it") from None
+
+
+def _module(text: str, kernel: str) -> Module:
     own_file = re.findall(rf'\.file\s+(\d+) "{FILE_NAME}"', text)[0]
     text = re.sub(r"//[^\n]*", "", text)
     variables = {
@@ -130,10 +139,7 @@ def parse(text: str, kernel: str) -> Module:
         ops = (op for block in functions[name].blocks for op in block.ops)
         calls[name] = {callee(op) for op in ops if op.name == "call"} & found.keys()
         wanted |= calls[name] - functions.keys()
-    try:
-        return Module([functions[name] for name in graphlib.TopologicalSorter(calls).static_order()], variables)
-    except graphlib.CycleError:
-        raise Unsupported("the emulator cannot run recursive functions") from None
+    return Module([functions[name] for name in graphlib.TopologicalSorter(calls).static_order()], variables)
 
 
 def _function(found: re.Match, own_file: str) -> Function:

@@ -51,6 +51,8 @@ def explain(emulator: Emulator, fault: Fault) -> LaunchFault:
             kind, message = DeviceFault, "calls a warp function with a mask that leaves out its own lane."
         case FaultKind.trapped:
             kind, message = DeviceFault, "fails an assertion or traps."
+        case FaultKind.endless_wait:
+            kind, message = DeviceFault, f"waits for ever for a change to {area.name} that no thread makes."
         case _:
             kind, message = Unsupported, "seems to wait for another block, and the emulator runs one block at a time."
     return source.fault(kind, f"{who} {message}", op.line)
@@ -65,7 +67,7 @@ def _index(number: int, sizes: Sizes) -> str:
 def _overrun(emulator: Emulator, area: Area, op: ptx.Op, offset: int) -> str:
     if not area.name:
         return ", through a pointer that is null or belongs to no tensor."
-    hint = "An offset this far out is usually a 32-bit overflow: use long long." if abs(offset) >= 2**31 else ""
+    hint = "A large negative offset is usually a 32-bit overflow: use long long." if offset < -(2**28) else ""
     sizes = [tensor.element_size() for name, tensor in emulator.request.tensors if f"`{name}`" == area.name]
     unit, size = ("element", sizes[0]) if sizes else ("byte", 1)
     first, last = offset // size, (offset + op.access_bytes - 1) // size

@@ -15,7 +15,7 @@ from workbench.languages.launch import Buffer, Buffers
 from workbench.languages.schedule import Schedule
 
 MAX_BLOCKS, MIN_BLOCKS = 12, 4
-STEPS_PER_BLOCK = 2**30
+STEPS_PER_BLOCK = 2**31
 STEPS_IN_ALL = 2**28
 """Once these are spent, no more than MIN_BLOCKS are sampled."""
 TRACE_DEPTH = 4

@@ -38,6 +38,7 @@ _POINTEES = _SCALARS | {
     "__nv_fp8_e5m2": torch.float8_e5m2,
 }
 _FLOATS = {torch.float16: "f2", torch.float32: "f4", torch.float64: "f8", torch.bfloat16: ml_dtypes.bfloat16}
+_DECLARED = r"[\w>*)][\s*]+(?!(?:int|long|short|char|float|double|const|__restrict__)\b)(\w+)\s*(\[[^=]*\])?\s*(=.*)?$"
 _TOKENS = r'"(?:\\.|[^"\\\n])*"|//[^\n]*|/\*.*?\*/'
 
 
@@ -50,6 +51,10 @@ class Parameter:
     name: str
     type: str
     """As the compiler spells it, with aliases resolved and without qualifiers."""
+
+    @property
+    def is_pointer(self) -> bool:
+        return self.type.endswith("*") or "(*)" in self.type
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -66,9 +71,7 @@ def parameters(function_type: str, source: str, name: str) -> tuple[Parameter, .
     text, plain = without_comments(source), name.partition("<")[0].rpartition(":")[2]
     names = [f"args[{position}]" for position in range(len(types))]
     for found in re.finditer(rf"__global__[^;{{}}]*?\b{re.escape(plain)}\s*\(", text):
-        declared = [
-            re.search(r"[\w>*][\s*]+(\w+)\s*(\[[^=]*\])?\s*(=.*)?$", each, re.S) for each in _split(text[found.end() :])
-        ]
+        declared = [re.search(_DECLARED, each, re.DOTALL) for each in _split(text[found.end() :])]
         if len(declared) == len(types):
             names = [each[1] if each else fallback for each, fallback in zip(declared, names, strict=True)]
     return tuple(map(Parameter, names, types))
@@ -97,7 +100,7 @@ def convert(kernel: str, expected: Sequence[Parameter], args: Sequence[Any]) -> 
     values = []
     for parameter, value in zip(expected, args, strict=True):
         try:
-            values.append((_pointer if "*" in parameter.type else _scalar)(parameter.type, value))
+            values.append((_pointer if parameter.is_pointer else _scalar)(parameter.type, value))
         except TypeError as error:
             given = f"a {value.dtype} tensor" if isinstance(value, torch.Tensor) else f"{value!r:.60}"
             raise BadArguments(f"the parameter `{parameter}` of {kernel} is given {given}: {error}.") from None

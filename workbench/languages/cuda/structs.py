@@ -6,7 +6,9 @@ import enum
 _WORD = ctypes.c_uint64
 SPACES = ("global", "shared", "local", "const")
 FaultKind = enum.IntEnum(
-    "FaultKind", "out_of_bounds misaligned race race_of_blocks divergent_barrier deadlock not_in_mask trapped starved"
+    "FaultKind",
+    "out_of_bounds misaligned race race_of_blocks divergent_barrier deadlock not_in_mask trapped "
+    "endless_wait wait_for_block",
 )
 
 

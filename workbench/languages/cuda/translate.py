@@ -174,11 +174,11 @@ class Translation:
         results, sources = self._values(op.operands[:returns]), op.operands[returns + 1 :]
         count = op.access_bytes * 8 // ptx.bits(op.types[-1])
         scalar = replace(op, modifiers=[each for each in rest if each != f"v{count}"])
-        text = f"auto data = ({kind}*)strong_access({self._value(op.address)}, {op.access_bytes}, {self._site(op)}, updates);"
+        place = f"{self._value(op.address)}, {op.access_bytes}, {self._site(op)}"
+        text = f"auto data = ({kind}*)strong_access({place}, updates);"
         for at, given in enumerate(zip(*(self._values([each]) for each in sources), strict=True)):
-            text += (
-                f" {{ {kind} old = data[{at}]; put(data[{at}], {arithmetic.expression(name, scalar, ['old', *given])});"
-            )
+            new = arithmetic.expression(name, scalar, ["old", *given])
+            text += f" {{ {kind} old = data[{at}]; put(data[{at}], {new});"
             text += f" put({results[at]}, old); }}" if results and results[at] != "_" else " }"
         return text
 

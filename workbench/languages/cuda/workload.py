@@ -45,14 +45,17 @@ def build(request: Request, sample: Sample, code: MachineCode, blocks_per_sm: in
     programs, count = math.prod(request.grid), len(sample.written_bytes)
     spills = _spills(code, sample)
     parts = [part for function in sample.program.module.functions for part in _parts(function)]
-    sections = [_section(part, sample, spills, request) for part in parts if any(sample.visits[b].any() for b in part)]
+    live = [part for part in parts if any(sample.visits[block].any() for block in part)]
+    sections = [_section(part, _trips(part, sample, code), sample, spills, request) for part in live]
     moved: dict[tuple[int, bool], float] = defaultdict(float)
     for op, traffic in sample.traffic.items():
         for number, size in traffic.sector_bytes.items():
             moved[number, _loads(op)] += size * programs / count
     dram_bytes = sum(min(size, sample.areas[number].size_bytes) for (number, _), size in moved.items())
-    asked_bytes = sum(traffic.asked_bytes for traffic in sample.traffic.values()) * programs / count
-    return Workload(programs, request.warps, blocks_per_sm, dram_bytes, sections, sum(moved.values()) - asked_bytes)
+    wasted_bytes = sum(moved.values()) - sum(each.asked_bytes for each in sample.traffic.values()) * programs / count
+    # An access ends with its last sector, so the unused bytes add to the time even where the waits hide the others.
+    sections.append(Section(np.ones_like(sections[0].trips), {}, store_bytes=wasted_bytes / programs))
+    return Workload(programs, request.warps, blocks_per_sm, dram_bytes, sections, wasted_bytes)
 
 
 def _loads(op: ptx.Op) -> bool:
@@ -79,43 +82,59 @@ def _machine_instructions(op: ptx.Op) -> Iterator[tuple[str, int]]:
     widens = op.name == "cvt" and not any(map(arithmetic.is_float, op.types))
     if op.name in _FREE or widens or {"param", "local", "const"} & set(op.modifiers):
         return
-    yield _kind(text), 2 if op.name != "ld" and op.name != "st" and text.endswith(("s64", "u64", "b64")) else 1
+    yield _kind(text), 2 if not op.accesses_memory and text.endswith(("s64", "u64", "b64")) else 1
     if op.name in ("div", "rem", "sqrt", "rcp") and not {"approx", "full"} & set(op.modifiers):
         yield next((cost for end, cost in _HELPERS.items() if text.endswith(end)), _HELPERS["32"])
 
 
-def _spills(code: MachineCode, sample: Sample) -> dict[ptx.Block, list[Instruction]]:
-    """Only the machine code shows them. Each goes to the basic block that does most for its line."""
+def _spills(code: MachineCode, sample: Sample) -> dict[ptx.Block, list[int]]:
+    """The bytes that each access to local memory moves for a thread. Only the machine code shows which there are."""
+    spilling = [each for each in code.instructions if each.kind == "spill"]
+    lines, of_arrays = {each.line for each in spilling}, set()
+    spills: dict[ptx.Block, list[int]] = defaultdict(list)
     work: dict[int, dict[ptx.Block, float]] = defaultdict(lambda: defaultdict(float))
     for block, visits in sample.visits.items():
         for op in block.ops:
             work[op.line][block] += visits.sum()
-    spills = defaultdict(list)
-    for each in code.instructions:
-        if each.kind == "spill" and (blocks := work.get(each.line)):
-            spills[max(blocks, key=blocks.__getitem__)].append(each)
+            if op.accesses_memory and "local" in op.modifiers and op.line in lines:
+                spills[block].append(op.access_bytes)
+                of_arrays.add(op.line)
+    # The others are registers. Each goes to the basic block that does most for its line.
+    for each in spilling:
+        if each.line not in of_arrays and (blocks := work.get(each.line)):
+            spills[max(blocks, key=blocks.__getitem__)].append(each.thread_bytes)
     return spills
 
 
-def _waits(ops: list[ptx.Op], sample: Sample) -> int:
-    """How often a warp waits for memory. Loads go together, but not past a barrier or a store that they may alias."""
-    waits, stored, synchronised = 0, False, True
-    for op in ops:
+def _trips(blocks: list[ptx.Block], sample: Sample, code: MachineCode) -> np.ndarray:
+    """The model has one wait for memory in a trip. Loads go together, but not past a barrier or a store to an alias."""
+    trips = np.max([sample.visits[block] for block in blocks], axis=0)
+    loads: list[ptx.Op] = []
+    waits, stored, synchronised = 0, False, False
+    for op in (op for block in blocks for op in block.ops):
         synchronised |= _kind(str(op)) == "barrier"
         if op in sample.traffic and sample.traffic[op].sector_bytes:
             if not _loads(op):
                 stored = True
-            elif synchronised or (stored and "nc" not in op.modifiers):
+                continue
+            if not loads or synchronised or (stored and "nc" not in op.modifiers):
                 waits, stored, synchronised = waits + 1, False, False
-    return waits
+            loads.append(op)
+    if waits != 1 or synchronised or (stored and "nc" not in loads[0].modifiers):
+        return trips * max(waits, 1)
+    # The assembler may unroll the loop further, and so put more loads in flight.
+    lines = {op.line for op in loads}
+    issued = [sum(each.name == "LDG" and each.line in lines for each in loop) for loop in code.loops]
+    return np.maximum(trips / max([1, *(count / len(loads) for count in issued)]), np.minimum(trips, 1))
 
 
 def _section(
-    blocks: list[ptx.Block], sample: Sample, spills: dict[ptx.Block, list[Instruction]], request: Request
+    blocks: list[ptx.Block],
+    trips: np.ndarray,
+    sample: Sample,
+    spills: dict[ptx.Block, list[int]],
+    request: Request,
 ) -> Section:
-    ops = [op for block in blocks for op in block.ops]
-    # The model has one wait in each trip.
-    trips = np.max([sample.visits[block] for block in blocks], axis=0) * max(_waits(ops, sample), 1)
     total = trips.sum()
     instructions: dict[str, float] = defaultdict(float)
     spill_bytes = shuffle_bytes = 0.0
@@ -124,14 +143,14 @@ def _section(
         for kind, count in (each for op in block.ops for each in _machine_instructions(op)):
             instructions[kind] += count * share
         instructions["spill"] += len(spills.get(block, [])) * share
-        spill_bytes += sum(each.thread_bytes for each in spills.get(block, [])) * share * request.threads
+        spill_bytes += sum(spills.get(block, [])) * share * request.threads
         shuffle_bytes += sum(4 for op in block.ops if op.name == "shfl") * share * request.threads
-    traffic = [(op, sample.traffic[op]) for op in ops if op in sample.traffic]
+    traffic = [(op, sample.traffic[op]) for block in blocks for op in block.ops if op in sample.traffic]
     return Section(
         trips=np.resize(trips, min(math.prod(request.grid), MAX_LISTED_PROGRAMS)),
         instructions=dict(instructions),
         shared_bytes=shuffle_bytes + sum(each.bank_bytes for _, each in traffic) / total,
         spill_bytes=spill_bytes,
-        load_bytes=sum(sum(each.sector_bytes.values()) for op, each in traffic if _loads(op)) / total,
-        store_bytes=sum(sum(each.sector_bytes.values()) for op, each in traffic if not _loads(op)) / total,
+        load_bytes=sum(each.asked_bytes for op, each in traffic if _loads(op)) / total,
+        store_bytes=sum(each.asked_bytes for op, each in traffic if not _loads(op)) / total,
     )

@@ -29,7 +29,7 @@ template <class T> INLINE T least(T a, T b) { return a != a || b < a ? b : a; }
 template <class T> INLINE T most(T a, T b) { return a != a || b > a ? b : a; }
 
 template <class T> INLINE T high(T a, T b) { return (unsigned __int128)a * (unsigned __int128)b >> width<T>; }
-template <class T> INLINE T quotient(T a, T b) { return b == 0 ? T(-1) : is_signed<T> && b == T(-1) ? T(-a) : T(a / b); }
+template <class T> INLINE T quotient(T a, T b) { return b == 0 ? -1 : is_signed<T> && b == T(-1) ? -a : a / b; }
 template <class T> INLINE T shift_left(T a, u32 by) { return by < width<T> ? T(u64(a) << by) : T(0); }
 template <class T> INLINE T shift_right(T a, u32 by) { return by < width<T> ? T(a >> by) : T(-(a < 0)); }
 template <class T> INLINE u64 unsigned_bits(T a) { return u64(a) & ~0ull >> (64 - width<T>); }
@@ -41,7 +41,7 @@ template <class T> T difference(T a, T b, bool borrow_in, bool& borrow) {
     auto total = __int128(unsigned_bits(a)) - unsigned_bits(b) - borrow_in;
     return borrow = total < 0, T(total);
 }
-template <class T> INLINE s32 top_bit(T a) { return a == 0 || (a < 0 && !~a) ? -1 : 63 - __builtin_clzll(a < 0 ? ~a : a); }
+template <class T> INLINE s32 top_bit(T a) { return a = a < 0 ? ~a : a, a ? 63 - __builtin_clzll(a) : -1; }
 template <class T> T reversed(T a) {
     T result = 0;
     for (u32 bit = 0; bit < width<T>; bit++) result = result << 1 | (a >> bit & 1);

@@ -9,6 +9,7 @@ namespace {
 
 constexpr u64 MAX_IDLE_POLLS = 1 << 24;
 u64 idle_polls;
+bool polls_global;
 
 // The inverse of `origin` in emulator.py.
 inline u64 window_of(u64 address) { return address >> 32 ? (address >> 40) - (1 << 16) : address >> 22; }
@@ -45,7 +46,8 @@ struct Place {
     if (offset >= region->size || offset + bytes > region->size) fail_at(out_of_bounds, site, region, offset);
     if (offset & (bytes - 1)) fail_at(misaligned, site, region, offset);
     if (launch.trace_depth) record(address, site);
-    return {region, offset, region->data + offset + (region->space == Space::local ? current->number * region->size : 0)};
+    u64 copy = region->space == Space::local ? current->number : 0;
+    return {region, offset, region->data + copy * region->size + offset};
 }
 
 inline bool may_race(const Region* region) {
@@ -56,7 +58,8 @@ inline bool may_race(const Region* region) {
 [[gnu::noinline]] void check_order(Region* region, u64 offset, u32 bytes, u32 site, const void* written) {
     for (u64 grain = offset >> launch.grain_bits; grain <= (offset + bytes - 1) >> launch.grain_bits; grain++) {
         u64 stamp = region->stamps[grain], writer = stamp % 1024;
-        bool ordered = writer == current->number || (writer / 32 == current->number / 32 && stamp < current->warp_floor);
+        bool own_warp = writer / 32 == current->number / 32;
+        bool ordered = writer == current->number || (own_warp && stamp < current->warp_floor);
         bool of_blocks = launch.blocks_apart && region->space == Space::global && stamp && stamp < block_started;
         if (!of_blocks && (stamp < block_floor || ordered)) continue;
         if (written && !memcmp(region->data + offset, written, bytes)) return;
@@ -97,7 +100,11 @@ char* strong_access(u64 address, u32 bytes, u32 site, Access access) {
     memcpy(&value, data, bytes < 8 ? bytes : 8);
     bool idle = current->polled_address == address && current->polled_value == value;
     current->polled_address = address, current->polled_value = value;
-    if (idle && ++idle_polls > MAX_IDLE_POLLS) fail(starved, site);
+    polls_global |= idle && region->space == Space::global;
+    if (idle && ++idle_polls > MAX_IDLE_POLLS) {
+        bool has_neighbours = launch.grid[0] * launch.grid[1] * launch.grid[2] > 1;
+        fail_at(polls_global && has_neighbours ? wait_for_block : endless_wait, site, region, offset);
+    }
     // This keeps the lanes of a warp in step, and lets the thread that is waited for run.
     if (idle || access != updates) give_way();
     if (access == updates && may_race(region)) check_order(region, offset, bytes, site, nullptr);
@@ -109,8 +116,8 @@ bool is_in(u64 address, Space space) {
     return (window < launch.region_count ? launch.regions[window].space : Space::global) == space;
 }
 
-void poison_memory() {
-    idle_polls = 0;
+void renew_memory() {
+    idle_polls = 0, polls_global = false;
     for (Region* region = launch.regions; region < launch.regions + launch.region_count; region++) {
         if (region->space == Space::shared) memset(region->data, launch.poison, region->size);
         if (region->space == Space::local) memset(region->data, launch.poison, region->size * thread_count);

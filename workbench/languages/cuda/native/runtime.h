@@ -17,7 +17,8 @@ using f80 = long double;
 enum class Space : u64 { global, shared, local, constant };
 enum Access { loads, stores, updates };
 enum FaultKind : u64 {
-    none, out_of_bounds, misaligned, race, race_of_blocks, divergent_barrier, deadlock, not_in_mask, trapped, starved
+    none, out_of_bounds, misaligned, race, race_of_blocks, divergent_barrier, deadlock, not_in_mask, trapped,
+    endless_wait, wait_for_block
 };
 
 // A tensor or a variable. The kernel's pointers are not the host's: each region lies alone in a wide window.

@@ -4,13 +4,13 @@
 typedef signed char int8_t;
 typedef short int16_t;
 typedef int int32_t;
-typedef long int64_t;
-typedef long intptr_t;
+typedef long long int64_t;
+typedef long long intptr_t;
 typedef unsigned char uint8_t;
 typedef unsigned short uint16_t;
 typedef unsigned uint32_t;
-typedef unsigned long uint64_t;
-typedef unsigned long uintptr_t;
+typedef unsigned long long uint64_t;
+typedef unsigned long long uintptr_t;
 
 #define INT_MAX 2147483647
 #define INT_MIN (-INT_MAX - 1)

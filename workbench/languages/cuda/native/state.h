@@ -13,7 +13,7 @@ inline u32 thread_count;
 inline Thread* current;
 
 void give_way();
-void poison_memory();
+void renew_memory();  // For the next block.
 void forget_writes();
 
 #pragma GCC visibility pop

@@ -152,7 +152,7 @@ void spread(u64 number, const u64* sizes, u32* index) {
     block_started = block_floor = now += TICK;
     warp_now = launch.reverse ? warp_count - 1 : 0;
     round_lanes = rounds = 0, counting = {};
-    poison_memory();
+    renew_memory();
     if (!__builtin_setjmp(host)) jump(next_context());
 }
 

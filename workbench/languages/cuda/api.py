@@ -34,7 +34,7 @@ def _to_gpu(call: Call) -> None:
     if not torch.cuda.is_available() or torch.version.hip:
         raise UserError(f"{call.source.name} needs an NVIDIA GPU. Without one, use `workbench check PROBLEM FILE`.")
     device = torch.cuda.current_device()
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     request = call.prepare(10 * gpu.major + gpu.minor, gpu.shared_memory_per_block_optin)
     for name, tensor in request.tensors:
         if tensor.get_device() != device:
