@@ -10,7 +10,7 @@ import triton.language as tl
 ADDRESSES = ["cache_traffic", "latency"]
 BUILDS_ON = "1_wide_loads.py"
 SPACE = {"PER_THREAD": [8, 16, 32]}
-MAX_BLOCK = 16384
+MAX_BLOCK = 8192
 TAIL = tl.constexpr(1024)
 
 
