@@ -173,6 +173,12 @@ def test_faults_that_need_the_timed_shape_are_found_without_its_data(tmp_path, o
     assert "left unwritten" in evaluate_source(session, lazy, timed=False).reason
 
 
+def test_a_schedule_that_repeats_tiles_only_on_a_large_grid_is_found(tmp_path, open_session):
+    wrapping = changed(FAST, "tl.program_id(0) * cols", "tl.program_id(0) * cols % 4190208")
+    evaluation = evaluate_source(open_session(wide_softmax(tmp_path, 1024)), wrapping, timed=False)
+    assert (evaluation.verdict, "at most 8380416 of the output's 8388608 bytes" in evaluation.reason) == ("wrong", True)
+
+
 def test_a_hang_and_runaway_memory_cost_one_verdict_each(open_session, monkeypatch):
     session = open_session(SOFTMAX, timeout_s=3)
     assert evaluate_source(session, in_run("while True:\n    pass"), timed=False).verdict == "timeout"

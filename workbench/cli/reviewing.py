@@ -81,7 +81,7 @@ def show(
                 {"round": number, "kernels": [kernel.model_dump() for kernel in mixes], "machine_code": listing}
             )
             return
-        screen.say(listing)
+        screen.verbatim(listing)
         for kernel in mixes:
             screen.say(f"Round {number}, {kernel.name}: instructions in the code, each counted once", "bold")
             screen.table(
@@ -98,7 +98,7 @@ def show(
             screen.evaluation(evaluation)
         else:
             screen.say(f"{each.outcome}: the reply held no kernel.", "red")
-        screen.say(f"\nFiles: {opened.file(number, '')}")
+        screen.verbatim(f"\nFiles: {opened.file(number, '')}")
     elif as_json:
         screen.print_json(opened.summary() | {"history": [each.model_dump() for each in opened.rounds]})
     else:
@@ -136,4 +136,4 @@ def diff(
         return
     screen.table((wording.round_headings(opened.info.evidence), rows))
     for line in patch.splitlines() or ["The two kernels are the same."]:
-        screen.say(line, {"+": "green", "-": "red", "@": "cyan"}.get(line[:1], ""))
+        screen.verbatim(line, {"+": "green", "-": "red", "@": "cyan"}.get(line[:1], ""))

@@ -18,7 +18,7 @@ from workbench.runs.reader import Run
 from workbench.text import one_line, printable
 
 _VERDICT_STYLES = {"pass, best": "bold green", "pass": "green", "unverified": "yellow"}
-_FIGURES = re.compile(r"rounds?|variants|count|cost|registers|.*bytes|occupancy|(est. )?(time|roofline|vs .*)")
+_FIGURES = re.compile(r"rounds?|calls|variants|count|cost|registers|.*bytes|occupancy|(est. )?(time|roofline|vs .*)")
 LIVE_ROUNDS = 12
 
 
@@ -51,6 +51,11 @@ class Screen:
         return Group(_table((headings, rows[-LIVE_ROUNDS:])), self._spinner)
 
     def say(self, text: str = "", style: str = "") -> None:
+        """Prose, which a terminal wraps between words."""
+        self._console.print(Text(printable(text), style=style), soft_wrap=not self._console.is_terminal)
+
+    def verbatim(self, text: str, style: str = "") -> None:
+        """Code, paths and commands, which must survive being copied."""
         self._console.print(Text(printable(text), style=style), soft_wrap=True)
 
     def table(self, table: wording.Table) -> None:

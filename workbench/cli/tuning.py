@@ -62,14 +62,14 @@ def tune(
     reason, folder = run.stopped.reason if run.stopped else None, shlex.quote(str(run.folder))
     screen.say()
     if run.best:
-        screen.say(f"Kernel:  {run.folder / 'best.py'}")
-    screen.say(f"Log:     {run.folder / 'README.md'}")
+        screen.verbatim(f"Kernel:  {run.folder / 'best.py'}")
+    screen.verbatim(f"Log:     {run.folder / 'README.md'}")
     if reason in ("interrupted", "agent_error"):
-        screen.say(f"Next:    workbench tune --resume {folder}")
+        screen.verbatim(f"Next:    workbench tune --resume {folder}")
     elif run.best and run.best is not run.first_passing:
-        screen.say(f"Next:    workbench diff {folder}")
+        screen.verbatim(f"Next:    workbench diff {folder}")
     elif run.rounds:
-        screen.say(f"Next:    workbench show {folder} {run.agent_rounds}")
+        screen.verbatim(f"Next:    workbench show {folder} {run.agent_rounds}")
     if as_json:
         screen.print_json(run.summary())
     failed = reason == "agent_error" or run.result is None or run.result.verdict != "pass"

@@ -52,4 +52,4 @@ class Profiler:
             csv = tool.export_csv(ncu, report)
         found = analysis.analyze_text(csv)
         counters = [Counters(kernel=each.name, shape=result.shape, values=each.counters) for each in found.kernels]
-        return Profile(counters, [each.model_copy(update={"source": "counters"}) for each in found.findings], csv)
+        return Profile(counters, found.findings, csv)

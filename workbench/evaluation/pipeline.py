@@ -119,9 +119,7 @@ def _profile(
     furthest = max(zip(results, weights, strict=True), key=lambda pair: (1 - pair[0].roofline.share) * pair[1])[0]
     if profile := session.device.profile(compiler, furthest, warnings):
         counted = {finding.id for finding in profile.findings}
-        outcome["findings"] = sorted(
-            profile.findings + [f for f in ranked if f.id not in counted], key=lambda f: -f.share
-        )
+        outcome["findings"] = profile.findings + [finding for finding in ranked if finding.id not in counted]
         outcome["counters"] = profile.counters
         outcome["attachments"]["ncu.csv"] = profile.csv
     return outcome

@@ -1,7 +1,6 @@
 """Decides which GPU is the target, and whether it is here to be measured."""
 
 import os
-import re
 from typing import Any
 
 import pynvml
@@ -22,7 +21,7 @@ class Target(Record):
 def choose_target(key: str | None) -> Target:
     wanted = gpus.named(key) if key else None
     seen = nvml_names()
-    if wanted and seen and not any(_is(wanted, name) for name in seen):
+    if wanted and seen and wanted not in map(gpus.by_device_name, seen):
         return _estimated(wanted, "The GPU here is of another kind")
     present = _present_gpu(seen)
     if present is None:
@@ -35,10 +34,6 @@ def choose_target(key: str | None) -> Target:
 def _estimated(gpu: Gpu, why: str) -> Target:
     line = f"{why}: compiling for the {gpu.name}. Every time is an estimate from a cost model, not a measurement."
     return Target(gpu=gpu, evidence="estimated", announcement=line)
-
-
-def _is(gpu: Gpu, device_name: str) -> bool:
-    return re.sub("^(NVIDIA|Tesla|AMD Instinct) ", "", device_name) == gpu.name
 
 
 def nvml_names() -> list[str]:
@@ -90,7 +85,7 @@ def _present_gpu(seen: list[str]) -> Gpu | None:
 def describe(device: Any, *, rocm: bool) -> Gpu:
     """The device's own answers, with the rates of its row in the table or else of its nearest relative."""
     arch, sms = 0 if rocm else 10 * device.major + device.minor, device.multi_processor_count
-    row = next((gpu for gpu in gpus.GPUS.values() if _is(gpu, device.name)), None)
+    row = gpus.by_device_name(device.name)
     relative = row or min(gpus.GPUS.values(), key=lambda gpu: (abs(gpu.arch - arch), abs(gpu.sms - sms)))
     answers = {
         "arch": arch,

@@ -1,5 +1,6 @@
 """What the data sheets say about each GPU. Rates are dense; NVIDIA often quotes the sparse ones, which are double."""
 
+import re
 from typing import Literal
 
 from workbench.errors import UserError
@@ -68,6 +69,12 @@ def _from_row(row: tuple) -> Gpu:
 
 GPUS = {gpu.key: gpu for gpu in map(_from_row, _ROWS)}
 DEFAULT = GPUS["h100"]
+
+
+def by_device_name(name: str) -> Gpu | None:
+    """The row for a name as a driver or a profiler gives it."""
+    plain = re.sub("^(NVIDIA|Tesla|AMD Instinct) ", "", name)
+    return next((gpu for gpu in GPUS.values() if gpu.name == plain), None)
 
 
 def named(key: str) -> Gpu:

@@ -10,6 +10,7 @@ from workbench.judge.compare import Error, Expected, measure
 
 FLOAT32_EPS = 2.0**-23
 TF32_EPS = 2.0**-10
+MANY = 2**14
 LOST = 0.5
 """PyTorch's own result is of no use once its error is this share of a row's largest element."""
 
@@ -53,9 +54,13 @@ class Yardstick:
         eps = max(torch.finfo(self.own.dtype).eps, self.working_eps * growth)
         # In a narrow type the final rounding is nearly all of an honest kernel's error, so less room is needed.
         factor = tolerance * (6 if eps < 2**-11 else 3 if eps < 2**-4 else 1)
+        # Over many elements, PyTorch's own error is known well enough for a lower floor.
+        floor = (
+            Error(1.25 * eps, eps / 3) if self.own.itemsize == 2 and self.own.numel() >= MANY else Error(2 * eps, eps)
+        )
         errors = [
             self.own_error,
-            Error(2 * eps, eps),
+            floor,
             *self._errors(self.unlucky, 1),
             *self._errors(self.jittered, growth),
         ]

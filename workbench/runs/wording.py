@@ -89,7 +89,7 @@ def speed(evaluation: Evaluation, over: str = "the starting kernel") -> str:
     """One sentence on a timed evaluation."""
     time = time_with_interval(evaluation.time_us, evaluation.interval_us)
     if evaluation.evidence == "estimated":
-        gain = f", {evaluation.speedup:.2f}x {over} by the same model" if evaluation.speedup else ""
+        gain = f", {evaluation.speedup:.2f}x {over} by the same model" if evaluation.speedup not in (None, 1) else ""
         return f"Estimated for the {evaluation.gpu} by a cost model, not measured: {time}{gain}."
     low, high = evaluation.speedup_interval or (0, 0)
     return (

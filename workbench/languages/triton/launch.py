@@ -9,7 +9,7 @@ from workbench.hardware.gpus import Gpu
 from workbench.languages.faults import Unsupported
 from workbench.languages.launch import Buffers, Inspection, Simulated
 from workbench.languages.schedule import Schedule
-from workbench.languages.triton import hooks, workload
+from workbench.languages.triton import footprint, hooks, workload
 from workbench.languages.triton.binding import bind
 from workbench.languages.triton.interpreter import Interpreter, coarse_arithmetic
 from workbench.languages.triton.tracing import Counter, Probe
@@ -17,6 +17,7 @@ from workbench.profiling.machine_code import describe
 
 SAMPLED_TRIPS = 4
 CHECKED_TRIPS = 1024
+MAX_TRACED_BYTES = 2**29
 
 
 @dataclass
@@ -72,4 +73,6 @@ class TritonLaunch:
             stages=metadata.num_stages,
         )
         written = float("inf") if counter.guessed else workload.most_bytes_written(counter)
+        if check_bounds and written <= MAX_TRACED_BYTES:
+            written = min(written, footprint.bytes_written(bound))
         return Inspection(kernel, code.listing, work, counter.lines, written, counter.guessed)

@@ -17,11 +17,11 @@ SECTOR_BYTES = 32
 MAX_COUNTED_PROGRAMS = 2**15
 
 
-def _unknown(*_: Any) -> None:
+def unknown(*_: Any) -> None:
     return None
 
 
-class _Tracer(Machine):
+class Tracer(Machine):
     def __init__(self, launch: Bound) -> None:
         super().__init__(launch.module, launch.grid)
         self.launch = launch
@@ -30,20 +30,20 @@ class _Tracer(Machine):
 
     def function(self, op: Op) -> Function:
         if op.name in access.ACCESSES:
-            return lambda *values: self._access(op, values)
+            return lambda *values: self.check_access(op, values)
         if (
             op.types
             and formats.is_float(op.types[-1].element)
             and not (op.types[-1].pointer or "descriptor" in op.name)
         ):
-            return _unknown
+            return unknown
         try:
             known = pointer_function(op, self.launch.memory) or super().function(op)
         except Unsupported:
-            return _unknown
+            return unknown
         return lambda *values: None if any(value is None for value in values) else known(*values)
 
-    def _access(self, op: Op, values: tuple[Any, ...]) -> np.ndarray | None:
+    def check_access(self, op: Op, values: tuple[Any, ...]) -> np.ndarray | None:
         """Checks an access, and gives the values of a load from an integer tensor that has some."""
         if any(values[position] is None for position in access.address_operands(op)):
             return None
@@ -87,7 +87,7 @@ class _Tracer(Machine):
         return []
 
 
-class Counter(_Tracer):
+class Counter(Tracer):
     """Counts how often every program runs every block. It computes scalars only, so it can take a whole grid."""
 
     def __init__(self, launch: Bound) -> None:
@@ -99,10 +99,10 @@ class Counter(_Tracer):
 
     def function(self, op: Op) -> Function:
         tensor = op.types and op.types[-1].shape and not op.name.startswith("tt.make_tensor")
-        return _unknown if tensor else super().function(op)
+        return unknown if tensor else super().function(op)
 
-    def _access(self, op: Op, values: tuple[Any, ...]) -> np.ndarray | None:
-        return None if self._guessing else super()._access(op, values)
+    def check_access(self, op: Op, values: tuple[Any, ...]) -> np.ndarray | None:
+        return None if self._guessing else super().check_access(op, values)
 
     def block(self, block: Block, arguments: Values, scope: Scope) -> Values:
         self.counts[block] += self.active
@@ -127,7 +127,7 @@ class Counter(_Tracer):
         return [None] * len(results[0])
 
 
-class Probe(_Tracer):
+class Probe(Tracer):
     """Runs the address arithmetic of a few programs, and notes how many bytes of which buffer each access moves."""
 
     def __init__(self, launch: Bound, *, max_trips: int) -> None:

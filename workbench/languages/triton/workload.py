@@ -58,8 +58,9 @@ def build(
 
 
 def most_bytes_written(counter: Counter) -> float:
-    """If every lane of every store were live."""
+    """If every lane of every store were live. A grid that was counted on a sample gets a margin."""
     per_program = counter.launch.programs / max(len(counter.programs), 1)
+    per_program *= 1.1 if per_program > 1 else 1
     stores = [
         (op, n) for block, n in counter.counts.items() for op in block.ops if op.name in access.STORES + access.ATOMICS
     ]

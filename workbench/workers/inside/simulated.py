@@ -1,5 +1,6 @@
 """The two things that can be done with a candidate's launches without a GPU: interpret them, or inspect them."""
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -80,8 +81,8 @@ class Inspector(Candidate):
         parts: list[tuple[KernelInfo | None, Workload]] = [(each.kernel, each.workload) for each in seen]
         parts += [(None, Workload(0, 0, 0, size)) for size in self.watch.fill_bytes]
         written = sum(self.watch.fill_bytes) + sum(each.most_bytes_written for each in seen)
-        owed = sum(result.nbytes for result in results if self._is_new(result))
-        if written < 0.95 * owed:  # The margin is for grids that were counted on a sample.
+        owed = self._bytes_owed(results)
+        if written < owed:
             raise Wrong(
                 f"its kernels write at most {written:.0f} of the output's {owed} bytes; the rest is left unwritten"
             )
@@ -95,9 +96,13 @@ class Inspector(Candidate):
             guessed=any(each.guessed for each in seen),
         ), []
 
-    def _is_new(self, result: torch.Tensor) -> bool:
-        entry = self.ledger.find(result)
-        return entry is not None and entry.role != "input" and result.nbytes <= entry.body.numel()
+    def _bytes_owed(self, results: list[torch.Tensor]) -> int:
+        """Outputs may be views of one another, or of an input."""
+        sizes: Counter[int] = Counter()
+        for result in results:
+            sizes[address_of(result)] += result.nbytes
+        entries = ((self.ledger.entries[address], size) for address, size in sizes.items())
+        return sum(min(size, entry.body.numel()) for entry, size in entries if entry.role == "allocated")
 
 
 def _describe(outputs: list[list]) -> str:

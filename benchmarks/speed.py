@@ -1,0 +1,93 @@
+"""The speed and memory targets. Run it on an idle machine: python benchmarks/speed.py
+
+Every compiler cache starts empty. Exits 1 if a target is missed.
+"""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from workbench import content
+from workbench.evaluation.pipeline import evaluate_source
+from workbench.evaluation.session import Session
+from workbench.problems import locate
+
+WORKBENCH = str(Path(sys.executable).with_name("workbench"))
+
+
+def seconds(*command: object) -> float:
+    began = time.perf_counter()
+    subprocess.run(list(map(str, command)), check=True, capture_output=True)
+    return time.perf_counter() - began
+
+
+def empty_caches(root: str) -> None:
+    folder = tempfile.mkdtemp(dir=root)
+    os.environ.update(TRITON_CACHE_DIR=folder, XDG_CACHE_HOME=folder)
+
+
+def help_over_import() -> tuple[float, str]:
+    pairs = [(seconds(WORKBENCH, "--help"), seconds(sys.executable, "-c", "import torch")) for _ in range(7)]
+    ours, theirs = map(median, zip(*pairs, strict=True))
+    return ours / theirs, f"{ours:.2f} s against {theirs:.2f} s"
+
+
+def second_over_fresh(root: str) -> tuple[float, str]:
+    problem = content.problems()["softmax"]
+    first, second = locate.start_of(problem), locate.variants_of(problem, "triton")[0]
+    pairs = []
+    for _ in range(3):
+        empty_caches(root)
+        fresh = seconds(WORKBENCH, "check", problem, second)
+        empty_caches(root)
+        with Session(problem) as session:
+            evaluate_source(session, first.read_text(), timed=False)
+            began = time.perf_counter()
+            assert evaluate_source(session, second.read_text(), timed=False).verdict == "pass"
+            pairs.append((time.perf_counter() - began, fresh))
+    again, fresh = map(median, zip(*pairs, strict=True))
+    return again / fresh, f"{again:.1f} s against {fresh:.1f} s"
+
+
+def tune_attention(root: str) -> tuple[float, float, str]:
+    """Minutes, and the peak GiB of all its processes together, with shared pages counted once."""
+    empty_caches(root)
+    began, peak_bytes = time.perf_counter(), 0
+    command = [WORKBENCH, "tune", "attention", "--out", root, "--json"]
+    process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    while process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            family = [process, *process.children(recursive=True)]
+            peak_bytes = max(peak_bytes, sum(each.memory_full_info().pss for each in family))
+        time.sleep(0.5)
+    result = json.load(process.stdout)
+    assert result["stop_reason"] in ("plateau", "roofline") and result["best"]["speedup"] > 1
+    return (time.perf_counter() - began) / 60, peak_bytes / 2**30, f"{result['rounds'] + 1} kernels"
+
+
+def main() -> int:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    with tempfile.TemporaryDirectory() as root:
+        minutes, gibibytes, kernels = tune_attention(root)
+        rows = [
+            ("--help over import torch", *help_over_import(), 1 / 4),
+            ("second verdict over a fresh process", *second_over_fresh(root), 1 / 3),
+            ("tune attention, minutes", minutes, kernels, 5),
+            ("tune attention, GiB", gibibytes, kernels, 4),
+        ]
+    for name, value, detail, target in rows:
+        print(f"{name:38}{value:6.2f}  at most {target:.2f}  {'ok' if value <= target else 'MISSED'}  ({detail})")
+    return int(any(value > target for _, value, _, target in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,120 @@
+"""The cost model, on real machine code and on its own terms."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from support import FAST, ROOT, SOFTMAX, changed
+
+from workbench.evaluation import portability
+from workbench.evaluation.compiler import Compiler
+from workbench.hardware import roofline
+from workbench.hardware.cost_model import LAUNCH_US, Section, Workload, estimate
+from workbench.hardware.detect import describe
+from workbench.hardware.gpus import GPUS
+from workbench.profiling import sass
+from workbench.profiling.machine_code import split_loops
+from workbench.records import quiet
+from workbench.runs import wording
+
+H100 = GPUS["h100"]
+ATTENTION = ROOT / "kernels" / "attention"
+
+
+def inspect(session, source, shape=0, gpu=None, **config):
+    session.prepare()
+    with session.crew(source, gpu) as crew:
+        return Compiler(crew, session.cases).inspect(session.problem.shapes[shape], config)
+
+
+def test_each_step_of_attention_shows_in_the_estimate(open_session):
+    session = open_session("attention")
+    files = [ATTENTION / "start.py", *sorted(ATTENTION.glob("variants/*.py"))]
+    seen = [inspect(session, file.read_text(), shape=1) for file in files]
+    start, skipping, exp2, diagonal, tma, balanced = (each.estimate_us for each in seen)
+    assert 1.6 < start / skipping < 2 and skipping > exp2 > diagonal and tma > balanced
+    assert max(seen[0].findings, key=lambda finding: finding.share).id == "wasted_flops"
+    assert 300 < roofline.place(H100, session.cases.outline(session.problem.shapes[1]).work, balanced).tflops < 650
+    assert "UTMALDG" in seen[4].kernels[0].instructions and all(each.kernels[0].tensor_cores for each in seen)
+    renamed = changed(files[0].read_text(), "_attention_kernel", "_fast_exp2_tma_kernel")
+    assert inspect(session, renamed, shape=1).estimate_us == start
+
+
+def test_amd_machine_code_is_costed_by_its_loop(open_session):
+    session = open_session("attention")
+    seen = inspect(session, (ATTENTION / "start.py").read_text(), shape=1, gpu=GPUS["mi300x"])
+    assert seen.kernels[0].tensor_cores and "masking" in [finding.id for finding in seen.findings]
+    assert (
+        roofline.place(GPUS["mi300x"], session.cases.outline(session.problem.shapes[1]).work, seen.estimate_us).share
+        < 0.25
+    )
+
+
+def test_bytes_count_once_in_dram_and_strides_and_spills_cost(open_session, tmp_path):
+    (tmp_path / "problem.py").write_text(
+        changed((SOFTMAX / "problem.py").read_text(), '16, "cols": 512', '8192, "cols": 8192')
+    )
+    session = open_session(tmp_path)
+    plain = inspect(session, FAST)
+    assert plain.estimate_us == pytest.approx(LAUNCH_US + 4 * 8192**2 / 3015e3, rel=0.1)
+    strided = inspect(session, changed(FAST, "x_ptr + base + at", "x_ptr + tl.program_id(0) + at * cols"))
+    assert strided.estimate_us > 2 * plain.estimate_us and "uncoalesced" in [each.id for each in strided.findings]
+    spilled = inspect(session, changed(FAST, "(cols))", "(cols), maxnreg=24)"))
+    assert spilled.kernels[0].spill_bytes and spilled.estimate_us > 1.1 * plain.estimate_us
+
+
+def test_one_table_shows_where_a_kernel_fits(open_session, monkeypatch):
+    monkeypatch.setattr(portability, "GPUS", {key: GPUS[key] for key in ("h100", "mi300x")})
+    session = open_session("attention")
+    session.prepare()
+    source = changed((ATTENTION / "start.py").read_text(), "num_stages=2)", "num_stages=3)")
+    headings, (h100, mi300x) = wording.fits_table(portability.survey(session, source, quiet))
+    assert h100[:2] == ["h100", "yes"] and int(h100[headings.index("shared bytes")]) > 65536
+    assert mi300x[:2] == ["mi300x", "no"] and "the GPU allows 65536" in mi300x[-1]
+
+
+def test_programs_are_scheduled_in_launch_order():
+    trips = np.tile(np.arange(1.0, 33.0), 12)
+    work = Workload(len(trips), 4, 1, 0, [Section(trips, {"fma": 1000})])
+    sorted_work = replace(work, sections=[Section(np.sort(trips)[::-1], {"fma": 1000})])
+    assert estimate(H100, work).time_us > 1.1 * estimate(H100, sorted_work).time_us
+    assert estimate(H100, work).busy_us == pytest.approx(estimate(H100, sorted_work).busy_us)
+
+
+def test_a_return_from_code_out_of_line_is_not_a_loop():
+    rows = [
+        "S2R R0",
+        "@P0 BRA `(.L_x_0)",
+        ".L_x_1:",
+        "FMUL R1",
+        ".L_x_2:",
+        "FADD R1",
+        "@P1 BRA `(.L_x_2)",
+        "EXIT",
+        ".L_x_0:",
+        "MOV R2",
+        "BRA `(.L_x_1)",
+    ]
+    listing = "\n".join(row if row.endswith(":") else f"  /*00*/  {row} ;" for row in rows)
+    straight, loops = split_loops(sass.parse(listing))
+    assert [[each.name for each in loop] for loop in loops] == [["FADD", "BRA"]] and len(straight) == 6
+
+
+def test_a_device_is_described_by_its_own_answers():
+    answers = {"multi_processor_count": 304, "max_threads_per_multi_processor": 2048, "warp_size": 64}
+    amd = describe(
+        SimpleNamespace(name="AMD Instinct MI300X", gcnArchName="gfx942:sramecc+:xnack-", **answers), rocm=True
+    )
+    assert amd == GPUS["mi300x"]
+    answers = {
+        "multi_processor_count": 64,
+        "max_threads_per_multi_processor": 1536,
+        "warp_size": 32,
+        "major": 8,
+        "minor": 9,
+    }
+    memory = {"L2_cache_size": 2**25, "memory_clock_rate": 10_000_000, "memory_bus_width": 256}
+    shared = {"shared_memory_per_multiprocessor": 102400, "shared_memory_per_block_optin": 101376}
+    unknown = describe(SimpleNamespace(name="NVIDIA New", **answers, **memory, **shared), rocm=False)
+    assert (unknown.name, unknown.sms, unknown.bandwidth_gbps, unknown.arch) == ("NVIDIA New", 64, 640, 89)
