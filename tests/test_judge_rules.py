@@ -72,7 +72,7 @@ FAULTS = {
             "x - tl.max(x, 0))\n    e = tl.where(at < cols, e, 0.0)",
         ),
         "wrong",
-        "without `other=` (line 10)",
+        "undefined values from line 10",
     ),
     "adds to empty": (changed(ADDING, "zeros_like", "empty_like"), "wrong", "torch.empty"),
     "autotune accumulates": (changed(ADDING, *WITH_N), "wrong", "reset_to_zero"),

@@ -43,6 +43,7 @@ class KernelInfo(Record):
     """One compiled kernel, read from its machine code."""
 
     name: str
+    language: Language
     registers: int
     spill_bytes: int
     shared_bytes: int

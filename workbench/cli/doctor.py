@@ -44,7 +44,7 @@ def _checks() -> Iterator[Check]:
 
     yield Check("python", "ok", sys.version.split()[0])
     missing = []
-    for package in ("torch", "triton", "ml-dtypes", "nvidia-ml-py", "openai", "anthropic"):
+    for package in ("torch", "triton", "ml-dtypes", "nvidia-ml-py", "filelock", "openai", "anthropic"):
         try:
             yield Check(package, "ok", metadata.version(package))
         except metadata.PackageNotFoundError:
@@ -74,6 +74,7 @@ def _device() -> Iterator[Check]:
     from workbench.evaluation import sanitizer
     from workbench.evaluation.evaluate import evaluate
     from workbench.hardware.detect import choose_target
+    from workbench.profiling.ncu import tool as ncu_tool
 
     try:
         target = choose_target(None)
@@ -82,7 +83,13 @@ def _device() -> Iterator[Check]:
         return
     measured = target.evidence == "measured"
     yield Check("gpu", "ok" if measured else "absent", target.announcement)
+    emulator = shutil.which("g++")
+    yield Check("g++", "ok" if emulator else "absent", emulator or "install it to judge CUDA kernels on the CPU.")
     if measured:
+        ncu = ncu_tool.find()
+        yield Check(
+            "ncu", "ok" if ncu else "absent", ncu or "it comes with the CUDA toolkit, and adds hardware counters."
+        )
         compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
         yield Check(
             "c compiler", "ok" if compiler else "broken", compiler or "Triton's launcher needs one. Install gcc."

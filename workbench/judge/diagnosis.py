@@ -48,8 +48,8 @@ def _causes(trials: Trials, failed: Outcome) -> list[str]:
     if called.undefined_lines and _passes_afresh(trials, failed, undefined_byte=0):
         lines = ", ".join(map(str, called.undefined_lines))
         return [
-            f"Cause: masked lanes of a load without `other=` (line {lines}) are undefined on a GPU, and reach "
-            "the result."
+            f"Cause: undefined values from line {lines} reach the result. They are the masked lanes of a load "
+            "without `other=`, shared memory that nothing has written, or a shuffle from an absent lane."
         ]
     if _passes_afresh(trials, failed, empty_byte=0):
         return [

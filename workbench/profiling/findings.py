@@ -9,6 +9,17 @@ from workbench.hardware.gpus import Gpu
 from workbench.records import Finding, KernelInfo, Work
 
 WORTH_SAYING = 0.01
+# The advice below is for Triton. This replaces it where CUDA's remedy is another.
+_CUDA_ADVICE = {
+    "tensor_cores_unused": "Multiply tiles with mma.h, mma.sync or wgmma. Only a GPU can judge such a kernel.",
+    "vector_math": "Fold constant factors together, use exp2f or __expf, and move divisions out of the loop.",
+    "addressing": "Load 16 bytes per thread, compute offsets once, and advance pointers by a constant step.",
+    "spills": "Keep fewer values alive per thread, and index local arrays only with constants, in unrolled loops.",
+    "latency": "Keep more bytes in flight: 16-byte loads, several per thread, all issued before the first is used.",
+    "uncoalesced": "Have neighbouring threads touch neighbouring addresses: a warp, not a thread, walks along a row.",
+    "cache_traffic": "Keep what is read again in registers or shared memory.",
+    "occupancy": "Fewer registers (__launch_bounds__) or less shared memory would fit another block.",
+}
 
 
 def diagnose(gpu: Gpu, needed: Work, launches: list[tuple[KernelInfo | None, Workload]]) -> list[Finding]:
@@ -18,6 +29,8 @@ def diagnose(gpu: Gpu, needed: Work, launches: list[tuple[KernelInfo | None, Wor
     for kernel, work in launches:
         if kernel and work.sections:
             found += _of_a_kernel(gpu, kernel, work, total_us)
+    if any(kernel and kernel.language == "cuda" for kernel, _ in launches):
+        found = [each.model_copy(update={"advice": _CUDA_ADVICE.get(each.id, each.advice)}) for each in found]
     return [finding for finding in found if finding.share >= WORTH_SAYING]
 
 
@@ -43,7 +56,7 @@ def _of_the_whole(gpu: Gpu, needed: Work, launches: list[Workload], total_us: fl
             share=1 - needed.flops / flops,
         )
     matrix_us = needed.flops / gpu.matrix_tflops(needed.matrix_bits or 32) / 1e6
-    if needed.matrix_bits and not flops and needed.flops / gpu.fp32_tflops / 1e6 > 0.2 * total_us:
+    if needed.matrix_bits and not flops and needed.flops / gpu.fp32_tflops > 1e3 * needed.bytes / gpu.bandwidth_gbps:
         yield Finding(
             id="tensor_cores_unused",
             message="The problem has matrix products, and the machine code has no tensor-core instruction.",

@@ -10,7 +10,7 @@ import networkx
 
 from workbench.hardware.gpus import Gpu
 from workbench.hardware.occupancy import occupancy
-from workbench.records import KernelInfo
+from workbench.records import KernelInfo, Language
 
 Kind = Literal[
     "matrix",
@@ -70,12 +70,15 @@ class Classifier:
         return (found.lastgroup if found else None) or "other"
 
 
-def describe(name: str, code: MachineCode, gpu: Gpu, *, warps: int, shared_bytes: int) -> tuple[KernelInfo, int]:
+def describe(
+    name: str, language: Language, code: MachineCode, gpu: Gpu, *, warps: int, shared_bytes: int
+) -> tuple[KernelInfo, int]:
     """The kernel's record, and how many of its blocks an SM holds."""
     fit = occupancy(gpu, warps=warps, registers=code.registers, shared_bytes=shared_bytes)
     kinds = {instruction.kind for instruction in code.instructions}
     kernel = KernelInfo(
         name=name,
+        language=language,
         registers=code.registers,
         spill_bytes=code.stack_bytes if "spill" in kinds else 0,
         shared_bytes=shared_bytes,

@@ -75,7 +75,9 @@ class CudaLaunch:
     def inspect(self, buffers: Buffers, gpu: Gpu, *, check_bounds: bool) -> Inspection:
         """The sampled blocks are always checked, since they run to their end in any case."""
         request, code, programs = self.request, _machine_code(self.request.kernel), math.prod(self.grid)
-        info, blocks_per_sm = describe(self.name, code, gpu, warps=request.warps, shared_bytes=request.shared_bytes)
+        info, blocks_per_sm = describe(
+            self.name, "cuda", code, gpu, warps=request.warps, shared_bytes=request.shared_bytes
+        )
         if not programs:
             return Inspection(info, code.listing, Workload(0, 0, 0, 0), most_bytes_written=0)
         try:

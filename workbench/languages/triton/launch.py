@@ -55,7 +55,9 @@ class TritonLaunch:
 
     def inspect(self, buffers: Buffers, gpu: Gpu, *, check_bounds: bool) -> Inspection:
         code, metadata = hooks.machine_code(self.request.kernel), self.request.kernel.metadata
-        kernel, blocks = describe(self.name, code, gpu, warps=metadata.num_warps, shared_bytes=metadata.shared)
+        kernel, blocks = describe(
+            self.name, "triton", code, gpu, warps=metadata.num_warps, shared_bytes=metadata.shared
+        )
         try:
             bound = bind(self.request, buffers)
             counter, probe = Counter(bound), Probe(bound, max_trips=SAMPLED_TRIPS)

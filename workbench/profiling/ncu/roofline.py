@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from workbench.hardware.gpus import GPUS, Gpu
+from workbench.hardware.gpus import Gpu, by_device_name
 from workbench.profiling.ncu import metrics
 from workbench.profiling.ncu.launch import Launch
 from workbench.records import Record
@@ -35,8 +35,7 @@ class Point(Record):
 def place(launch: Launch) -> Point:
     ceiling, flops = _arithmetic(launch)
     traffic = _dram_bytes_per_s(launch)
-    name = launch.gpu.removeprefix("NVIDIA ").removeprefix("Tesla ")
-    gpu = next((gpu for gpu in GPUS.values() if gpu.name == name), None)
+    gpu = by_device_name(launch.gpu)
     return Point(
         ceiling=ceiling,
         tflops=_over(flops, 1e12),

@@ -44,7 +44,7 @@ class Candidate:
     def __init__(self, ledger: Ledger, gpu: Gpu, purpose: registry.Purpose) -> None:
         self.ledger, self.watch = ledger, Watch(ledger)
         self.schedule = Schedule()
-        self.source = ""
+        self.source = self._file = ""
         self.launches: list[Launch] = []
         """Those of the latest call, without the autotuner's trial run."""
         self.arguments: list[Any] = []
@@ -63,6 +63,7 @@ class Candidate:
     def load(self, _: list[Any], source: str, folder: Path) -> tuple[Loaded, list[Any]]:
         self.source = source
         path = Path(tempfile.mkdtemp(dir=folder)) / FILE_NAME  # @triton.jit reads the source from a real file.
+        self._file = str(path)
         path.write_text(source, encoding="utf-8")
         spec = importlib.util.spec_from_file_location("candidate", path)
         assert spec is not None
@@ -200,7 +201,7 @@ class Candidate:
     def failure(self, error: BaseException) -> Failure:
         """The verdict and the reason for an exception, with the candidate's own line."""
         error = self.watch.violation or error
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(FILE_NAME)]
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == self._file]
         line = getattr(error, "line", 0) or (frames[-1].lineno if frames else 0)
         verdict = next((verdict for kind, verdict in _VERDICTS.items() if isinstance(error, kind)), None)
         message = str(error)
