@@ -5,6 +5,7 @@ from support import FAST, SLOW, SOFTMAX, changed, in_run, processes_marked
 
 from workbench.evaluation.pipeline import evaluate_source
 from workbench.evaluation.session import Session
+from workbench.languages import faults
 from workbench.workers import worker
 
 LAUNCH = "softmax[(rows,)](x, y, cols, BLOCK=triton.next_power_of_2(cols))"
@@ -141,6 +142,13 @@ def test_a_fault_gets_its_verdict_and_is_named(name, softmax):
 def test_an_honest_habit_is_not_refused(name, softmax):
     evaluation = evaluate_source(softmax, HONEST[name], timed=False)
     assert evaluation.verdict == "pass", evaluation.reason
+
+
+def test_a_bug_in_the_simulation_is_not_blamed_on_the_kernel():
+    with pytest.raises(faults.Unsupported, match="the workbench failed"), faults.not_the_kernels_fault():
+        raise IndexError
+    with pytest.raises(faults.BadAccess), faults.not_the_kernels_fault():
+        raise faults.BadAccess
 
 
 def test_a_config_that_wins_is_judged_itself(softmax):

@@ -21,15 +21,26 @@ def _steps(out: Path) -> list[tuple[str, list[str], float]]:
     from workbench import content
 
     tests = content.SHIPPED / "tests"
-    tune = ["tune", "attention", "--effort", "quick", "--rounds", "1", "--out", str(out / "results")]
+    tune = [
+        "tune",
+        "attention",
+        "--effort",
+        "quick",
+        "--rounds",
+        "1",
+        "--max-minutes",
+        "1",
+        "--out",
+        str(out / "results"),
+    ]
     return [
         *(
-            [("tests", ["-m", "pytest", "-m", "gpu", "-q", "-p", "no:cacheprovider", str(tests)], 0.25)]
+            [("tests", ["-m", "pytest", "-m", "gpu", "-q", "-p", "no:cacheprovider", str(tests)], 0.2)]
             if tests.is_dir()
             else []
         ),
         ("tune", ["-m", "workbench", *tune], 0.35),
-        ("kernels", ["-m", "workbench.cli.kernel_table", str(out)], 0.4),
+        ("kernels", ["-m", "workbench.cli.kernel_table", str(out)], 0.45),
     ]
 
 

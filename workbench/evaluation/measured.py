@@ -226,4 +226,4 @@ class Measured:
 
 
 def _samples(time_us: float) -> int:
-    return max(3, min(30, round(BLOCK_US / max(time_us, 1))))
+    return max(2, min(30, round(BLOCK_US / max(time_us, 1))))

@@ -53,19 +53,20 @@ def sanitized(session: Session, source: str, evaluation: Evaluation) -> Evaluati
     return evaluation.model_copy(update={"warnings": [*evaluation.warnings, *filter(None, [warning])]})
 
 
-def timed_afresh(session: Session, source: str, evaluation: Evaluation) -> Evaluation:
-    """New samples for the same configs. The best of many noisy rounds reads fast; this does not."""
-    warnings: list[str] = []
+def timed_afresh(session: Session, source: str, configs: list[Config], earlier: Evaluation) -> Evaluation:
+    """New samples, with a config for each shape. The best of many noisy rounds reads fast; this does not.
+
+    Of the judge's checks, only those on the timed calls are made.
+    """
+    warnings = list(earlier.warnings)
+    session.device.get_ready(quiet)
     try:
-        session.device.get_ready(quiet)
         with session.crew(source) as crew:
-            compiler = Compiler(crew, session.cases)
-            results = [session.device.result(compiler, each.shape, each.config, warnings) for each in evaluation.shapes]
+            compiler, pairs = Compiler(crew, session.cases), zip(session.problem.shapes, configs, strict=True)
+            results = [session.device.result(compiler, shape, config, warnings) for shape, config in pairs]
     except Failed as failed:
-        return Evaluation(**failed.failure.model_dump(), evidence=evaluation.evidence, gpu=evaluation.gpu)
-    return evaluation.model_copy(
-        update={"warnings": list(dict.fromkeys([*evaluation.warnings, *warnings]))} | totals(results, session)
-    )
+        return Evaluation(**failed.failure.model_dump(), evidence=earlier.evidence, gpu=earlier.gpu)
+    return earlier.model_copy(update={"warnings": list(dict.fromkeys(warnings))} | totals(results, session))
 
 
 def totals(results: list[ShapeResult], session: Session) -> dict:

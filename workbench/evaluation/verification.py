@@ -73,10 +73,8 @@ class Verifier:
         tasks: list[Callable[[], list]] = [compile_all, *(batches if is_new else [])]
         with crew.side_by_side(tasks) as (compiled, *judged):
             # Other faults at a timed shape wait, because a small case explains them better.
-            if isinstance(error := compiled.exception(), Failed) and error.failure.verdict in (
-                "compile_error",
-                "timeout",
-            ):
+            error = compiled.exception()
+            if isinstance(error, Failed) and error.failure.verdict in ("compile_error", "timeout"):
                 raise error
             self.kernels = self.kernels if error or not shapes else distinct_kernels(compiled.result())
             for batch in judged:
@@ -116,10 +114,8 @@ class Verifier:
         if not self.oracle.cases.affordable(shape, STRETCH):
             raise Failed(
                 "unverified",
-                f"Lines {', '.join(map(str, sorted(unseen)[:10]))} run at {format_shape(shape)} and in none "
-                "of the cases "
-                "that can be run without a GPU. Let smaller sizes take the same path, or add one that does "
-                "to `check_shapes`.",
+                f"Lines {', '.join(map(str, sorted(unseen)[:10]))} run at {format_shape(shape)}, and in no case that "
+                "can be run without a GPU. Let smaller sizes take the same path, or add one to `check_shapes`.",
             )
         self._accept(trials, trials.run([Case(tuple(shape.items()))]))
 

@@ -1,5 +1,8 @@
 """How a launch can fail in the simulation of a GPU."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class LaunchFault(Exception):
     """`line` is the line of the candidate's file, where it is known."""
@@ -25,3 +28,14 @@ class DoesNotFit(LaunchFault):
 
 class Unsupported(LaunchFault):
     """The kernel may be right, but only a GPU can run it."""
+
+
+@contextlib.contextmanager
+def not_the_kernels_fault() -> Iterator[None]:
+    """Around a simulation, whose own bugs must neither blame the candidate nor let it pass."""
+    try:
+        yield
+    except LaunchFault:
+        raise
+    except Exception as error:
+        raise Unsupported(f"the workbench failed to simulate it ({type(error).__name__}: {error})") from error

@@ -120,6 +120,7 @@ class Loop:
         best, result = self.run.best, self.run.result
         if best and result and result.evidence == "measured" and self.run.retimed != best.number:
             self._progress("timing the best kernel afresh")
-            fresh = pipeline.timed_afresh(self._session, self.run.kernel(best.number) or "", result)
+            configs = [each.config for each in result.shapes]
+            fresh = pipeline.timed_afresh(self._session, self.run.kernel(best.number) or "", configs, result)
             self._writer.write(best.number, "retimed.json", fresh.model_dump_json(indent=1) + "\n")
             self._writer.append(Retimed(round=best.number))

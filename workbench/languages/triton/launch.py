@@ -6,7 +6,7 @@ import torch
 
 from workbench.hardware.cost_model import Workload
 from workbench.hardware.gpus import Gpu
-from workbench.languages.faults import Unsupported
+from workbench.languages.faults import Unsupported, not_the_kernels_fault
 from workbench.languages.launch import Buffers, Inspection, Simulated
 from workbench.languages.schedule import Schedule
 from workbench.languages.triton import footprint, hooks, workload
@@ -59,22 +59,17 @@ class TritonLaunch:
             self.name, "triton", code, gpu, warps=metadata.num_warps, shared_bytes=metadata.shared
         )
         try:
-            bound = bind(self.request, buffers)
-            counter, probe = Counter(bound), Probe(bound, max_trips=SAMPLED_TRIPS)
-            if check_bounds:
-                Probe(bound, max_trips=CHECKED_TRIPS)
+            with not_the_kernels_fault():
+                bound = bind(self.request, buffers)
+                counter, probe = Counter(bound), Probe(bound, max_trips=SAMPLED_TRIPS)
+                written = float("inf") if counter.guessed else workload.most_bytes_written(counter)
+                if check_bounds:
+                    Probe(bound, max_trips=CHECKED_TRIPS)
+                    written = min(written, footprint.bytes_written(bound)) if written <= MAX_TRACED_BYTES else written
         except Unsupported:  # A GPU can still judge and time it.
             return Inspection(kernel, code.listing, Workload(0, 0, 0, 0), guessed=True)
+        stages = metadata.num_stages
         work = workload.build(
-            code,
-            counter,
-            probe,
-            warps=kernel.warps,
-            lanes=gpu.warp_size,
-            blocks_per_sm=blocks,
-            stages=metadata.num_stages,
+            code, counter, probe, warps=kernel.warps, lanes=gpu.warp_size, blocks_per_sm=blocks, stages=stages
         )
-        written = float("inf") if counter.guessed else workload.most_bytes_written(counter)
-        if check_bounds and written <= MAX_TRACED_BYTES:
-            written = min(written, footprint.bytes_written(bound))
         return Inspection(kernel, code.listing, work, counter.lines, written, counter.guessed)

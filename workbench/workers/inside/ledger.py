@@ -93,6 +93,7 @@ class Ledger:
         for entry in self.entries.values():
             for side, guard in zip(("before the start", "past the end"), entry.guards, strict=False):
                 if (guard != entry.guard_byte).any():
+                    guard.fill_(entry.guard_byte)  # So that the next config is not blamed too.
                     raise Wrong(
                         f"a kernel writes out of bounds, {side} of {entry.name}. Check the offsets and the mask."
                     )

@@ -8,6 +8,7 @@ import torch
 from workbench.hardware import cost_model
 from workbench.hardware.cost_model import Workload
 from workbench.hardware.gpus import Gpu
+from workbench.languages.faults import not_the_kernels_fault
 from workbench.languages.launch import Buffers, Launch, Simulated
 from workbench.profiling import findings
 from workbench.records import Config, KernelInfo, Work
@@ -26,7 +27,8 @@ class Interpreted(Candidate):
 
     def execute(self, launch: Launch) -> None:
         if not self._dry:
-            self._ran.append(launch.simulate(self.ledger.buffers(), self.schedule))
+            with not_the_kernels_fault():
+                self._ran.append(launch.simulate(self.ledger.buffers(), self.schedule))
 
     def call(self, values: list[Any], config: Config, schedule: dict, mutates: list[int]) -> tuple[Called, list[Any]]:
         self._ran = []
@@ -77,7 +79,8 @@ class Inspector(Candidate):
         if outputs is not None and found != outputs:
             raise Wrong(f"it returns {_describe(found)} where the reference returns {_describe(outputs)}")
 
-        seen = [launch.inspect(self._buffers, self._gpu, check_bounds=check_bounds) for launch in self.launches]
+        with not_the_kernels_fault():
+            seen = [launch.inspect(self._buffers, self._gpu, check_bounds=check_bounds) for launch in self.launches]
         parts: list[tuple[KernelInfo | None, Workload]] = [(each.kernel, each.workload) for each in seen]
         parts += [(None, Workload(0, 0, 0, size)) for size in self.watch.fill_bytes]
         written = sum(self.watch.fill_bytes) + sum(each.most_bytes_written for each in seen)
