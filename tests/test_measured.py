@@ -6,6 +6,7 @@ import sys
 from itertools import groupby
 
 import pytest
+import test_backward
 from model_servers import ModelServer
 from support import FAST, FIXTURES, ROOT, SOFTMAX, changed, cli, environment, in_run, reply
 
@@ -140,6 +141,16 @@ def test_faults_that_only_the_device_shows_and_a_refused_ncu(gpu, tmp_path):
     assert result.stderr.count("No hardware counters") == 1 and "permission" in result.stderr.lower()
     assert "compute-sanitizer does not work here" in result.stderr
     assert "from the cost model" in server.requests[0].prompt and "ncu," not in server.requests[0].prompt
+
+
+def test_a_backward_pass_is_timed_on_both_sides(gpu, tmp_path):
+    (tmp_path / "kernel.py").write_text(
+        changed(test_backward.KERNEL, "assert x.is_cuda", "", "empty(x.shape, device=x.device)", "empty_like(x)")
+    )
+    result = cli("bench", test_backward.problem(tmp_path), tmp_path / "kernel.py", "--json", **gpu)
+    assert (result.data["verdict"], result.data["evidence"]) == ("pass", "measured"), result.data["reason"]
+    (shape,) = result.data["shapes"]  # A baseline that gave no gradients would have been skipped as wrong.
+    assert (set(shape["baselines"]), shape["skipped_baselines"]) == ({"eager", "torch.compile"}, {})
 
 
 def test_a_time_below_the_roofline_is_rejected(gpu):

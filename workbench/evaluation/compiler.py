@@ -78,4 +78,5 @@ class Compiler:
                 task.result()
 
     def sizes(self, shape: Shape) -> list[list[int]]:
-        return [list(each.shape) for each in self._cases.outline(shape).inputs if isinstance(each, torch.Tensor)]
+        arguments = self._cases.problem.arguments_in(self._cases.outline(shape).inputs)
+        return [list(each.shape) for each in arguments if isinstance(each, torch.Tensor)]

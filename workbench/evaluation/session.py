@@ -77,9 +77,8 @@ class Session:
     def crew(self, source: str, gpu: "Gpu | None" = None) -> "Crew":
         from workbench.workers.crew import Crew
 
-        return Crew(
-            self.server, source, gpu or self.target.gpu, cold=self.problem.cache == "cold", timeout_s=self.timeout_s
-        )
+        cold, backward = self.problem.cache == "cold", self.problem.backward
+        return Crew(self.server, source, gpu or self.target.gpu, cold=cold, timeout_s=self.timeout_s, backward=backward)
 
     @property
     def device(self) -> "Device":

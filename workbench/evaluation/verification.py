@@ -49,7 +49,7 @@ class Verifier:
         cases, passed = self.oracle.cases, {outcome.case for outcome in self._passed}
         return Coverage(
             cases=len(passed),
-            dropped=len({*cases.small, *cases.long} - passed),
+            dropped=len({*cases.small, *cases.long, *cases.beyond} - passed),
             sizes_reached={axis: max(case.shape[axis] for case in passed) for axis in cases.timed_sizes},
             timed_sizes=cases.timed_sizes,
             budget_used=max(outcome.comparison.excess for outcome in self._passed if outcome.comparison),
@@ -60,7 +60,8 @@ class Verifier:
         trials = Trials(crew, self.oracle, "interpreter", config)
         is_new = self._in_full(config) not in self._judged
         # With a GPU the interpreter still runs the small cases, because it sees every stray access.
-        long = [] if self.on_gpu else [cases.long[first::LONG_BATCHES] for first in range(LONG_BATCHES)]
+        parts = [*(cases.long[first::LONG_BATCHES] for first in range(LONG_BATCHES)), cases.beyond]
+        long = [] if self.on_gpu else parts
         batches = [
             functools.partial(trials.run, cases.small, age=not self.on_gpu),
             *(functools.partial(trials.run, part) for part in long),
@@ -87,6 +88,7 @@ class Verifier:
         if self.on_gpu:
             trials = Trials(crew, self.oracle, "gpu", config)
             self._accept(trials, trials.run(cases.small + cases.long, age=True) if is_new else [])
+            self._accept(trials, trials.run(cases.beyond) if is_new else [])
             self._accept(trials, trials.run([Case(tuple(shape.items())) for shape in shapes]))
         else:
             for shape, each in zip(shapes, inspected, strict=True):

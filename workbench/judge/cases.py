@@ -7,6 +7,8 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import torch
+
 from workbench.judge.values import KINDS
 from workbench.problems.outline import Outline, outline
 from workbench.problems.problem import Problem
@@ -43,11 +45,12 @@ SMALL = Allowance(flops=3e8, elements=6e5)
 LONG = Allowance(flops=1e10, elements=3e6)
 STRETCH = Allowance(flops=2e11, elements=2**28)
 """For a kernel with code that only the timed shapes reach."""
+LONGEST_ROW = 2**16
 
 
 class Cases:
     def __init__(self, problem: Problem, seed: int) -> None:
-        self._problem, self._random = problem, random.Random(seed)
+        self.problem, self._random = problem, random.Random(seed)
         self._outline = functools.cache(lambda sizes: outline(problem, dict(sizes)))
         self.timed_sizes = {axis: max(shape[axis] for shape in problem.shapes) for axis in problem.shapes[0]}
         self._free = sorted(
@@ -57,6 +60,8 @@ class Cases:
         self._bases = list({tuple(shape[axis] for axis in problem.fixed): shape for shape in problem.shapes}.values())
         self.small = self._distinct(self._small())
         self.long = [case for case in self._distinct(self._long()) if case not in self.small]
+        self.beyond = self._distinct(self._beyond())
+        """Past the timed sizes. A kernel may refuse to compile there, and may not be silently wrong."""
         self.one_per_shape = list({case.sizes: case for case in self.small if case.values == "given"}.values())
 
     def outline(self, shape: Shape) -> Outline:
@@ -68,20 +73,20 @@ class Cases:
 
     def legal(self, shape: Shape) -> Shape | None:
         """The nearest shape that the problem allows."""
-        units = [self._problem.multiple_of.get(axis, 1) for axis in self._free]
+        units = [self.problem.multiple_of.get(axis, 1) for axis in self._free]
         steps = [max(1, math.ceil(shape[axis] / unit)) for axis, unit in zip(self._free, units, strict=True)]
         for nudges in self._nudges:
             sizes = {
                 axis: (step + nudge) * unit
                 for axis, step, nudge, unit in zip(self._free, steps, nudges, units, strict=True)
             }
-            if all(size > 0 for size in sizes.values()) and self._problem.allows(shape | sizes):
+            if all(size > 0 for size in sizes.values()) and self.problem.allows(shape | sizes):
                 return shape | sizes
         return None
 
     @functools.cached_property
     def _nudges(self) -> list[tuple[int, ...]]:
-        reach = min(128, int(20_000 ** (1 / max(len(self._free), 1)) / 2)) if self._problem.valid else 0
+        reach = min(128, int(20_000 ** (1 / max(len(self._free), 1)) / 2)) if self.problem.valid else 0
         nudges = itertools.product(range(-reach, reach + 1), repeat=len(self._free))
         return sorted(nudges, key=lambda each: sum(map(abs, each)))
 
@@ -126,7 +131,7 @@ class Cases:
                 yield fit(sizes), ("given", "redrawn")
 
     def _long(self) -> Iterator[tuple[Shape | None, tuple[str, ...]]]:
-        for shape in self._problem.check_shapes:
+        for shape in self.problem.check_shapes:
             yield shape, ("given", "redrawn")
         for base in self._bases:
             others = {axis: 5 + 2 * place for place, axis in enumerate(self._free)}
@@ -137,9 +142,23 @@ class Cases:
                     yield fit(others | {axis: int(longest[axis] * 0.3) | 1}), ("outliers", "rising")
                     yield longest, ("given", "positive")
                     yield fit(longest | {axis: longest[axis] + 1}), ("small",)
-        for shape in self._problem.shapes:
+        for shape in self.problem.shapes:
             if self.affordable(shape, LONG):
                 yield shape, ("given",)
+
+    def _beyond(self) -> Iterator[tuple[Shape | None, tuple[str, ...]]]:
+        """Rows far longer than the timed ones, which take the path for what does not fit on the chip."""
+        for base in self._bases:
+            few = self.legal(base | dict.fromkeys(self._free, 3))
+            for axis in self._free if few else []:
+                timed = self.timed_sizes[axis]
+                shape = few and self.legal(few | {axis: max(2 * timed, min(8 * timed, LONGEST_ROW)) + 1})
+                if few and shape and self._widths(shape) != self._widths(few) and self.affordable(shape, LONG):
+                    yield shape, ("outliers", "positive")
+
+    def _widths(self, shape: Shape) -> list[int]:
+        tensors = [each for each in self.outline(shape).inputs if isinstance(each, torch.Tensor)]
+        return [each.shape[-1] for each in tensors if each.is_floating_point() and each.dim() > 1]
 
     @staticmethod
     def _distinct(plan: Iterator[tuple[Shape | None, tuple[str, ...]]]) -> list[Case]:

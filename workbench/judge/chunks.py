@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from workbench.problems.outline import Meter, to_meta
+from workbench.problems.outline import Meter
+from workbench.problems.problem import to_meta
 
 Function = Callable[[list[Any]], list[torch.Tensor]]
 

@@ -65,11 +65,8 @@ def _causes(trials: Trials, failed: Outcome) -> list[str]:
         return [
             "Cause: a race. It is right only if programs run one at a time, in order. Use atomics or a second launch."
         ]
-    notes, names = [], trials.oracle.problem.argument_names
-    for position in set(called.unread) - set(trials.oracle.mutates):
-        notes.append(
-            f"No kernel reads argument {position}" + (f" (`{names[position]}`)." if position < len(names) else ".")
-        )
+    unread = sorted(set(called.unread) - set(trials.oracle.mutates))
+    notes = [f"No kernel reads {trials.oracle.problem.name_of(position)}." for position in unread]
     if found.slight and called.coarse:
         notes.append(f"Likely cause: {'; '.join(called.coarse[:3])}.")
     if failed.case.values != "given" and _passes_afresh(trials, replace(failed, case=Case(failed.case.sizes))):

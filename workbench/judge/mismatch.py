@@ -27,10 +27,12 @@ def examine(
 ) -> Comparison:
     wanted = len(answer.expected) - len(mutates)
     if outputs != wanted or len(results) != len(answer.expected):
-        return Comparison(
-            float("inf"), f"it returns {outputs} tensors where the reference returns {wanted}", malformed=True
-        )
-    names = ["the output"] if wanted == 1 else [f"output {place}" for place in range(wanted)]
+        also = ", gradients included," if answer.gradients else ""
+        why = f"it returns {outputs} tensors{also} where the reference returns {wanted}"
+        return Comparison(float("inf"), why, malformed=True)
+    forward = wanted - len(answer.gradients)
+    names = ["the output"] if forward == 1 else [f"output {place}" for place in range(forward)]
+    names += [f"the gradient of {name}" for name in answer.gradients]
     names += [f"argument {position}, written in place," for position in mutates]
     worst = 0.0
     for name, got, expected in zip(names, results, answer.expected, strict=True):

@@ -43,10 +43,17 @@ class Trials:
                     continue
                 if number == len(cases):
                     self._age(worker, answer)
-                outcomes.append(self.attempt(worker, case, answer, _schedule(number)))
-                if outcomes[-1].failure:
+                outcome = self.attempt(worker, case, answer, _schedule(number))
+                if not self._is_declined(outcome):
+                    outcomes.append(outcome)
+                if outcome.failure:
                     break
         return outcomes
+
+    def _is_declined(self, outcome: Outcome) -> bool:
+        """Past the timed sizes, a kernel that says that it cannot run is only limited. The sizes reached show it."""
+        loud = outcome.failure is not None and outcome.failure.verdict in ("compile_error", "crash")
+        return loud and outcome.case in self.oracle.cases.beyond
 
     def attempt(self, worker: Worker, case: Case, answer: Answer, schedule: Schedule) -> Outcome:
         request = {

@@ -16,6 +16,7 @@ from workbench.judge import chunks, compare, values
 from workbench.judge.budget import FLOAT32_EPS, TF32_EPS, Yardstick
 from workbench.judge.cases import SMALL, Case, Cases
 from workbench.judge.compare import Expected
+from workbench.problems import gradients
 from workbench.problems.load import blame
 from workbench.problems.outline import Mode
 from workbench.problems.problem import Problem, as_outputs
@@ -30,6 +31,8 @@ class Answer:
     """On the CPU."""
     expected: list[Expected]
     """The outputs, then the arguments that are written in place."""
+    gradients: tuple[str, ...] = ()
+    """The names of the arguments whose gradients are the last of the outputs."""
 
 
 class _InFloat64(Mode):
@@ -55,6 +58,7 @@ class Oracle:
     def __init__(self, problem: Problem, cases: Cases, *, seed: int, device: str) -> None:
         self.problem, self.cases, self.device = problem, cases, device
         self.mutates = problem.positions(problem.mutates)
+        self._reference = problem.step(problem.reference)
         self._seed, self._lock = seed, threading.RLock()
         self._answers: dict[Case, Answer | str] = {}
         self._splits = functools.cache(self._find_splits)
@@ -84,8 +88,7 @@ class Oracle:
     def draw(self, case: Case) -> list[Any]:
         # Each tensor gets memory of its own, so that changing one leaves the others, and the user's, alone.
         inputs = [wire.moved(value, self.device) for value in self.problem.make_inputs(case.shape, self.device)]
-        for position in self.varied(inputs):
-            values.apply(case.values, inputs[position])
+        values.apply(case.values, [inputs[position] for position in self.varied(inputs)])
         return inputs
 
     def varied(self, inputs: list[Any]) -> list[int]:
@@ -95,7 +98,7 @@ class Oracle:
     def own(self, inputs: list[Any]) -> list[torch.Tensor]:
         """PyTorch's own results, in the problem's dtype."""
         copies = [each.clone() if isinstance(each, torch.Tensor) else each for each in inputs]
-        return as_outputs(self.problem.reference(*copies)) + [copies[position] for position in self.mutates]
+        return as_outputs(self._reference(*copies)) + [copies[position] for position in self.mutates]
 
     def exact(self, inputs: list[Any], jitter: float = 0.0, shift: float = 0.0) -> list[torch.Tensor]:
         """The results in float64. Each input can be moved by a share of its size: at random, or all of them upwards."""
@@ -112,7 +115,10 @@ class Oracle:
             expected = self.expect(case, inputs)
         except Exception as error:
             return blame(error, self.problem.file)
-        return expected if isinstance(expected, str) else Answer([wire.moved(each, "cpu") for each in inputs], expected)
+        if isinstance(expected, str):
+            return expected
+        wanted = gradients.wanted_of(inputs) if self.problem.backward else []
+        return Answer([wire.moved(each, "cpu") for each in inputs], expected, tuple(map(self.problem.name_of, wanted)))
 
     def run(self, function: chunks.Function, case: Case, inputs: list[Any]) -> list[torch.Tensor]:
         if self.cases.affordable(case.shape, SMALL):

@@ -41,7 +41,7 @@ def _same(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
 
 
 def _check_reference(oracle: Oracle, cases: list[Case]) -> None:
-    names, errors = oracle.problem.argument_names, []
+    errors = []
     ignored: set[int] | None = None
     constant = True
     for case in cases:
@@ -58,7 +58,8 @@ def _check_reference(oracle: Oracle, cases: list[Case]) -> None:
             )
         varied = oracle.varied(inputs)
         constant &= bool(varied) and not _depends(oracle, inputs, result, varied)
-        suspects = set(varied) - set(oracle.mutates) if ignored is None else ignored
+        given = set(range(len(oracle.problem.arguments_in(inputs))))
+        suspects = given.intersection(varied) - set(oracle.mutates) if ignored is None else ignored
         ignored = {position for position in suspects if not _depends(oracle, inputs, result, [position])}
         if not ignored and not constant:
             return
@@ -69,9 +70,8 @@ def _check_reference(oracle: Oracle, cases: list[Case]) -> None:
             "The reference gives a constant: its result does not change with its inputs, so a kernel need "
             "compute nothing."
         )
-    position = min(ignored)
-    name = f" (`{names[position]}`)" if position < len(names) else ""
-    raise ProblemError(f"The reference ignores its argument {position}{name}. Use it, remove it, or name it in `keep`.")
+    name = oracle.problem.name_of(min(ignored))
+    raise ProblemError(f"The reference ignores its {name}. Use it, remove it, or name it in `keep`.")
 
 
 def _depends(oracle: Oracle, inputs: list[Any], result: list[torch.Tensor], positions: list[int]) -> bool:

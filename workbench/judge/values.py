@@ -14,6 +14,8 @@ class Values:
     change: Callable[[torch.Tensor], torch.Tensor]
     suspect: str = ""
     """What usually causes a failure that ordinary values do not show."""
+    first_only: bool = False
+    """Whether the other arguments stay as they are, because a product of two such would swamp float32."""
 
 
 def _rows(x: torch.Tensor, draw: Callable[..., torch.Tensor]) -> torch.Tensor:
@@ -32,11 +34,14 @@ def _rising(x: torch.Tensor) -> torch.Tensor:
 
 
 def _outliers(x: torch.Tensor) -> torch.Tensor:
-    """One in each row, so that every stretch of a row decides some row's result."""
+    """One in each row, so that every stretch of a row decides some row's result. The first row's is at its end."""
     fresh = torch.randn_like(x)
     if x.dim() == 0:
         return fresh
-    return fresh.scatter(-1, (_rows(x, torch.rand) * x.shape[-1]).long().clamp(max=x.shape[-1] - 1), 30.0)
+    places = _rows(x, torch.rand)
+    if x.dim() > 1:
+        places.view(-1)[:1] = 1
+    return fresh.scatter(-1, (places * x.shape[-1]).long().clamp(max=x.shape[-1] - 1), max(30.0, x.shape[-1] ** 0.5))
 
 
 _ASSUMED = "The kernel assumes something about the values, such as a sign or a weight of ones."
@@ -58,6 +63,9 @@ KINDS = {
         lambda x: x - 200,
         "Look for a maximum that starts at 0, is not subtracted or takes in padding lanes (they need other=-inf).",
     ),
+    "far below": Values(
+        "the first argument offset by -30000", lambda x: x - 30000, "Look for a finite stand-in for -inf.", True
+    ),
     "zero rows": Values("rows of zeros", _zero_rows, _SMALL),
     "zeros": Values("all zeros", torch.zeros_like, _SMALL),
     "rising": Values(
@@ -70,14 +78,11 @@ KINDS = {
 }
 
 
-def apply(kind: str, tensor: torch.Tensor) -> None:
-    """In place, so that the layout stays."""
+def apply(kind: str, tensors: list[torch.Tensor]) -> None:
+    """In place, so that the layouts stay."""
     if kind == "given":
         return
-    if any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
-        tensor = bytes_of(tensor).view(tensor.dtype)
-    tensor.copy_(
-        KINDS[kind].change(
-            tensor.to(torch.promote_types(torch.float32, tensor.dtype) if tensor.itemsize > 1 else torch.float32)
-        )
-    )
+    for tensor in tensors[:1] if KINDS[kind].first_only else tensors:
+        if any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+            tensor = bytes_of(tensor).view(tensor.dtype)
+        tensor.copy_(KINDS[kind].change(tensor if tensor.dtype == torch.float64 else tensor.float()))

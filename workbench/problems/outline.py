@@ -14,7 +14,7 @@ from torch.utils.flop_counter import flop_registry
 
 from workbench.errors import ProblemError
 from workbench.problems.load import blame
-from workbench.problems.problem import Problem, as_outputs
+from workbench.problems.problem import Problem, as_outputs, to_meta
 from workbench.records import Shape, Work
 
 MAX_REAL_INTEGERS = 2**24
@@ -87,19 +87,16 @@ class _CausalWaste(TorchFunctionMode):
             (queries, width), keys = args[0].shape[-2:], args[1].shape[-2]
             side = min(queries, keys)
             hidden_pairs = side * keys - side * (side + 1) // 2
-            self.flops += 2 * math.prod(result.shape[:-2]) * hidden_pairs * (width + result.shape[-1])
+            passes = 3 if result.requires_grad else 1  # The backward pass has two products for each.
+            self.flops += passes * 2 * math.prod(result.shape[:-2]) * hidden_pairs * (width + result.shape[-1])
         return result
-
-
-def to_meta(value: Any) -> Any:
-    return value.to("meta") if isinstance(value, torch.Tensor) else value
 
 
 def outline(problem: Problem, shape: Shape) -> Outline:
     inputs = _inputs(problem, shape)
     with Meter() as meter, _CausalWaste() as waste, torch.no_grad():
         try:
-            outputs = as_outputs(problem.reference(*map(to_meta, inputs)))
+            outputs = as_outputs(problem.step(problem.reference)(*map(to_meta, inputs)))
         except Exception:  # It may only need values. If it is broken, running it on real ones will say so.
             outputs = None
     tensors = [each for each in inputs if isinstance(each, torch.Tensor)]

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 
 from workbench.errors import ProblemError
+from workbench.problems import gradients
 from workbench.records import Shape
 
 
@@ -61,7 +62,7 @@ class Problem:
         _require(isinstance(self.dtype, torch.dtype), "`dtype` must be one of PyTorch's, such as torch.bfloat16")
         _require(self.cache in ("cold", "warm"), '`cache` must be "cold" or "warm"')
         _require(self.tolerance > 0, "`tolerance` must be a positive factor")
-        _require(not self.backward, "`backward=True` is not supported; make the backward pass a problem of its own")
+        _require(not (self.backward and self.mutates), "`backward=True` cannot be combined with `mutates`")
         _require(
             isinstance(self.baselines, dict) and all(map(callable, self.baselines.values())),
             "`baselines` must map names to functions",
@@ -79,6 +80,10 @@ class Problem:
         except ValueError:  # PyTorch's built-in functions have no signature.
             return []
 
+    def name_of(self, position: int) -> str:
+        names = self.argument_names
+        return f"argument {position}" + (f" (`{names[position]}`)" if position < len(names) else "")
+
     def positions(self, arguments: Sequence[str | int]) -> list[int]:
         names = self.argument_names
         for each in arguments:
@@ -92,7 +97,27 @@ class Problem:
         aligned = all(shape[axis] % unit == 0 for axis, unit in self.multiple_of.items())
         return aligned and (self.valid is None or bool(self.valid(**shape)))
 
+    def step(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The reference or a rival as it is judged and timed: a function of what `make_inputs` gives."""
+        return gradients.forward_and_backward(function) if self.backward else function
+
+    def arguments_in(self, values: list[Any]) -> list[Any]:
+        """Those of `make_inputs`' values that `run` is given."""
+        return gradients.arguments_of(values) if self.backward else values
+
     def make_inputs(self, shape: Shape, device: str) -> list[Any]:
+        arguments = self._make_arguments(shape, device)
+        if not self.backward:
+            return arguments
+        try:
+            outputs = as_outputs(self.reference(*map(to_meta, arguments)))
+        except Exception:  # It may only need values.
+            outputs = as_outputs(self.reference(*arguments))
+        values = gradients.with_upstream(arguments, outputs, self.positions(self.keep), device)
+        _require(bool(gradients.wanted_of(values)), "`backward=True` needs a floating-point argument outside `keep`")
+        return values
+
+    def _make_arguments(self, shape: Shape, device: str) -> list[Any]:
         made = self.inputs(**shape, dtype=self.dtype, device=device)
         values = list(made) if isinstance(made, tuple | list) else [made]
         for position, value in enumerate(values):
@@ -112,6 +137,10 @@ def as_outputs(result: Any) -> list[torch.Tensor]:
         "the reference must return a tensor or a tuple of tensors",
     )
     return outputs
+
+
+def to_meta(value: Any) -> Any:
+    return value.to("meta") if isinstance(value, torch.Tensor) else value
 
 
 def _require(condition: bool, message: str) -> None:

@@ -18,10 +18,13 @@ LANES = min(8, len(os.sched_getaffinity(0)))
 
 
 class Crew:
-    def __init__(self, server: ForkServer, source: str, gpu: Gpu, *, cold: bool, timeout_s: float) -> None:
+    def __init__(
+        self, server: ForkServer, source: str, gpu: Gpu, *, cold: bool, timeout_s: float, backward: bool = False
+    ) -> None:
         self.source, self.clock = source, Clock(timeout_s)
         self._server = server
         self._settings = {"gpu": gpu.model_dump(), "cold": cold}
+        self._load = {"do": "load", "source": source, "backward": backward}
         self._idle: dict[Kind, list[Worker]] = defaultdict(list)
         self.loaded = Loaded(space={}, defaults={}, winners=[])
 
@@ -35,7 +38,7 @@ class Crew:
 
     def opening(self, kind: Kind) -> list[dict[str, Any]]:
         """The requests that turn a new process into a worker with the candidate loaded."""
-        return [{"do": "become", "kind": kind, **self._settings}, {"do": "load", "source": self.source}]
+        return [{"do": "become", "kind": kind, **self._settings}, self._load]
 
     def start(self, kind: Kind) -> Worker:
         worker = Worker(self._server, self.clock)

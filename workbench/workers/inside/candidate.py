@@ -17,6 +17,7 @@ from workbench.languages import faults, registry
 from workbench.languages.launch import Launch
 from workbench.languages.schedule import Schedule
 from workbench.languages.triton import hooks
+from workbench.problems import gradients
 from workbench.records import AUTOTUNE, Config, Failure, Verdict
 from workbench.workers import wire
 from workbench.workers.inside.ledger import Ledger, Violation, Wrong
@@ -28,6 +29,7 @@ FILE_NAME = "kernel.py"
 _VERDICTS: dict[type[Exception], Verdict] = {
     Violation: "rejected",
     Wrong: "wrong",
+    gradients.NotDifferentiable: "wrong",
     faults.BadAccess: "wrong",
     faults.DeviceFault: "crash",
     faults.DoesNotCompile: "compile_error",
@@ -60,7 +62,7 @@ class Candidate:
     def execute(self, launch: Launch) -> None:
         raise NotImplementedError
 
-    def load(self, _: list[Any], source: str, folder: Path) -> tuple[Loaded, list[Any]]:
+    def load(self, _: list[Any], source: str, backward: bool, folder: Path) -> tuple[Loaded, list[Any]]:
         self.source = source
         path = Path(tempfile.mkdtemp(dir=folder)) / FILE_NAME  # @triton.jit reads the source from a real file.
         self._file = str(path)
@@ -70,7 +72,7 @@ class Candidate:
         module = sys.modules["candidate"] = importlib.util.module_from_spec(spec)
         self._watched(lambda: exec(compile(source, path, "exec"), vars(module)), importing=True)
         loaded = _describe(vars(module))
-        self._run = module.run
+        self._run = gradients.forward_and_backward(module.run) if backward else module.run
         return loaded.model_copy(update={"autotune_configs": self.autotune.most}), []
 
     def call(self, values: list[Any], config: Config, schedule: dict, mutates: list[int]) -> tuple[Called, list[Any]]:

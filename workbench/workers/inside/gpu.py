@@ -1,7 +1,7 @@
 """A candidate, and its rivals, on a real GPU."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -104,11 +104,8 @@ class Baselines:
         torch.cuda.set_per_process_memory_fraction(min(0.5, BASELINE_MEMORY_BYTES / total_bytes))
         compiled = torch.compile(problem.reference, dynamic=False)
         torch._dynamo.config.recompile_limit = 8 + len(problem.shapes)
-        self._rivals: dict[str, Callable[..., Any]] = {
-            "eager": problem.reference,
-            "torch.compile": compiled,
-            **problem.baselines,
-        }
+        rivals = {"eager": problem.reference, "torch.compile": compiled, **problem.baselines}
+        self._rivals = {name: problem.step(rival) for name, rival in rivals.items()}
         self._stopwatch = Stopwatch(gpu, cold=problem.cache == "cold")
 
     def stage(self, values: list[Any]) -> tuple[Done, list[Any]]:
