@@ -60,7 +60,7 @@ def search(
                 )
             return trials[-1].time_us
 
-        return minimize(configs, measure, budget=session.search_budget, seed=session.seed), trials
+        return minimize(configs, measure, budget=session.search_budget, seed=session.seed, first=configs[:1]), trials
 
     found: list[tuple[Config, list[Trial]]] = []
     for shape in shapes:
