@@ -96,3 +96,16 @@ def test_the_shared_cases_get_their_verdicts(problem, open_session):
     ]
     assert judged
     assert [(row["file"], each.reason) for row, each in judged if each.verdict not in allowed[row["expected"]]] == []
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        ("tl.exp(top - new_top)", "tl.exp2(top - new_top)"),
+        ('mask=at < cols, other=float("-inf")', "mask=at < cols, other=-1e4"),
+        ("        top = new_top\n", "        top, total = new_top, total.to(tl.bfloat16).to(tl.float32)\n"),
+    ],
+)
+def test_a_fault_in_the_path_for_rows_longer_than_any_timed_one(fault, open_session):
+    source = changed((ROOT / "kernels/softmax/variants/2_row_on_chip.py").read_text(), *fault)
+    assert evaluate_source(open_session("softmax"), source, timed=False).verdict == "wrong"

@@ -59,12 +59,12 @@ class Verifier:
         crew, cases = self.compiler.crew, self.oracle.cases
         trials = Trials(crew, self.oracle, "interpreter", config)
         is_new = self._in_full(config) not in self._judged
-        # With a GPU the interpreter still runs the small cases, because it sees every stray access.
-        parts = [*(cases.long[first::LONG_BATCHES] for first in range(LONG_BATCHES)), cases.beyond]
-        long = [] if self.on_gpu else parts
+        # With a GPU the interpreter still runs the small cases, because it sees every stray access, and those beyond
+        # the timed sizes, where a block as wide as the row would keep the assembler busy for minutes.
+        long = [] if self.on_gpu else [cases.long[first::LONG_BATCHES] for first in range(LONG_BATCHES)]
         batches = [
             functools.partial(trials.run, cases.small, age=not self.on_gpu),
-            *(functools.partial(trials.run, part) for part in long),
+            *(functools.partial(trials.run, part) for part in (*long, cases.beyond)),
         ]
 
         def compile_all() -> list:
@@ -84,16 +84,23 @@ class Verifier:
                 if failed_outcomes:
                     break
         self._accept(trials, failed_outcomes)
+        if is_new and self._has_a_path_for_long_rows():
+            self._accept(trials, trials.run(cases.far_beyond))
         inspected = compiled.result()
         if self.on_gpu:
             trials = Trials(crew, self.oracle, "gpu", config)
             self._accept(trials, trials.run(cases.small + cases.long, age=True) if is_new else [])
-            self._accept(trials, trials.run(cases.beyond) if is_new else [])
             self._accept(trials, trials.run([Case(tuple(shape.items())) for shape in shapes]))
         else:
             for shape, each in zip(shapes, inspected, strict=True):
                 self._reach(trials, shape, each)
         self._judged.append(self._in_full(config))
+
+    def _has_a_path_for_long_rows(self) -> bool:
+        cases = self.oracle.cases
+        beyond = {line for each in self._passed if each.case in cases.beyond for line in each.called.lines}
+        within = [each for each in self._passed if all(n <= cases.timed_sizes[axis] for axis, n in each.case.sizes)]
+        return bool(beyond.difference(*(each.called.lines for each in within)))
 
     def _in_full(self, config: Config) -> Config:
         loaded = self.compiler.crew.loaded

@@ -60,8 +60,10 @@ class Cases:
         self._bases = list({tuple(shape[axis] for axis in problem.fixed): shape for shape in problem.shapes}.values())
         self.small = self._distinct(self._small())
         self.long = [case for case in self._distinct(self._long()) if case not in self.small]
-        self.beyond = self._distinct(self._beyond())
+        self.beyond = self._distinct(self._beyond(1, ("outliers", "rising", "far below")))
         """Past the timed sizes. A kernel may refuse to compile there, and may not be silently wrong."""
+        self.far_beyond = self._distinct(self._beyond(5, ("positive",)))
+        """For a kernel with a path of its own for such rows, so that most of a sum goes through that path."""
         self.one_per_shape = list({case.sizes: case for case in self.small if case.values == "given"}.values())
 
     def outline(self, shape: Shape) -> Outline:
@@ -146,15 +148,16 @@ class Cases:
             if self.affordable(shape, LONG):
                 yield shape, ("given",)
 
-    def _beyond(self) -> Iterator[tuple[Shape | None, tuple[str, ...]]]:
+    def _beyond(self, times: int, kinds: tuple[str, ...]) -> Iterator[tuple[Shape | None, tuple[str, ...]]]:
         """Rows far longer than the timed ones, which take the path for what does not fit on the chip."""
         for base in self._bases:
             few = self.legal(base | dict.fromkeys(self._free, 3))
             for axis in self._free if few else []:
                 timed = self.timed_sizes[axis]
-                shape = few and self.legal(few | {axis: max(2 * timed, min(8 * timed, LONGEST_ROW)) + 1})
+                size = int(1.13 * times * max(2 * timed, min(8 * timed, LONGEST_ROW))) | 1
+                shape = few and self.legal(few | {axis: size})
                 if few and shape and self._widths(shape) != self._widths(few) and self.affordable(shape, LONG):
-                    yield shape, ("outliers", "positive")
+                    yield shape, kinds
 
     def _widths(self, shape: Shape) -> list[int]:
         tensors = [each for each in self.outline(shape).inputs if isinstance(each, torch.Tensor)]

@@ -53,7 +53,7 @@ class Trials:
     def _is_declined(self, outcome: Outcome) -> bool:
         """Past the timed sizes, a kernel that says that it cannot run is only limited. The sizes reached show it."""
         loud = outcome.failure is not None and outcome.failure.verdict in ("compile_error", "crash")
-        return loud and outcome.case in self.oracle.cases.beyond
+        return loud and outcome.case in self.oracle.cases.beyond + self.oracle.cases.far_beyond
 
     def attempt(self, worker: Worker, case: Case, answer: Answer, schedule: Schedule) -> Outcome:
         request = {

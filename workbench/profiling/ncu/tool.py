@@ -17,8 +17,8 @@ EXPORT_TIMEOUT_S = 120
 _NO_CONFIG_FILE = ["--config-file", "off"]
 _PUBLISHED_COLUMNS = ("ID", "Kernel Name", "Block Size", "Grid Size", "CC")
 _FAILURES = {
-    r"ERR_NVGPUCTRPERM": "ncu may not read this GPU's counters (ERR_NVGPUCTRPERM). Run as root (in Docker, with "
-    "--cap-add SYS_ADMIN), or load the nvidia module with NVreg_RestrictProfilingToAdminUsers=0.",
+    r"ERR_NVGPUCTRPERM": "ncu has no permission for this GPU's counters (ERR_NVGPUCTRPERM). Run as root (in Docker, "
+    "with --cap-add SYS_ADMIN), or load the nvidia module with NVreg_RestrictProfilingToAdminUsers=0.",
     r"resource (?:was|is) unavailable|ResourceUnavailable": "Another profiler holds this GPU's counters. "
     "Stop it, or pause DCGM with `dcgmi profile --pause`.",
     r"lock file|InterprocessLock": "ncu cannot take its lock file. Delete nsight-compute-lock in the temporary "
