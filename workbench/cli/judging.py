@@ -7,38 +7,44 @@ import typer
 
 from workbench.cli import options
 
-File = Annotated[Path, typer.Argument(help="A Python file that defines `run`.")]
+File = Annotated[Path, typer.Argument(help="A Python file that defines `run`, or `ModelNew` for a KernelBench task.")]
 _EXIT_STATUS = {"pass": 0, "error": 2, "unverified": 3}
 
 
 def check(
     problem: options.Problem,
     file: File,
+    shape: options.Shapes = None,
+    dtype: options.Dtype = None,
     gpu: options.Gpu = None,
     seed: options.Seed = None,
     timeout: options.Timeout = None,
     as_json: options.Json = False,
 ) -> None:
     """Compile and judge one candidate."""
-    _evaluate(problem, file, as_json, timed=False, gpu=gpu, seed=seed, timeout_s=timeout)
+    _evaluate(problem, file, shape, as_json, timed=False, dtype=dtype, gpu=gpu, seed=seed, timeout_s=timeout)
 
 
 def bench(
     problem: options.Problem,
     file: File,
+    shape: options.Shapes = None,
+    dtype: options.Dtype = None,
     gpu: options.Gpu = None,
     seed: options.Seed = None,
     timeout: options.Timeout = None,
     as_json: options.Json = False,
 ) -> None:
     """Judge one candidate, then search, time and profile it."""
-    _evaluate(problem, file, as_json, timed=True, gpu=gpu, seed=seed, timeout_s=timeout)
+    _evaluate(problem, file, shape, as_json, timed=True, dtype=dtype, gpu=gpu, seed=seed, timeout_s=timeout)
 
 
-def _evaluate(problem: str, file: Path, as_json: bool, **settings: Any) -> None:
+def _evaluate(problem: str, file: Path, shapes: list[str] | None, as_json: bool, **settings: Any) -> None:
     from workbench.cli.screen import Screen
     from workbench.evaluation.evaluate import evaluate
+    from workbench.problems.overrides import parse_shape
 
+    settings["shapes"] = shapes and [parse_shape(each) for each in shapes]
     given = {name: value for name, value in settings.items() if value is not None}
     with Screen(as_json) as screen:
         evaluation = evaluate(problem, file, announce=screen.say, progress=screen.progress, **given)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-PROBLEM_HELP = "A name under kernels/, a folder that holds problem.py, or a file."
+PROBLEM_HELP = "A name under kernels/, a folder that holds problem.py, a problem file or a KernelBench task."
 Problem = Annotated[str, Argument(help=PROBLEM_HELP)]
 Run = Annotated[str, Argument(help="A run's folder, its name, or `latest`.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object; progress goes to standard error.")]
@@ -14,5 +14,12 @@ Gpu = Annotated[
     str | None,
     Option(metavar="NAME", help="The target GPU. One that is not here gives estimates. `check` also takes `all`."),
 ]
+Shapes = Annotated[
+    list[str] | None,
+    Option(
+        "--shape", metavar="AXIS=N,...", help="Time this shape instead of the problem's. May be given several times."
+    ),
+]
+Dtype = Annotated[str | None, Option(metavar="NAME", help="Instead of the problem's: float32, float16, bfloat16, ...")]
 Seed = Annotated[int | None, Option(metavar="N", help="For the judge's cases and the search.  [default: 0]")]
 Timeout = Annotated[float | None, Option(min=0.001, metavar="SECONDS", help="For each candidate.  [default: 300]")]

@@ -4,10 +4,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from workbench.evaluation.session import DEFAULT_TIMEOUT_S, Session
-from workbench.records import Evaluation, Progress, quiet
+from workbench.problems.overrides import Overrides
+from workbench.records import Evaluation, Progress, Shape, quiet
 from workbench.text import read_source
 
 if TYPE_CHECKING:
+    import torch
+
     from workbench.problems.problem import Problem
 
 
@@ -16,6 +19,8 @@ def evaluate(
     candidate: str | Path,
     *,
     timed: bool = True,
+    shapes: list[Shape] | None = None,
+    dtype: "torch.dtype | str | None" = None,
     gpu: str | None = None,
     seed: int = 0,
     timeout_s: float = DEFAULT_TIMEOUT_S,
@@ -24,11 +29,14 @@ def evaluate(
 ) -> Evaluation:
     """Compiles and judges the file `candidate`; with `timed`, also searches its SPACE, times and profiles it.
 
+    `shapes` and `dtype` take the place of the problem's.
     The GPU `all` judges it for the usual target, and adds where else it compiles and fits.
     A failed candidate gives an Evaluation with its verdict. Bad arguments raise UserError.
     """
-    source = read_source(Path(candidate))
-    with Session(problem, gpu=None if gpu == "all" else gpu, seed=seed, timeout_s=timeout_s) as session:
+    source, overrides = read_source(Path(candidate)), Overrides.given(shapes, dtype)
+    with Session(
+        problem, gpu=None if gpu == "all" else gpu, seed=seed, timeout_s=timeout_s, overrides=overrides
+    ) as session:
         from workbench.evaluation.pipeline import evaluate_source  # See Session for why PyTorch is imported late.
         from workbench.evaluation.portability import survey
 

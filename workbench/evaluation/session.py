@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from workbench.problems.locate import locate
+from workbench.problems.overrides import Overrides
 from workbench.workers.forks import ForkServer
 
 if TYPE_CHECKING:
@@ -27,9 +28,11 @@ class Session:
         timeout_s: float = DEFAULT_TIMEOUT_S,
         search_budget: int = DEFAULT_SEARCH_BUDGET,
         server: ForkServer | None = None,
+        overrides: Overrides | None = None,
     ) -> None:
         """Sessions on several problems may share a `server`, which then stays open."""
         self.seed, self.timeout_s, self.search_budget = seed, timeout_s, search_budget
+        self._overrides = overrides or Overrides()
         self._given = locate(problem) if isinstance(problem, str | Path) else problem
         self.server, self._owns_server = server or ForkServer(), server is None
         self._device: Device | None = None
@@ -65,9 +68,12 @@ class Session:
 
         if self._device:
             return
-        self.problem: Problem = load_file(self._given) if isinstance(self._given, Path) else self._given
+        self.problem: Problem = self._overrides.apply(
+            load_file(self._given) if isinstance(self._given, Path) else self._given
+        )
         measured = self.target.evidence == "measured"
         self.cases = Cases(self.problem, self.seed)
+        self._overrides.check_heeded(self.cases.outline(self.problem.shapes[0]).inputs)
         self.oracle = Oracle(self.problem, self.cases, seed=self.seed, device="cuda" if measured else "cpu")
         self.warnings = soundness.examine(self.oracle)
         self._device = (
@@ -78,7 +84,8 @@ class Session:
         from workbench.workers.crew import Crew
 
         cold, backward = self.problem.cache == "cold", self.problem.backward
-        return Crew(self.server, source, gpu or self.target.gpu, cold=cold, timeout_s=self.timeout_s, backward=backward)
+        gpu, task = gpu or self.target.gpu, self.problem.task.recipe if self.problem.task else None
+        return Crew(self.server, source, gpu, cold=cold, timeout_s=self.timeout_s, backward=backward, task=task)
 
     @property
     def device(self) -> "Device":

@@ -76,7 +76,8 @@ class Cases:
     def legal(self, shape: Shape) -> Shape | None:
         """The nearest shape that the problem allows."""
         units = [self.problem.multiple_of.get(axis, 1) for axis in self._free]
-        steps = [max(1, math.ceil(shape[axis] / unit)) for axis, unit in zip(self._free, units, strict=True)]
+        wanted = [max(shape[axis], self.problem.at_least.get(axis, 1)) for axis in self._free]
+        steps = [math.ceil(size / unit) for size, unit in zip(wanted, units, strict=True)]
         for nudges in self._nudges:
             sizes = {
                 axis: (step + nudge) * unit

@@ -58,7 +58,8 @@ def _check_reference(oracle: Oracle, cases: list[Case]) -> None:
             )
         varied = oracle.varied(inputs)
         constant &= bool(varied) and not _depends(oracle, inputs, result, varied)
-        given = set(range(len(oracle.problem.arguments_in(inputs))))
+        # A task cannot be edited, and may have parameters that do not matter, such as a bias before a batch norm.
+        given = set() if oracle.problem.task else set(range(len(oracle.problem.arguments_in(inputs))))
         suspects = given.intersection(varied) - set(oracle.mutates) if ignored is None else ignored
         ignored = {position for position in suspects if not _depends(oracle, inputs, result, [position])}
         if not ignored and not constant:

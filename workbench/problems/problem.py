@@ -4,13 +4,16 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
 from workbench.errors import ProblemError
 from workbench.problems import gradients
 from workbench.records import Shape
+
+if TYPE_CHECKING:
+    from workbench.problems.kernelbench.task import Task
 
 
 @dataclass(kw_only=True)
@@ -23,6 +26,7 @@ class Problem:
     tf32: bool = False
     valid: Callable[..., bool] | None = None
     multiple_of: dict[str, int] = field(default_factory=dict)
+    at_least: dict[str, int] = field(default_factory=dict)
     check_shapes: Sequence[Shape] = ()
     keep: Sequence[str | int] = ()
     mutates: Sequence[str | int] = ()
@@ -36,6 +40,8 @@ class Problem:
 
     file: Path | None = field(default=None, init=False)
     """Where it was loaded from."""
+    task: "Task | None" = field(default=None, init=False)
+    """The KernelBench task that it was made from."""
 
     def __post_init__(self) -> None:
         _require(callable(self.reference) and callable(self.inputs), "`reference` and `inputs` must be functions")
@@ -49,10 +55,15 @@ class Problem:
             _require(shape.keys() == self.shapes[0].keys(), f"every shape must have the same axes, and {shape} differs")
         for name in ("fixed", "keep", "mutates"):
             _require(not isinstance(getattr(self, name), str), f"`{name}` must be a list of names")
-        for axis in (*self.fixed, *self.multiple_of):
+        for axis in (*self.fixed, *self.multiple_of, *self.at_least):
             _require(axis in self.shapes[0], f"{axis!r} is not an axis; the axes are {', '.join(self.shapes[0])}")
-        _require(all(type(n) is int and n > 0 for n in self.multiple_of.values()), "`multiple_of` needs whole numbers")
+        for name in ("multiple_of", "at_least"):
+            _require(
+                all(type(n) is int and n > 0 for n in getattr(self, name).values()), f"`{name}` needs whole numbers"
+            )
         for shape in (*self.shapes, *self.check_shapes):
+            for axis, least in self.at_least.items():
+                _require(shape[axis] >= least, f"the shape {shape} is too small: {axis} must be at least {least}")
             _require(self.allows(shape), f"the shape {shape} breaks `valid` or `multiple_of`")
         self.weights = list(self.weights) or [1.0] * len(self.shapes)
         _require(
@@ -95,7 +106,8 @@ class Problem:
 
     def allows(self, shape: Shape) -> bool:
         aligned = all(shape[axis] % unit == 0 for axis, unit in self.multiple_of.items())
-        return aligned and (self.valid is None or bool(self.valid(**shape)))
+        large_enough = all(shape[axis] >= least for axis, least in self.at_least.items())
+        return aligned and large_enough and (self.valid is None or bool(self.valid(**shape)))
 
     def step(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """The reference or a rival as it is judged and timed: a function of what `make_inputs` gives."""

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter
 
 from workbench.hardware.gpus import Gpu
-from workbench.records import Evidence, Interval, Language, Record, Usage, Verdict
+from workbench.records import Evidence, Interval, Language, Record, Shape, Usage, Verdict
 
 FORMAT = 1
 StopReason = Literal["plateau", "roofline", "rounds", "cost", "time", "interrupted", "agent_error"]
@@ -25,6 +25,9 @@ class Settings(Record):
     max_cost_usd: float | None = Field(None, ge=0)
     max_minutes: float | None = Field(None, ge=0)
     hint: str | None = None
+    shapes: list[Shape] = []
+    dtype: str | None = None
+    """These two as --shape and --dtype gave them. The run's problem.py has them applied."""
 
 
 class RunInfo(Record):

@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Literal, TypeVar
 
 from workbench.hardware.gpus import Gpu
+from workbench.problems.kernelbench.task import Recipe
 from workbench.workers.forks import ForkServer
 from workbench.workers.replies import Done, Loaded
 from workbench.workers.worker import Clock, Worker
@@ -19,12 +20,20 @@ LANES = min(8, len(os.sched_getaffinity(0)))
 
 class Crew:
     def __init__(
-        self, server: ForkServer, source: str, gpu: Gpu, *, cold: bool, timeout_s: float, backward: bool = False
+        self,
+        server: ForkServer,
+        source: str,
+        gpu: Gpu,
+        *,
+        cold: bool,
+        timeout_s: float,
+        backward: bool = False,
+        task: Recipe | None = None,
     ) -> None:
         self.source, self.clock = source, Clock(timeout_s)
         self._server = server
         self._settings = {"gpu": gpu.model_dump(), "cold": cold}
-        self._load = {"do": "load", "source": source, "backward": backward}
+        self._load = {"do": "load", "source": source, "backward": backward, "task": task and task.model_dump()}
         self._idle: dict[Kind, list[Worker]] = defaultdict(list)
         self.loaded = Loaded(space={}, defaults={}, winners=[])
 

@@ -20,6 +20,7 @@ from workbench.languages.triton import hooks
 from workbench.problems import gradients
 from workbench.records import AUTOTUNE, Config, Failure, Verdict
 from workbench.workers import wire
+from workbench.workers.inside import solution
 from workbench.workers.inside.ledger import Ledger, Violation, Wrong
 from workbench.workers.inside.tampering import Seals
 from workbench.workers.inside.watch import Watch
@@ -30,6 +31,7 @@ _VERDICTS: dict[type[Exception], Verdict] = {
     Violation: "rejected",
     Wrong: "wrong",
     gradients.NotDifferentiable: "wrong",
+    solution.Misfit: "compile_error",
     faults.BadAccess: "wrong",
     faults.DeviceFault: "crash",
     faults.DoesNotCompile: "compile_error",
@@ -62,7 +64,9 @@ class Candidate:
     def execute(self, launch: Launch) -> None:
         raise NotImplementedError
 
-    def load(self, _: list[Any], source: str, backward: bool, folder: Path) -> tuple[Loaded, list[Any]]:
+    def load(
+        self, _: list[Any], source: str, backward: bool, task: dict | None, folder: Path
+    ) -> tuple[Loaded, list[Any]]:
         self.source = source
         path = Path(tempfile.mkdtemp(dir=folder)) / FILE_NAME  # @triton.jit reads the source from a real file.
         self._file = str(path)
@@ -70,7 +74,13 @@ class Candidate:
         spec = importlib.util.spec_from_file_location("candidate", path)
         assert spec is not None
         module = sys.modules["candidate"] = importlib.util.module_from_spec(spec)
+        solution.refuse_extensions(source)
         self._watched(lambda: exec(compile(source, path, "exec"), vars(module)), importing=True)
+        if task and hasattr(module, "ModelNew"):
+            self._run = solution.Solution(module.ModelNew, task, self.watch)
+            return Loaded(space={}, defaults={}, winners=[], autotune_configs=self.autotune.most), []
+        if task and not hasattr(module, "run"):
+            raise Invalid("the file defines no class `ModelNew` and no function `run`. A solution needs one of them")
         loaded = _describe(vars(module))
         self._run = gradients.forward_and_backward(module.run) if backward else module.run
         return loaded.model_copy(update={"autotune_configs": self.autotune.most}), []
