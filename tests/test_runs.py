@@ -71,7 +71,7 @@ def test_the_review_commands(folder):
         (["tune"], "Name a problem"),
         (["tune", "attention", "--effort", "most"], "'quick', 'normal' or 'thorough'"),
         (["tune", "attention", "--agent", "nobody"], "nobody"),
-        (["tune", SOFTMAX / "fast.py"], "Give --start FILE"),
+        (["tune", SOFTMAX / "fast.py"], "is a kernel, not a problem"),
         (["tune", "attention", "--resume", "latest"], "a run of softmax"),
         (["gpu-check"], "there is none here"),
     ],

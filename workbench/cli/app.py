@@ -19,6 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+app.command()(tuning.new)
 app.command()(tuning.tune)
 app.command()(judging.check)
 app.command()(judging.bench)

@@ -1,17 +1,33 @@
-"""`tune`."""
+"""`new` and `tune`."""
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
-from workbench.cli import options
+from workbench.cli import options, suite
+from workbench.errors import UserError
+
+
+def new(
+    name: Annotated[str, typer.Argument(help="The folder to make, or a file that ends in .py.")],
+    as_json: options.Json = False,
+) -> None:
+    """Write a short, working problem to edit."""
+    from workbench.cli.screen import Screen
+    from workbench.problems.template import write_new
+
+    file, screen = write_new(name), Screen(as_json)
+    screen.verbatim(f"Wrote {file}. Put your operator in `reference`, and its arguments in `inputs`.")
+    screen.verbatim(f"Next:    workbench tune {shlex.quote(name)}")
+    if as_json:
+        screen.print_json({"file": str(file)})
 
 
 def tune(
-    problem: Annotated[str | None, typer.Argument(help=options.PROBLEM_HELP)] = None,
+    problem: Annotated[str | None, typer.Argument(help=f"{options.PROBLEM_HELP} Or a folder of them.")] = None,
     agent: Annotated[
         str | None, Option(metavar="A", help="A profile, openai:MODEL or anthropic:MODEL.  [default: builtin]")
     ] = None,
@@ -25,6 +41,8 @@ def tune(
     max_minutes: Annotated[float | None, Option(min=0, metavar="N", help="Start no round after this long.")] = None,
     resume: Annotated[str | None, Option(metavar="RUN", help="Go on with this run, or with `latest`.")] = None,
     out: options.Out = Path("results"),
+    shape: options.Shapes = None,
+    dtype: options.Dtype = None,
     gpu: options.Gpu = None,
     seed: options.Seed = None,
     timeout: options.Timeout = None,
@@ -32,9 +50,32 @@ def tune(
 ) -> None:
     """Have an agent make a kernel faster, round by round."""
     from workbench.cli.screen import Screen
+    from workbench.problems.locate import problems_in
+    from workbench.problems.overrides import parse_shape
     from workbench.runs import wording
     from workbench.tuning import api
 
+    settings: dict[str, Any] = {
+        "agent": agent,
+        "language": language,
+        "base_url": base_url,
+        "hint": hint,
+        "effort": effort,
+        "rounds": rounds,
+        "max_cost_usd": max_cost,
+        "max_minutes": max_minutes,
+        "shapes": shape and [parse_shape(each) for each in shape],
+        "dtype": dtype,
+        "gpu": gpu,
+        "seed": seed,
+        "timeout_s": timeout,
+    }
+    if problem and (files := problems_in(problem)):
+        if start or resume not in (None, "latest"):
+            raise UserError(
+                "A folder takes neither --start nor a run to resume. To go on, give the same command again."
+            )
+        raise typer.Exit(suite.tune_all(files, out, settings, as_json))
     with Screen(as_json) as screen:
         run = api.tune(
             problem,
@@ -44,17 +85,7 @@ def tune(
             announce=screen.say,
             progress=screen.progress,
             on_round=screen.on_round,
-            agent=agent,
-            language=language,
-            base_url=base_url,
-            hint=hint,
-            effort=effort,
-            rounds=rounds,
-            max_cost_usd=max_cost,
-            max_minutes=max_minutes,
-            gpu=gpu,
-            seed=seed,
-            timeout_s=timeout,
+            **settings,
         )
     if screen.is_live:
         screen.table(wording.rounds_table(run))

@@ -15,6 +15,7 @@ from workbench import __version__
 from workbench.errors import UserError
 from workbench.evaluation.session import Session
 from workbench.problems import locate
+from workbench.problems.overrides import Overrides
 from workbench.proposers.choose import make_proposer
 from workbench.proposers.protocol import Proposer
 from workbench.records import Progress, quiet
@@ -23,6 +24,7 @@ from workbench.runs.reader import RESULTS, Run, open_run
 from workbench.runs.schema import Resumed, RunInfo, Settings
 from workbench.text import read_source
 from workbench.tuning.effort import EFFORTS
+from workbench.workers.forks import ForkServer
 
 
 def tune(
@@ -34,10 +36,11 @@ def tune(
     announce: Progress = quiet,
     progress: Progress = quiet,
     on_round: Callable[[Run], None] = lambda run: None,
+    server: ForkServer | None = None,
     **settings: Any,
 ) -> Run:
     """Tunes a problem, or goes on with the run `resume`. `settings` are the fields of `Settings`."""
-    given = {name: value for name, value in settings.items() if value is not None}
+    given = given_settings(settings)
     earlier = open_run(resume, out) if resume else None
     if earlier:
         _check_resumable(earlier, problem, start, given)
@@ -55,27 +58,24 @@ def tune(
         )
     else:
         file = locate.locate(problem)
-    chosen = _validated(given)
+    chosen = validated(given)
     first = Path(start) if start else locate.start_of(file, chosen.language)
     if first and "language" not in given:
         chosen = chosen.model_copy(update={"language": locate.language_of(first)})
     variants = locate.variants_of(file, chosen.language)
     kernels = {f"variants/{path.name}": read_source(path) for path in variants}
     kernels |= {"start.py": read_source(first)} if first else {}
-    if chosen.agent == "builtin" and not kernels:
-        raise UserError(
-            f"{file.name} has no start.py or variants/ for the built-in agent. Give --start FILE, or a model "
-            "with --agent."
-        )
-    agent = make_proposer(chosen.agent, base_url=chosen.base_url, variants=variants)
-    if chosen.max_cost_usd is not None and not agent.priced:
-        raise UserError(
-            f"--max-cost needs the prices of {chosen.agent}. Give them in a profile in agents/, or limit --rounds."
-        )
+    agent = agent_for(chosen, variants)
 
     gpu = chosen.gpu or (earlier.info.gpu.key if earlier and earlier.info.evidence == "estimated" else None)
     with Session(
-        file, gpu=gpu, seed=chosen.seed, timeout_s=chosen.timeout_s, search_budget=EFFORTS[chosen.effort].configs
+        file,
+        gpu=gpu,
+        seed=chosen.seed,
+        timeout_s=chosen.timeout_s,
+        search_budget=EFFORTS[chosen.effort].configs,
+        server=server,
+        overrides=_overrides(chosen),
     ) as session:
         from workbench.tuning.loop import Loop  # See Session for why PyTorch is imported late.
 
@@ -93,6 +93,11 @@ def tune(
         announce(f"Agent: {agent.description}.")
         progress("testing the problem")
         session.prepare()
+        if not (earlier or first):
+            progress("asking TorchInductor for a kernel")
+            kernels |= _first_kernel(
+                session, chosen, needed=chosen.agent == "builtin" and not variants, announce=announce
+            )
         session.device.get_ready(progress)
         folder = earlier.folder if earlier else _create(Path(out), file, kernels, session, chosen, agent)
         session.problem.file = (folder / "problem" / "problem.py").resolve()
@@ -103,7 +108,39 @@ def tune(
             return log.run
 
 
-def _validated(given: dict[str, Any]) -> Settings:
+def given_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    overrides = Overrides.given(settings.get("shapes"), settings.get("dtype"))
+    settings = settings | {"shapes": overrides.shapes or None, "dtype": overrides.dtype}
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def agent_for(chosen: Settings, variants: list[Path]) -> Proposer:
+    agent = make_proposer(chosen.agent, base_url=chosen.base_url, variants=variants)
+    if chosen.max_cost_usd is not None and not agent.priced:
+        raise UserError(
+            f"--max-cost needs the prices of {chosen.agent}. Give them in a profile in agents/, or limit --rounds."
+        )
+    return agent
+
+
+def _first_kernel(session: Session, settings: Settings, *, needed: bool, announce: Progress) -> dict[str, str]:
+    """For a problem that has no start. Unless one is `needed`, the agent can do without."""
+    from workbench.evaluation.inductor_start import inductor_start
+
+    source, why_not = inductor_start(session) if settings.language == "triton" else (None, "it writes only Triton")
+    if source:
+        announce("The problem has no start.py, so the starting kernel is TorchInductor's.")
+        return {"start.py": source}
+    if needed:
+        raise UserError(
+            f"TorchInductor has no kernel for the built-in agent to start from: {why_not}. Give --start FILE, or a "
+            "model with --agent."
+        )
+    announce(f"There is no starting kernel: the problem has none, and nor has TorchInductor ({why_not}).")
+    return {}
+
+
+def validated(given: dict[str, Any]) -> Settings:
     if unknown := sorted(given.keys() - Settings.model_fields.keys()):
         raise UserError(f"Unknown setting {unknown[0]!r}. The settings are: {', '.join(Settings.model_fields)}.")
     try:
@@ -120,11 +157,17 @@ def _check_resumable(run: Run, problem: str | Path | None, start: str | Path | N
         )
     if start or given.get("seed", run.settings.seed) != run.settings.seed:
         raise UserError("A resumed run keeps its start and its seed. Leave out --start and --seed, or start a new run.")
+    if any(given[name] != getattr(run.settings, name) for name in given.keys() & {"shapes", "dtype"}):
+        raise UserError("A resumed run keeps its shapes and dtype. Leave out --shape and --dtype, or start a new run.")
     if writer.problem_hash(run.folder) != run.info.problem_sha256:
         raise UserError(
             f"The problem in {run.folder} has been edited, so its rounds no longer compare. Undo that, or "
             "start a new run."
         )
+
+
+def _overrides(settings: Settings) -> Overrides:
+    return Overrides(shapes=settings.shapes, dtype=settings.dtype)
 
 
 def _publishable(settings: Settings) -> Settings:
@@ -155,7 +198,10 @@ def _create(
         git_commit=_git_commit(),
     )
     helpers = {path.relative_to(file.parent).as_posix(): read_source(path) for path in helpers_of(file)}
-    return writer.create(out, info, helpers | kernels | {"problem.py": read_source(file)})
+    problem, source = session.problem, read_source(file)
+    if problem.task and not source.count(note := problem.task.note):
+        source += note
+    return writer.create(out, info, helpers | kernels | {"problem.py": source + _overrides(settings).record(problem)})
 
 
 def _library_versions() -> dict[str, str]:

@@ -49,5 +49,9 @@ class Ceiling(Record):
     """In TFLOP/s or GB/s."""
 
 
+class Written(Record):
+    source: str
+
+
 class Done(Record):
     pass

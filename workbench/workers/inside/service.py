@@ -12,6 +12,7 @@ from workbench.records import Failure
 from workbench.workers import wire
 from workbench.workers.inside.gpu import Baselines, OnGpu
 from workbench.workers.inside.simulated import Inspector, Interpreted
+from workbench.workers.inside.starter import Starter
 from workbench.workers.replies import Done
 
 
@@ -24,6 +25,8 @@ def _become(kind: str, gpu: dict, cold: bool = True, guard_bands: bool = True, p
     target = Gpu.model_validate(gpu)
     if kind == "baselines":
         return Baselines(target, problem_file)
+    if kind == "inductor":
+        return Starter(problem_file)
     if kind == "gpu":
         return OnGpu(target, cold=cold, guard_bands=guard_bands)
     return {"interpreter": Interpreted, "inspector": Inspector}[kind](target)

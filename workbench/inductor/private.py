@@ -1,0 +1,178 @@
+"""Every private interface of TorchInductor that the workbench touches.
+
+A function is traced on tensors with symbolic sizes and no memory, and Inductor's Triton back end writes code for it
+as if for a CPU. The code is taken before it is loaded, so no GPU is needed, and none is touched.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import triton
+from torch._dynamo.source import ConstantSource
+from torch._inductor import config, ir
+from torch._inductor.codegen.simd import SIMDScheduling
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.graph import GraphLowering
+from torch._inductor.runtime import triton_helpers
+from torch._inductor.virtualized import V
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from workbench.hardware import gpus
+from workbench.inductor.layout import Size, Tensor
+from workbench.inductor.scalars import Scalar
+from workbench.languages.triton.hooks import AbsentDriver
+
+HELPERS_FILE = triton_helpers.__file__
+PROGRAMS_WANTED = 1024
+"""A long reduction with fewer results than this is done in two steps, so that it fills a GPU."""
+LEAST_TERMS_PER_PROGRAM = 2**14
+_SETTINGS = {
+    "cpu_backend": "triton",
+    "force_disable_caches": True,
+    "compile_threads": 1,
+    # Each of these would give code that suits only some sizes, or that needs Inductor's run time.
+    "triton.persistent_reductions": False,
+    "triton.mix_order_reduction": False,
+    "triton.max_tiles": 1,
+    "graph_partition": False,
+    "pattern_matcher": False,
+    "comprehensive_padding": False,
+    "size_asserts": False,
+    "alignment_asserts": False,
+    "scalar_asserts": False,
+    "assert_indirect_indexing": False,
+    "benchmark_harness": False,
+    "triton.descriptive_names": "original_aten",
+}
+
+
+@dataclass(frozen=True)
+class Generated:
+    source: str
+    inputs: list[str]
+    """Inductor's name for each tensor."""
+    symbols: dict[str, str]
+    """Our name for each of Inductor's symbols."""
+    reloads_rounded_values: bool
+    """A 16-bit intermediate is stored and read back. Some of its users then see it rounded, and others do not."""
+
+
+class _Taken(BaseException):
+    """Not an Exception, which Inductor would wrap and log."""
+
+
+def generate(function: Callable[..., Any], tensors: Sequence[Tensor], *, round_every_step: bool = False) -> Generated:
+    """Raises whatever Inductor does."""
+    mode, symbols = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), dict[Size, Any]()
+    graph, examples = _trace(function, tensors, mode, symbols)
+    try:
+        with _for_any_size(), config.patch(emulate_precision_casts=round_every_step), torch.no_grad():
+            compile_fx(graph, examples, decompositions=select_decomp_table() | _PRODUCTS)
+    except _Taken as taken:
+        for size, symbol in symbols.items():
+            if symbol.node.expr.is_number:
+                raise ValueError(f"its code would suit only one size of {size.name}, and that is not `fixed`") from None
+        source, inputs, reloads = taken.args
+        return Generated(
+            source, inputs, {str(symbol.node._expr): size.name for size, symbol in symbols.items()}, reloads
+        )
+    raise ValueError("it wrote no code for the reference")
+
+
+def results_of(function: Callable[..., Any], tensors: Sequence[Tensor]) -> list[torch.dtype]:
+    """The dtypes of the results. Raises if the function cannot be traced."""
+    graph, _ = _trace(function, tensors, FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), {})
+    if any(node.target is torch.ops.aten._local_scalar_dense.default for node in graph.graph.nodes):
+        raise ValueError("the reference reads a tensor's value in Python")
+    return [each.meta["val"].dtype for each in graph.graph.output_node().args[0]]
+
+
+def _trace(
+    function: Callable[..., Any], tensors: Sequence[Tensor], mode: Any, symbols: dict[Size, Any]
+) -> tuple[Any, list[torch.Tensor]]:
+    def symbolic(size: Size | int) -> Any:
+        if isinstance(size, Size) and size not in symbols:
+            source = ConstantSource(f"size{len(symbols)}")
+            symbol = mode.shape_env.create_symbol(size.example, source, DimDynamic.DYNAMIC)
+            symbols[size] = mode.shape_env.create_symintnode(symbol, hint=size.example, source=source)
+        return symbols[size] if isinstance(size, Size) else size
+
+    def square_root(value: Any, plain: Callable[[Any], float] = math.sqrt) -> Any:
+        if isinstance(value, Scalar):
+            return value**0.5
+        return torch.sym_float(value) ** 0.5 if isinstance(value, torch.SymInt | torch.SymFloat) else plain(value)
+
+    with mode:
+        examples = [
+            torch.empty_strided(
+                [symbolic(size) for size in each.sizes],
+                [math.prod(map(symbolic, stride)) for stride in each.strides],
+                dtype=each.dtype,
+            )
+            for each in tensors
+        ]
+    with sdpa_kernel(SDPBackend.MATH), patch("math.sqrt", square_root), torch.no_grad():
+        graph = make_fx(lambda *values: function(*values), tracing_mode="symbolic", _allow_non_fake_inputs=True)(
+            *examples
+        )
+    return graph, examples
+
+
+@contextlib.contextmanager
+def _for_any_size() -> Iterator[None]:
+    codegen, num_splits = GraphLowering.codegen, ir.Reduction.num_splits
+
+    def take(graph: Any) -> None:
+        source = codegen(graph)[0].value
+        read = {name for each in graph.operations for name in each.get_read_names()} - set(graph.removed_buffers)
+        narrow = (torch.float16, torch.bfloat16)
+        reloads = any(each.get_name() in read and each.get_dtype() in narrow for each in graph.buffers)
+        raise _Taken(source, list(graph.graph_input_names), reloads)
+
+    def splits(*args: Any, **kwargs: Any) -> tuple[Any, int]:
+        given = dict(zip(num_splits.__code__.co_varnames, args, strict=False)) | kwargs
+        sizevars: Any = V.graph.sizevars
+        hint = getattr(sizevars, "optimization_hint", None) or sizevars.size_hint
+        results, terms = hint(ir.sympy_product(given["ranges"])), hint(given["reduction_numel"])
+        pieces = min(PROGRAMS_WANTED // results, terms // LEAST_TERMS_PER_PROGRAM)
+        whole = pieces < 8 or given["reduction_type"].startswith(("scan", "arg"))
+        return ir.ReductionHint.DEFAULT, 1 if whole else triton.next_power_of_2(pieces)
+
+    known = config.get_config_copy()
+    with (
+        config.patch({name: value for name, value in _SETTINGS.items() if name in known}),
+        patch.object(GraphLowering, "codegen", take),
+        patch.object(ir.Reduction, "num_splits", staticmethod(splits)),
+        patch.object(SIMDScheduling, "can_use_32bit_indexing", staticmethod(lambda *_: False)),
+        patch.object(triton.runtime.driver, "_active", AbsentDriver(gpus.DEFAULT)),
+    ):
+        yield
+
+
+def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Inductor would call cuBLAS. This is slow, and a kernel."""
+    wide = torch.promote_types(a.dtype, torch.float32) if a.is_floating_point() else a.dtype
+    return (a.to(wide).unsqueeze(-1) * b.to(wide).unsqueeze(-3)).sum(-2).to(a.dtype)
+
+
+def _product_plus(bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor, beta: float = 1, alpha: float = 1) -> Any:
+    product = _product(a, b) if alpha == 1 else alpha * _product(a, b)
+    return product if beta == 0 else product + (bias if beta == 1 else beta * bias)
+
+
+_aten = torch.ops.aten
+_PRODUCTS: dict[Any, Callable[..., Any]] = {
+    _aten.mm.default: _product,
+    _aten.bmm.default: _product,
+    _aten.addmm.default: _product_plus,
+    _aten.baddbmm.default: _product_plus,
+}

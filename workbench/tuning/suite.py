@@ -1,0 +1,121 @@
+"""Tunes every problem in a folder. Each gets an ordinary run, and those runs are all the state that there is."""
+
+import gc
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+from workbench.errors import UserError
+from workbench.hardware.detect import Target, choose_target
+from workbench.problems.locate import name_of
+from workbench.problems.overrides import RECORD_NAME
+from workbench.records import Evaluation, Progress
+from workbench.runs.reader import Run, run_folders
+from workbench.text import read_source
+from workbench.tuning import api
+from workbench.workers.forks import ForkServer
+
+_IDENTITY = ("agent", "seed", "hint", "effort", "shapes", "dtype")
+"""A run with other values of these is another experiment."""
+_LIMITS = ("rounds", "max_cost_usd", "max_minutes")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    run: Run | None = None
+    refusal: str = ""
+
+    @property
+    def result(self) -> Evaluation | None:
+        """The best kernel's evaluation, if it is correct."""
+        result = self.run.result if self.run else None
+        return result if result and result.verdict == "pass" else None
+
+    @property
+    def is_faster(self) -> bool:
+        """A measured speedup counts only if its whole interval is above 1."""
+        result = self.result
+        return result is not None and (result.speedup_interval or [result.speedup or 0])[0] > 1
+
+    @property
+    def stop_reason(self) -> str | None:
+        return self.run.stopped.reason if self.run and self.run.stopped else None
+
+
+def totals(outcomes: list[Outcome]) -> dict[str, Any]:
+    """Shares are of all the tasks, refused ones included. The mean is over the correct ones."""
+    speedups = [result.speedup for each in outcomes if (result := each.result) and result.speedup]
+    costs = [each.run.cost_usd for each in outcomes if each.run]
+    faster = sum(each.is_faster for each in outcomes)
+    return {
+        "correct": len(speedups),
+        "faster": faster,
+        "share_correct": len(speedups) / max(len(outcomes), 1),
+        "share_faster": faster / max(len(outcomes), 1),
+        "geometric_mean_speedup": geometric_mean(speedups) if speedups else None,
+        "cost_usd": None if None in costs else math.fsum(cost or 0 for cost in costs),
+    }
+
+
+class Suite:
+    def __init__(self, files: list[Path], out: Path, settings: dict[str, Any]) -> None:
+        """Raises UserError for what would be wrong with every task."""
+        self._files, self._out, self._given = files, out, api.given_settings(settings)
+        self.settings = api.validated(self._given)
+        self.agent_description = api.agent_for(self.settings, []).description
+        self.target: Target = choose_target(self.settings.gpu)
+
+    def outcomes(self, progress: Progress) -> Iterator[Outcome]:
+        """One for each task, until the user interrupts or the agent fails."""
+        earlier, server = list(self._earlier_runs()), ForkServer()
+        try:
+            for file in self._files:
+                outcome = self._tune(file, earlier, server, progress)
+                yield outcome
+                if outcome.stop_reason in ("interrupted", "agent_error") and not outcome.refusal:
+                    return
+                gc.collect()  # A session holds its cases in reference cycles.
+        finally:
+            server.close()
+
+    def _tune(self, file: Path, earlier: list[Run], server: ForkServer, progress: Progress) -> Outcome:
+        name, run = name_of(file), None
+        try:
+            run = next((each for each in reversed(earlier) if _is_of(each, file)), None)
+            if run and self._is_finished(run):
+                return Outcome(name, run)
+            which: dict[str, Any] = {"resume": run.folder} if run else {"problem": file}
+            return Outcome(name, api.tune(**which, out=self._out, progress=progress, server=server, **self._given))
+        except UserError as error:
+            return Outcome(name, run, refusal=str(error))
+
+    def _earlier_runs(self) -> Iterator[Run]:
+        for folder in run_folders(self._out):
+            try:
+                run = Run(folder)
+            except UserError:  # Its task is simply tuned again.
+                continue
+            same_target = (run.info.evidence, run.info.gpu.name) == (self.target.evidence, self.target.gpu.name)
+            names = (*_IDENTITY, *self._given.keys() & {"language"})
+            if same_target and all(getattr(run.settings, name) == getattr(self.settings, name) for name in names):
+                yield run
+
+    def _is_finished(self, run: Run) -> bool:
+        if run.stopped is None or run.stopped.reason in ("interrupted", "agent_error"):
+            return False
+        same_limits = all(getattr(run.settings, name) == self._given[name] for name in _LIMITS if name in self._given)
+        return same_limits or run.stopped.reason in ("plateau", "roofline")
+
+
+def _is_of(run: Run, file: Path) -> bool:
+    """Whether the run's problem is this file as it is now, with at most the run's own notes after it."""
+    copy = run.folder / "problem" / "problem.py"
+    if run.info.problem != name_of(file) or not copy.is_file():
+        return False
+    theirs, ours = read_source(copy), read_source(file)
+    added = theirs.removeprefix(ours).splitlines()
+    return theirs.startswith(ours) and all(not line or line.startswith(("#", RECORD_NAME)) for line in added)
