@@ -77,7 +77,7 @@ def test_cases_are_ragged_unequal_and_reach_the_timed_sizes():
     cases = oracle_for(ATTENTION).cases
     shapes = [case.shape for case in cases.small + cases.long]
     assert {shape["head_dim"] for shape in shapes} == {128}
-    assert {"batch": 1, "heads": 1, "seq": 1, "head_dim": 128} in shapes
+    assert {"batch": 1, "kv_heads": 1, "group": 1, "seq": 1, "head_dim": 128} in shapes
     assert any(len(set(shape.values())) == 4 and shape["seq"] % 2 and shape["seq"] > 128 for shape in shapes)
     assert [max(shape[axis] for shape in shapes) for axis in ("batch", "heads", "seq")] == [17, 17, 4097]
 
@@ -89,7 +89,8 @@ def test_causal_attention_needs_half_the_flops_without_being_told():
 
 
 def test_the_oracle_gives_the_same_in_pieces(monkeypatch):
-    oracle, case = oracle_for(ATTENTION), Case((("batch", 3), ("heads", 5), ("seq", 150), ("head_dim", 128)))
+    shape = {"batch": 3, "kv_heads": 3, "group": 2, "seq": 150, "head_dim": 128}
+    oracle, case = oracle_for(ATTENTION), Case(tuple(shape.items()))
     inputs, sizes = oracle.draw(case), []
 
     def exact(values):
@@ -98,7 +99,7 @@ def test_the_oracle_gives_the_same_in_pieces(monkeypatch):
 
     monkeypatch.setitem(oracle_module.PIECE_BYTES, "cpu", 1)
     assert torch.allclose(oracle.run(exact, case, inputs)[0], oracle.exact(inputs)[0], rtol=0, atol=1e-12)
-    assert sizes == [(1, 1, 150, 128)] * 15
+    assert sizes == [(1, 1, 1, 150, 128)] * 18
 
 
 class FakeMeter(Meter):

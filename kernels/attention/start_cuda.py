@@ -20,15 +20,15 @@ constexpr int KEYS = 32, LANES = 4, OWN = HEAD_DIM / LANES;
 __device__ int dimension(int i) { return (i / 4 * LANES + threadIdx.x % LANES) * 4 + i % 4; }
 
 extern "C" __global__ void attention(const __nv_bfloat16* q, const __nv_bfloat16* k, const __nv_bfloat16* v,
-                                     __nv_bfloat16* out, int seq, float scale) {
+                                     __nv_bfloat16* out, int group, int seq, float scale) {
     __shared__ __align__(16) float k_tile[KEYS][HEAD_DIM];
     __shared__ __align__(16) float v_tile[KEYS][HEAD_DIM];
     const int tiles = (seq + QUERIES - 1) / QUERIES;
-    const long long head = (long long)(blockIdx.x / tiles) * seq * HEAD_DIM;
+    const long long head = blockIdx.x / tiles, kv_head = blockIdx.x / tiles / group;
     const int first = blockIdx.x % tiles * QUERIES, row = first + threadIdx.x / LANES;
     const int end = min(first + QUERIES, seq);
     // Lanes past the last row repeat it, because they must still take part in the barriers and shuffles.
-    const long long own = head + (long long)min(row, seq - 1) * HEAD_DIM;
+    const long long own = (head * seq + min(row, seq - 1)) * HEAD_DIM;
 
     float query[OWN], acc[OWN] = {};
     for (int i = 0; i < OWN; ++i) query[i] = q[own + dimension(i)];
@@ -36,7 +36,7 @@ extern "C" __global__ void attention(const __nv_bfloat16* q, const __nv_bfloat16
 
     for (int start = 0; start < end; start += KEYS) {
         const int keys = min(KEYS, end - start);
-        const long long tile = head + (long long)start * HEAD_DIM;
+        const long long tile = (kv_head * seq + start) * HEAD_DIM;
         __syncthreads();
         for (int i = threadIdx.x; i < keys * HEAD_DIM; i += blockDim.x) {
             k_tile[i / HEAD_DIM][i % HEAD_DIM] = k[tile + i];
@@ -62,9 +62,9 @@ extern "C" __global__ void attention(const __nv_bfloat16* q, const __nv_bfloat16
 
 
 def run(q, k, v):
-    batch, heads, seq, head_dim = q.shape
+    batch, kv_heads, group, seq, head_dim = q.shape
     out = torch.empty_like(q)
     kernel = CudaKernel(SOURCE, "attention", defines={"HEAD_DIM": head_dim, "QUERIES": QUERIES})
-    blocks = batch * heads * ((seq + QUERIES - 1) // QUERIES)
-    kernel.launch(grid=(blocks,), block=(4 * QUERIES,), args=(q, k, v, out, seq, head_dim**-0.5))
+    blocks = batch * kv_heads * group * ((seq + QUERIES - 1) // QUERIES)
+    kernel.launch(grid=(blocks,), block=(4 * QUERIES,), args=(q, k, v, out, group, seq, head_dim**-0.5))
     return out

@@ -17,16 +17,17 @@ SPACE = {"BLOCK_M": [64, 128], "BLOCK_N": [64, 128], "num_stages": [2, 3]}
 
 @triton.jit
 def _attention_kernel(
-    q_ptr, k_ptr, v_ptr, out_ptr, seq, scale, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
-):
+    q_ptr, k_ptr, v_ptr, out_ptr, group, seq, scale,
+    HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+):  # fmt: skip
     tiles = tl.cdiv(seq, BLOCK_M)
     head = tl.program_id(0) // tiles
     first = tl.program_id(0) % tiles * BLOCK_M
     # All the heads together may pass 2**31 elements.
-    base = head.to(tl.int64) * seq * HEAD_DIM
+    base = (head // group).to(tl.int64) * seq * HEAD_DIM
     rows = first + tl.arange(0, BLOCK_M)
     dims = tl.arange(0, HEAD_DIM)
-    own = base + rows[:, None] * HEAD_DIM + dims[None, :]
+    own = head.to(tl.int64) * seq * HEAD_DIM + rows[:, None] * HEAD_DIM + dims[None, :]
     q = tl.load(q_ptr + own, mask=rows[:, None] < seq, other=0.0)
 
     top = tl.full([BLOCK_M], float("-inf"), tl.float32)
@@ -49,12 +50,13 @@ def _attention_kernel(
 
 
 def run(q, k, v, *, BLOCK_M=128, BLOCK_N=64, num_stages=2):
-    batch, heads, seq, head_dim = q.shape
+    batch, kv_heads, group, seq, head_dim = q.shape
     out = torch.empty_like(q)
     scale = head_dim**-0.5 * math.log2(math.e)
-    grid = (batch * heads * triton.cdiv(seq, BLOCK_M),)
+    grid = (batch * kv_heads * group * triton.cdiv(seq, BLOCK_M),)
     # Four warps for every 64 queries: that is the height of one warpgroup's matrix instruction.
     _attention_kernel[grid](
-        q, k, v, out, seq, scale, head_dim, BLOCK_M, BLOCK_N, num_warps=BLOCK_M // 16, num_stages=num_stages
-    )
+        q, k, v, out, group, seq, scale, head_dim, BLOCK_M, BLOCK_N,
+        num_warps=BLOCK_M // 16, num_stages=num_stages,
+    )  # fmt: skip
     return out

@@ -28,11 +28,13 @@ def _absorb(scores, v, scale, top, total, acc):
 
 @triton.jit
 def _attention_kernel(
-    q_desc, k_desc, v_desc, out_desc, seq, scale, HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
-):
+    q_desc, k_desc, v_desc, out_desc, group, seq, scale,
+    HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+):  # fmt: skip
     tiles = tl.cdiv(seq, BLOCK_M)
     head = tl.program_id(0) // tiles
     first = tl.program_id(0) % tiles * BLOCK_M
+    kv_head = head // group
     rows = first + tl.arange(0, BLOCK_M)
     q = q_desc.load([head, first, 0]).reshape(BLOCK_M, HEAD_DIM)
 
@@ -41,30 +43,31 @@ def _attention_kernel(
     acc = tl.zeros([BLOCK_M, HEAD_DIM], tl.float32)
     diagonal = first // BLOCK_N * BLOCK_N
     for start in range(0, diagonal, BLOCK_N):
-        k = k_desc.load([head, start, 0]).reshape(BLOCK_N, HEAD_DIM)
-        v = v_desc.load([head, start, 0]).reshape(BLOCK_N, HEAD_DIM)
+        k = k_desc.load([kv_head, start, 0]).reshape(BLOCK_N, HEAD_DIM)
+        v = v_desc.load([kv_head, start, 0]).reshape(BLOCK_N, HEAD_DIM)
         top, total, acc = _absorb(tl.dot(q, tl.trans(k)), v, scale, top, total, acc)
     for start in range(diagonal, tl.minimum(first + BLOCK_M, seq), BLOCK_N):
         keys = start + tl.arange(0, BLOCK_N)
-        k = k_desc.load([head, start, 0]).reshape(BLOCK_N, HEAD_DIM)
-        v = v_desc.load([head, start, 0]).reshape(BLOCK_N, HEAD_DIM)
+        k = k_desc.load([kv_head, start, 0]).reshape(BLOCK_N, HEAD_DIM)
+        v = v_desc.load([kv_head, start, 0]).reshape(BLOCK_N, HEAD_DIM)
         scores = tl.where(keys[None, :] <= rows[:, None], tl.dot(q, tl.trans(k)), float("-inf"))
         top, total, acc = _absorb(scores, v, scale, top, total, acc)
     out_desc.store([head, first, 0], (acc / total[:, None]).to(q.dtype).reshape(1, BLOCK_M, HEAD_DIM))
 
 
 def _tiles_of(tensor, rows):
-    return TensorDescriptor.from_tensor(tensor.flatten(0, 1), [1, rows, tensor.shape[-1]])
+    return TensorDescriptor.from_tensor(tensor.flatten(0, -3), [1, rows, tensor.shape[-1]])
 
 
 def run(q, k, v, *, BLOCK_M=128, BLOCK_N=64, num_stages=2):
-    batch, heads, seq, head_dim = q.shape
+    batch, kv_heads, group, seq, head_dim = q.shape
     out = torch.empty_like(q)
     descriptors = _tiles_of(q, BLOCK_M), _tiles_of(k, BLOCK_N), _tiles_of(v, BLOCK_N), _tiles_of(out, BLOCK_M)
     scale = head_dim**-0.5 * math.log2(math.e)
-    grid = (batch * heads * triton.cdiv(seq, BLOCK_M),)
+    grid = (batch * kv_heads * group * triton.cdiv(seq, BLOCK_M),)
     # Four warps for every 64 queries: that is the height of one warpgroup's matrix instruction.
     _attention_kernel[grid](
-        *descriptors, seq, scale, head_dim, BLOCK_M, BLOCK_N, num_warps=BLOCK_M // 16, num_stages=num_stages
-    )
+        *descriptors, group, seq, scale, head_dim, BLOCK_M, BLOCK_N,
+        num_warps=BLOCK_M // 16, num_stages=num_stages,
+    )  # fmt: skip
     return out
