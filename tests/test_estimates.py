@@ -30,7 +30,7 @@ def inspect(session, source, shape=0, gpu=None, **config):
 
 def test_each_step_of_attention_shows_in_the_estimate(open_session):
     session = open_session("attention")
-    files = [ATTENTION / "start.py", *sorted(ATTENTION.glob("variants/*.py"))]
+    files = [ATTENTION / "start.py", *sorted(ATTENTION.glob("variants/[1-5]*.py"))]
     seen = [inspect(session, file.read_text(), shape=1) for file in files]
     start, skipping, exp2, diagonal, tma, balanced = (each.estimate_us for each in seen)
     assert 1.6 < start / skipping < 2 and skipping > exp2 > diagonal and tma > balanced

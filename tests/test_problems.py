@@ -79,7 +79,7 @@ def test_cases_are_ragged_unequal_and_reach_the_timed_sizes():
     assert {shape["head_dim"] for shape in shapes} == {128}
     assert {"batch": 1, "kv_heads": 1, "group": 1, "seq": 1, "head_dim": 128} in shapes
     assert any(len(set(shape.values())) == 4 and shape["seq"] % 2 and shape["seq"] > 128 for shape in shapes)
-    assert [max(shape[axis] for shape in shapes) for axis in ("batch", "heads", "seq")] == [17, 17, 4097]
+    assert [max(shape[axis] for shape in shapes) for axis in ("batch", "kv_heads", "group", "seq")] == [9, 9, 5, 4097]
 
 
 def test_causal_attention_needs_half_the_flops_without_being_told():

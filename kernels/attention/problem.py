@@ -33,6 +33,13 @@ def broadcast(q, k, v):
     return F.scaled_dot_product_attention(q.flatten(0, 1), k, v, is_causal=True).unflatten(0, q.shape[:2])
 
 
+def flash_attention_3(q, k, v):
+    from flash_attn_interface import flash_attn_func
+
+    out = flash_attn_func(*(each.transpose(1, 2) for each in (q.flatten(1, 2), k, v)), causal=True)
+    return out.transpose(1, 2).unflatten(1, q.shape[1:3])
+
+
 def only(backend, function=reference):
     def attention(q, k, v):
         with sdpa_kernel(backend):
@@ -56,5 +63,6 @@ problem = Problem(
         "sdpa_flash": only(SDPBackend.FLASH_ATTENTION),
         "sdpa_efficient": only(SDPBackend.EFFICIENT_ATTENTION, broadcast),
         "sdpa_math": only(SDPBackend.MATH),
+        "flash_attention_3": flash_attention_3,
     },
 )
