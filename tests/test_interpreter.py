@@ -64,6 +64,18 @@ def test_a_float32_dot_is_tf32_unless_told_otherwise(compute):
     assert (cut @ cut - X @ X).abs().max() > 1e-3
 
 
+@pytest.mark.parametrize(
+    ("gpu", "option", "exact"), [("h100", "", False), ("h100", "max_num_imprecise_acc=64", True), ("b200", "", True)]
+)
+def test_hopper_drops_small_fp8_products_unless_sums_are_promoted(compute, gpu, option, exact):
+    """With 13 bits after the point, a sum of 8192 or more has no room for a product of 0.75, and one of 2048 has."""
+    body = f"""a, b = tl.full([64, 64], 1.5, tl.float32).to(tl.float8e4nv), tl.full([64, 16], 0.5, tl.float32)
+sums = tl.dot(a, b.to(tl.float8e4nv), tl.broadcast_to(tl.max(x, 0)[None, :], 64, 16), {option})
+y = tl.broadcast_to(tl.max(sums, 0)[None, :], 16, 16)"""
+    x = torch.tensor([0.0, 2048, 8192, -9000]).repeat(16, 4)
+    assert torch.equal(compute(body, x, gpu=gpu), x + 48 * (exact | (x.abs() < 8192)))
+
+
 def test_libdevice(compute):
     body = "y = libdevice.tanh(x) + libdevice.erf(x) + libdevice.pow(x * x, x)"
     body += " + libdevice.log1p(x * x) + libdevice.fast_expf(x)"

@@ -107,11 +107,21 @@ def _compare_floats(predicate: str) -> Function:
     return compare
 
 
+def keeps_fp8_accumulator(op: Op) -> bool:
+    """Whether a dot's result stays in Hopper's narrow FP8 accumulator. Tiles under 64 rows do not use that unit."""
+    if op.name != "tt.dot" or not op.types[0].element.startswith("f8"):
+        return False
+    rows, depth = op.types[0].shape[-2:]
+    return rows >= 64 and int(op.attribute("maxNumImpreciseAcc") or 0) > depth
+
+
 def _dot(op: Op) -> Function:
-    precision = op.attribute("inputPrecision")
+    precision, narrow = op.attribute("inputPrecision"), keeps_fp8_accumulator(op)
 
     def dot(a: np.ndarray, b: np.ndarray, accumulator: np.ndarray) -> np.ndarray:
         a, b = (spread(formats.dot_operand(x, precision), of) for x, of in zip((a, b), op.types, strict=False))
+        if narrow and accumulator.dtype == np.float32 and accumulator.any():
+            return formats.add_fp8_products(a, b, accumulator)
         return accumulator + np.matmul(a, b).astype(accumulator.dtype, copy=False)
 
     return dot

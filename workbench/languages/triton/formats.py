@@ -5,6 +5,8 @@ import numpy as np
 
 from workbench.languages.faults import Unsupported
 
+FP8_ACCUMULATOR_BITS = 13
+FP8_PRODUCTS_AT_ONCE = 32
 _DTYPES = {
     "i1": np.bool_,
     "i8": np.int8,
@@ -76,3 +78,20 @@ def dot_operand(x: np.ndarray, precision: str | None) -> np.ndarray:
     if x.dtype == np.float32 and dropped_bits:
         return (x.view(np.int32) & np.int32(-(1 << dropped_bits))).view(np.float32)
     return x.astype(np.float32, copy=False)
+
+
+def add_fp8_products(a: np.ndarray, b: np.ndarray, accumulator: np.ndarray) -> np.ndarray:
+    """As Hopper does it: each product is cut at the last of the accumulator's few bits, and so is their sum.
+
+    The hardware also cuts against the largest product, so its error is at least about this one.
+    """
+    total = accumulator + np.zeros(np.broadcast_shapes(a[..., :1].shape, b[..., :1, :].shape), np.float32)
+    # Padding adds nothing, and is most of a tile when the sum is long enough to matter.
+    rows, cols = (1 + int(np.nonzero(x)[axis].max(initial=0)) for x, axis in ((a, -2), (b, -1)))
+    live = total[..., :rows, :cols]
+    for first in range(0, a.shape[-1], FP8_PRODUCTS_AT_ONCE):
+        unit = np.ldexp(np.float32(1), np.where(live == 0, -64, np.frexp(live)[1] - 1 - FP8_ACCUMULATOR_BITS))
+        for k in range(first, min(first + FP8_PRODUCTS_AT_ONCE, a.shape[-1])):
+            live += np.trunc(a[..., :rows, k, None] * b[..., k, None, :cols] / unit) * unit
+        live.view(np.int32)[...] &= np.int32(-1 << 23 - FP8_ACCUMULATOR_BITS)
+    return total

@@ -14,7 +14,7 @@ import numpy as np
 from workbench.languages.faults import DeviceFault, Unsupported
 from workbench.languages.schedule import Schedule
 from workbench.languages.triton import access, formats
-from workbench.languages.triton.arithmetic import Function, spread
+from workbench.languages.triton.arithmetic import Function, keeps_fp8_accumulator, spread
 from workbench.languages.triton.control import Machine, Scope, Values
 from workbench.languages.triton.ir import Module, Op
 from workbench.languages.triton.memory import Memory, as_array
@@ -178,6 +178,8 @@ def coarse_arithmetic(module: Module) -> list[str]:
     for op in module.walk():
         if op.name == "tt.dot" and op.types[0].element == "f32" and op.attribute("inputPrecision") == "tf32":
             places.append(f'line {op.line} rounds float32 operands to TF32 (tl.dot takes input_precision="ieee")')
+        elif keeps_fp8_accumulator(op):
+            places.append(f"line {op.line} adds FP8 products in 13 bits (tl.dot takes max_num_imprecise_acc=BLOCK_K)")
         elif op.name in ("tt.dot", "arith.addf", "tt.atomic_rmw") and op.types[-1].element in ("bf16", "f16"):
             places.append(f"line {op.line} adds in {op.types[-1].element} (accumulate in float32)")
     return places
