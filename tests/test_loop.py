@@ -20,7 +20,7 @@ BROKEN = reply("a typo", changed(FAST, "def run(x):", "def run(x)"))
 
 
 def same_speed(number):
-    return reply(f"comment {number}", FAST + f"# {number}\n")
+    return reply(f"note {number}", FAST + f"NOTE = {number}\n")
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def tune(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("provider", ["openai", "anthropic"])
 def test_each_mistake_gets_its_feedback_and_the_good_kernel_wins(provider, tmp_path):
-    script = [BROKEN, WRONG, "I would use tiles.", Status(429, retry_after=0), Cut(), GOOD, *map(same_speed, range(3))]
+    script = [BROKEN, WRONG, "I would use tiles.", Status(429, retry_after=0), Cut(), GOOD, *map(same_speed, range(4))]
     with ModelServer(script) as server:
         arguments = ["--agent", f"{provider}:scripted", "--base-url", server.url, "--out", tmp_path, "--json"]
         result = cli("tune", SOFTMAX, *arguments, WORKBENCH_API_KEY="not-a-real-key-123")
@@ -53,7 +53,7 @@ def test_each_mistake_gets_its_feedback_and_the_good_kernel_wins(provider, tmp_p
     assert "232448 bytes" in server.requests[0].system and "torch.softmax" in server.requests[0].system
 
     data, folder = result.data, Path(result.data["run"])
-    assert (result.returncode, data["stop_reason"], data["rounds"], data["evidence"]) == (0, "plateau", 7, "estimated")
+    assert (result.returncode, data["stop_reason"], data["rounds"], data["evidence"]) == (0, "plateau", 8, "estimated")
     assert Path(data["best"]["file"]).read_text() == FAST and data["best"]["speedup"] > 2
     assert result.stderr.startswith("No GPU here: compiling for the H100")
     fourth = workbench.open_run(folder).round(4).proposed
@@ -71,6 +71,19 @@ def test_failures_in_a_row_end_the_run_and_a_hint_revives_it(tune):
     run, requests = tune([GOOD, GOOD], problem=None, resume=run.folder, hint="Keep the row in registers.", rounds=5)
     assert "Keep the row in registers." in requests[0].prompt
     assert (run.stopped.reason, run.best.number, run.round(5).judged.same_as) == ("rounds", 4, 4)
+
+
+def test_a_plateau_gets_one_redesign_and_one_repair_and_the_next_run_learns_from_it(tune):
+    reworded = reply("the same", '"""Words."""\n' + changed(FAST, "def run", "# More words.\n\ndef run"))
+    run, requests = tune([GOOD, reworded, same_speed(0), WRONG, BROKEN, GOOD], effort="quick")
+    assert (run.stopped.reason, len(requests), run.round(2).judged.same_as) == ("plateau", 5, 1)
+    assert [(each.round, each.parent) for each in run.proposals if each.redesign] == [(4, 0)]
+    assert "different design" in requests[3].prompt and SLOW in requests[3].prompt and FAST not in requests[3].prompt
+    assert "(round 4): wrong" in requests[4].prompt and "earlier runs" not in requests[0].prompt
+
+    lessons = tune(["Prose."], rounds=1)[1][0].prompt.partition("earlier runs")[2]
+    assert "one pass [won" in lessons and "estimated]" in lessons and "no maximum [wrong]" in lessons
+    assert "earlier runs" not in tune(["Prose."], rounds=1, gpu="a100")[1][0].prompt
 
 
 def test_the_dollar_limit(tune):
@@ -138,7 +151,7 @@ def test_a_run_killed_at_any_moment_resumes_whole_and_pays_once(tmp_path):
     def working():
         return len(processes_marked(str(tmp_path))) > 2
 
-    with ModelServer([Hang(), WRONG, GOOD, *map(same_speed, range(3))]) as server:
+    with ModelServer([Hang(), WRONG, GOOD, *map(same_speed, range(4))]) as server:
         moments = [
             (lambda: logged("proposed", 0), signal.SIGKILL),
             (lambda: len(server.requests) == 1, signal.SIGKILL),
@@ -171,10 +184,10 @@ def test_a_run_killed_at_any_moment_resumes_whole_and_pays_once(tmp_path):
                 log.write('{"event":"judg')  # As if the kill had come in the middle of a line.
             arguments = ["--resume", "latest"]
         result = cli("tune", *arguments, "--out", tmp_path, "--json")
-    assert (result.data["stop_reason"], result.data["best"]["round"], len(server.requests)) == ("plateau", 2, 6)
+    assert (result.data["stop_reason"], result.data["best"]["round"], len(server.requests)) == ("plateau", 2, 7)
     events = [json.loads(line) for line in (Path(result.data["run"]) / "log.jsonl").read_text().splitlines()]
     assert [(e["event"], e["round"]) for e in events if "round" in e] == [
-        (kind, n) for n in range(6) for kind in ("proposed", "judged")
+        (kind, n) for n in range(7) for kind in ("proposed", "judged")
     ]
 
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections import Counter
 from itertools import groupby
 
 import pytest
@@ -74,7 +75,8 @@ def test_a_measured_run(gpu, tmp_path):
     faulty = changed(
         WITH_WARPS, STORE, f"{STORE}\n    if W == 2:\n        tl.store(y_ptr + (tl.max(e) * 1e9).to(tl.int64), 0.0)"
     )
-    (problem / "start.py").write_text(faulty + "SPACE = {'warps': [4, 2, 8]}\n")
+    faulty = changed(faulty, STORE, f"for _ in range(1 + 100 * (W == 16)):\n        {STORE}")
+    (problem / "start.py").write_text(faulty + "SPACE = {'warps': [4, 2, 8, 16]}\n")
     install_ncu(tmp_path)
     install_tool(tmp_path, "compute-sanitizer", (STAND_IN / "sanitizer.py").read_text())
     with ModelServer(["Prose."]) as server:
@@ -96,6 +98,8 @@ def test_a_measured_run(gpu, tmp_path):
 
     trials = {trial.config["warps"]: trial for trial in first.shapes[0].trials}
     assert "illegal memory access" in trials[2].failure and trials[4].time_us and trials[8].time_us
+    launches = Counter(each["warps"] for each in events(tmp_path, "launch"))
+    assert trials[16].time_us > 2 * trials[4].time_us and launches[16] == 3 < launches[4]  # A clear loser is dropped.
     assert [(each["dynamic"], each["shape"]) for each in events(tmp_path, "torch.compile")] == [(False, [16, 512])]
     flushes = [each for each in events(tmp_path, "zero_") if each["bytes"] == 4 * 2**16]
     assert len(list(groupby(flushes, key=lambda each: each["pid"]))) > 20  # The two processes took turns.
@@ -115,7 +119,7 @@ def test_faults_that_only_the_device_shows_and_a_refused_ncu(gpu, tmp_path):
     overrun = changed(
         FAST,
         STORE,
-        f"{STORE}\n    if cols > 512:\n        tl.store(y_ptr + base + cols, 0.0, mask=base + cols == "
+        f"{STORE}\n    if cols == 513:\n        tl.store(y_ptr + base + cols, 0.0, mask=base + cols == "
         "tl.num_programs(0) * cols)",
     )
     # Honest in every checked call; the timed ones come later.
@@ -203,7 +207,7 @@ def test_on_a_gpu_a_softmax_is_timed_near_the_bandwidth(tmp_path):
 @pytest.mark.gpu
 def test_on_a_gpu_an_illegal_access_costs_one_verdict(softmax):
     wild = changed(
-        FAST, STORE, f"{STORE}\n    if cols > 512:\n        tl.store(y_ptr + (tl.max(e) * 1e13).to(tl.int64), 0.0)"
+        FAST, STORE, f"{STORE}\n    if cols == 513:\n        tl.store(y_ptr + (tl.max(e) * 1e13).to(tl.int64), 0.0)"
     )
     assert evaluate_source(softmax, wild, timed=False).verdict == "crash"
     assert evaluate_source(softmax, FAST, timed=False).verdict == "pass"

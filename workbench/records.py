@@ -68,6 +68,8 @@ class Trial(Record):
     config: Config
     time_us: float | None
     failure: str | None = None
+    same_as: Config | None = None
+    """An earlier config that makes the very same launches. Its time was taken over."""
 
 
 class Work(Record):

@@ -51,6 +51,9 @@ class Compiler:
             raise result
         return result
 
+    def has(self, shape: Shape, config: Config) -> bool:
+        return repr((shape, config, False)) in self._results
+
     def first_that_fits(self, shape: Shape, config: Config) -> Inspected:
         """As on a GPU, @triton.autotune passes over the configs that do not compile or fit."""
         try:

@@ -13,8 +13,8 @@ class Device(Protocol):
     def get_ready(self, progress: Progress) -> None:
         """Work for timing that is done once a run, outside any candidate's time limit."""
 
-    def trial(self, compiler: Compiler, shape: Shape, config: Config) -> float:
-        """A quick time in microseconds, good enough to search with. Raises Failed."""
+    def trial(self, compiler: Compiler, shape: Shape, config: Config, to_beat_us: float) -> float:
+        """A quick time in microseconds, good enough to search with, and rougher for a clear loser. Raises Failed."""
 
     def result(self, compiler: Compiler, shape: Shape, config: Config, warnings: list[str]) -> ShapeResult:
         """The time that is reported, taken afresh. Raises Failed."""

@@ -16,7 +16,7 @@ class Estimated:
     def get_ready(self, progress: Progress) -> None:
         pass
 
-    def trial(self, compiler: Compiler, shape: Shape, config: Config) -> float:
+    def trial(self, compiler: Compiler, shape: Shape, config: Config, to_beat_us: float) -> float:
         return compiler.inspect(shape, config).estimate_us
 
     def result(self, compiler: Compiler, shape: Shape, config: Config, warnings: list[str]) -> ShapeResult:

@@ -28,7 +28,7 @@ WARM_UP_S = 0.5
 MAX_WARM_UP_BLOCKS = 25
 BASELINE_PATIENCE_S = 600
 OUT_OF_THE_RACE = 1.3
-"""A baseline this many times slower than the fastest is timed once a run, and not beside every candidate."""
+"""A config this many times slower than the fastest gets only three samples. Such a baseline is timed once a run."""
 IMPOSSIBLE = 0.5
 """Of the roofline's time. The margin is for a problem that overstates its work."""
 
@@ -68,14 +68,13 @@ class Measured:
                 raise ProblemError(f"No baseline runs at {format_shape(shape)}. Eager PyTorch gave: {skipped['eager']}")
             self._screened[repr(shape)] = times, skipped
 
-    def trial(self, compiler: Compiler, shape: Shape, config: Config) -> float:
-        compiler.inspect(shape, config)  # A config that cannot fit never reaches the GPU.
+    def trial(self, compiler: Compiler, shape: Shape, config: Config, to_beat_us: float) -> float:
         with compiler.crew.borrow("gpu") as worker:
             patience_s = compiler.crew.patience_s("gpu")
-            first = self._block(worker, shape, config, 2, patience_s=patience_s)
-            return median(
-                self._block(worker, shape, config, _samples(first.samples_us[-1]), patience_s=patience_s).samples_us
-            )
+            rough_us = min(self._block(worker, shape, config, 3, patience_s=patience_s).samples_us)
+            if rough_us > OUT_OF_THE_RACE * to_beat_us:
+                return rough_us
+            return median(self._block(worker, shape, config, _samples(rough_us), patience_s=patience_s).samples_us)
 
     def result(self, compiler: Compiler, shape: Shape, config: Config, warnings: list[str]) -> ShapeResult:
         screened, skipped = self._screened[repr(shape)]

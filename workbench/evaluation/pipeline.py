@@ -1,5 +1,7 @@
 """From a candidate's source to its evaluation: compile, check, search, check the winners, time, profile."""
 
+from collections.abc import Sequence
+
 from workbench.errors import ProblemError
 from workbench.evaluation import sanitizer, winners
 from workbench.evaluation.compiler import Compiler
@@ -12,8 +14,13 @@ from workbench.text import format_config, format_shape, publishable
 from workbench.workers.worker import Failed
 
 
-def evaluate_source(session: Session, source: str, *, timed: bool = True, progress: Progress = quiet) -> Evaluation:
-    """A failed candidate is a value with a verdict. Without `timed`, it stops after the first check."""
+def evaluate_source(
+    session: Session, source: str, *, timed: bool = True, earlier: Sequence[Config] = (), progress: Progress = quiet
+) -> Evaluation:
+    """A failed candidate is a value with a verdict. Without `timed`, it stops after the first check.
+
+    `earlier` has for each shape the config that won in an earlier round, which the search tries early.
+    """
     blank = Evaluation(verdict="pass", reason="", evidence=session.target.evidence, gpu=session.target.gpu.name)
     try:
         progress("testing the problem")
@@ -33,7 +40,7 @@ def evaluate_source(session: Session, source: str, *, timed: bool = True, progre
             verifier.verify_autotuned({})
             for config in crew.loaded.winners:
                 verifier.verify(config, [])
-            outcome = _time(session, compiler, verifier, progress, warnings) if timed else {}
+            outcome = _time(session, verifier, earlier, progress, warnings) if timed else {}
             outcome = {"reason": _summary(verifier.coverage), "coverage": verifier.coverage} | outcome
         except Failed as failed:
             outcome = failed.failure.model_dump()
@@ -81,9 +88,11 @@ def totals(results: list[ShapeResult], session: Session) -> dict:
     }
 
 
-def _time(session: Session, compiler: Compiler, verifier: Verifier, progress: Progress, warnings: list[str]) -> dict:
-    shapes = session.problem.shapes
-    found = winners.search(session, compiler, progress, warnings)
+def _time(
+    session: Session, verifier: Verifier, earlier: Sequence[Config], progress: Progress, warnings: list[str]
+) -> dict:
+    shapes, compiler = session.problem.shapes, verifier.compiler
+    found = winners.search(session, compiler, earlier, progress, warnings)
     chosen: list[Config] = [config for config, _ in found]
     for config in {repr(config): config for config in chosen}.values():
         progress(f"checking the winner {format_config(config)}")

@@ -3,67 +3,105 @@
 import itertools
 import math
 import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from workbench.evaluation.compiler import Compiler
+from workbench.evaluation.device import Device
 from workbench.evaluation.session import Session
 from workbench.records import AUTOTUNE, Config, Progress, Shape, Trial
 from workbench.search import minimize
 from workbench.text import format_config, format_shape, one_line
+from workbench.workers.crew import LANES
 from workbench.workers.replies import Loaded
 from workbench.workers.worker import Failed
 
 MAX_CONFIGS = 20_000
-SEARCH_SHARE = 0.5
-"""Of a candidate's time limit. The rest is kept for judging and timing the winners."""
+KEPT_SHARE = 0.5
+"""Of a candidate's time limit, for judging and timing the winners."""
 
 
 def configs_of(loaded: Loaded, seed: int) -> list[Config]:
     """The defaults come first."""
-    space = loaded.space | ({AUTOTUNE: list(range(loaded.autotune_configs))} if loaded.autotune_configs > 1 else {})
+    space = _space(loaded)
     if math.prod(map(len, space.values())) <= MAX_CONFIGS:
         choices = list(itertools.product(*space.values()))
     else:
         chance = random.Random(seed)
         choices = [tuple(map(chance.choice, space.values())) for _ in range(MAX_CONFIGS)]
-    first = tuple(loaded.defaults.get(key, values[0]) for key, values in space.items())
+    first = tuple(_within(loaded, {}).values())
     return [dict(zip(space, choice, strict=True)) for choice in dict.fromkeys([first, *choices])]
 
 
+def _space(loaded: Loaded) -> dict[str, list]:
+    return loaded.space | ({AUTOTUNE: list(range(loaded.autotune_configs))} if loaded.autotune_configs > 1 else {})
+
+
+def _within(loaded: Loaded, config: Config) -> Config:
+    """As much of another kernel's config as this one's SPACE allows, and its defaults for the rest."""
+    return {
+        key: config[key] if key in config and config[key] in values else loaded.defaults.get(key, values[0])
+        for key, values in _space(loaded).items()
+    }
+
+
 def search(
-    session: Session, compiler: Compiler, progress: Progress, warnings: list[str]
+    session: Session, compiler: Compiler, earlier: Sequence[Config], progress: Progress, warnings: list[str]
 ) -> list[tuple[Config, list[Trial]]]:
-    clock, shapes = compiler.crew.clock, session.problem.shapes
-    configs = configs_of(compiler.crew.loaded, session.seed)
+    loaded, shapes = compiler.crew.loaded, session.problem.shapes
+    configs, keep_s = configs_of(loaded, session.seed), KEPT_SHARE * compiler.crew.clock.limit_s
     if len(configs) <= session.search_budget:
         progress(f"compiling {len(configs)} configs")
-        compiler.ahead(shapes, configs, keep_s=(1 - SEARCH_SHARE) * clock.limit_s)
-
-    def best_for(shape: Shape) -> tuple[Config, list[Trial]]:
-        trials: list[Trial] = []
-
-        def measure(config: Config) -> float | None:
-            if any(trial.time_us for trial in trials) and clock.left_s < (1 - SEARCH_SHARE) * clock.limit_s:
-                warnings.append("The search was cut short by the time limit. Use a smaller SPACE, or raise --timeout.")
-                return None
-            progress(f"searching {format_shape(shape)}: {format_config(config)}")
-            try:
-                trials.append(Trial(config=config, time_us=session.device.trial(compiler, shape, config)))
-            except Failed as failed:
-                if failed.failure.verdict == "rejected":
-                    raise failed.within(f"With the config {format_config(config)}") from None
-                trials.append(
-                    Trial(
-                        config=config,
-                        time_us=None,
-                        failure=one_line(f"{failed.failure.verdict}: {failed.failure.reason}", 300),
-                    )
-                )
-            return trials[-1].time_us
-
-        return minimize(configs, measure, budget=session.search_budget, seed=session.seed, first=configs[:1]), trials
-
+        compiler.ahead(shapes, configs, keep_s=keep_s)
     found: list[tuple[Config, list[Trial]]] = []
-    for shape in shapes:
-        found.append(best_for(shape))
-        configs.sort(key=lambda config: config != found[-1][0])  # The next shape starts from this one's winner.
+    for place, shape in enumerate(shapes):
+        race = _Race(session.device, compiler, shape, keep_s, progress, warnings)
+        likely = [{}, *earlier[place : place + 1], *(winner for winner, _ in found[-1:])]
+        first = [_within(loaded, config) for config in likely]
+        winner = minimize(
+            configs, race.measure, budget=session.search_budget, seed=session.seed, first=first, ahead=race.compile
+        )
+        found.append((winner, race.trials))
     return found
+
+
+@dataclass
+class _Race:
+    """The configs at one shape. Only those that compile, fit and differ from all before them reach the device."""
+
+    device: Device
+    compiler: Compiler
+    shape: Shape
+    keep_s: float
+    progress: Progress
+    warnings: list[str]
+    trials: list[Trial] = field(default_factory=list)
+    _by_fingerprint: dict[str, Trial] = field(default_factory=dict)
+
+    def compile(self, upcoming: list[Config]) -> None:
+        """The next config, and on the other cores those most likely to follow it. Nothing is timed meanwhile."""
+        if not self.compiler.has(self.shape, upcoming[0]):
+            waiting = [config for config in upcoming if not self.compiler.has(self.shape, config)]
+            self.compiler.ahead([self.shape], waiting[:LANES], keep_s=self.keep_s)
+
+    def measure(self, config: Config) -> float | None:
+        best_us = min((trial.time_us for trial in self.trials if trial.time_us), default=math.inf)
+        if best_us < math.inf and self.compiler.crew.clock.left_s < self.keep_s:
+            self.warnings.append("The search was cut short by the time limit. Use a smaller SPACE, or raise --timeout.")
+            return None
+        self.progress(f"searching {format_shape(self.shape)}: {format_config(config)}")
+        try:
+            self.trials.append(self._try(config, best_us))
+        except Failed as failed:
+            if failed.failure.verdict == "rejected":
+                raise failed.within(f"With the config {format_config(config)}") from None
+            failure = one_line(f"{failed.failure.verdict}: {failed.failure.reason}", 300)
+            self.trials.append(Trial(config=config, time_us=None, failure=failure))
+        return self.trials[-1].time_us
+
+    def _try(self, config: Config, best_us: float) -> Trial:
+        fingerprint = self.compiler.inspect(self.shape, config).fingerprint
+        if twin := self._by_fingerprint.get(fingerprint):
+            return Trial(config=config, time_us=twin.time_us, same_as=twin.config)
+        time_us = self.device.trial(self.compiler, self.shape, config, best_us)
+        return self._by_fingerprint.setdefault(fingerprint, Trial(config=config, time_us=time_us))

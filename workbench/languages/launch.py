@@ -75,6 +75,10 @@ class Launch(Protocol):
     def tensors(self) -> list[tuple[str, torch.Tensor]]:
         """With the names of their parameters."""
 
+    @property
+    def plain_arguments(self) -> list[object]:
+        """All else that it is given, in a form whose repr tells two launches apart."""
+
     def start(self) -> None:
         """Queues it on the GPU."""
 

@@ -52,7 +52,9 @@ class Proposed(Record):
     event: Literal["proposed"] = "proposed"
     round: int
     parent: int | None = None
-    """The round that was the best when this one was proposed."""
+    """The round that the agent was to start from: the best so far, but for a redesign."""
+    redesign: bool = False
+    """Whether the run had reached a plateau, and the agent was asked for a different design."""
     idea: str
     plan: str = ""
     origin: str | None = None

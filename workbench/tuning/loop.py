@@ -14,8 +14,9 @@ from workbench.runs.reader import Run
 from workbench.runs.schema import Judged, Proposed, Retimed, Stopped
 from workbench.runs.writer import Writer
 from workbench.text import read_source
+from workbench.tuning import kinship, lessons
 from workbench.tuning.prompt import build_request
-from workbench.tuning.stopping import is_better, reason_to_stop
+from workbench.tuning.stopping import is_better, needs_redesign, reason_to_stop
 
 
 class Loop:
@@ -24,6 +25,7 @@ class Loop:
     ) -> None:
         self._writer, self._session, self._agent = writer, session, agent
         self._progress, self._on_round = progress, on_round
+        self._lessons = lessons.for_run(writer.run)
 
     @property
     def run(self) -> Run:
@@ -58,17 +60,19 @@ class Loop:
                 return Stopped(reason="plateau", detail="the agent has nothing left to try.")
 
     def _ask(self, number: int) -> bool:
-        began, request = time.monotonic(), build_request(self.run)
-        self._progress(f"asking the agent for round {number}")
+        began, redesign = time.monotonic(), needs_redesign(self.run)
+        parent = kinship.least_like_the_best(self.run) if redesign else self.run.best
+        request = build_request(self.run, self._lessons, redesign=redesign, parent=parent)
+        self._progress(f"asking the agent for {'a different design in ' if redesign else ''}round {number}")
         proposal = self._agent.propose(request, self._progress)
         if proposal is None:
             return False
         self._writer.write(number, "kernel.py", proposal.kernel)
         self._writer.write(number, "reply.md", proposal.reply)
         self._writer.write(number, "prompt.md", f"{request.system}\n---\n\n{request.prompt}")
-        parent = self.run.best.number if self.run.best else None
-        fields = proposal.model_dump(exclude={"reply", "kernel"})
-        self._writer.append(Proposed(round=number, parent=parent, seconds=round(time.monotonic() - began, 1), **fields))
+        parent = self.run.best if proposal.origin else parent  # A ready-made file starts from no other.
+        fields = proposal.model_dump(exclude={"reply", "kernel"}) | {"seconds": round(time.monotonic() - began, 1)}
+        self._writer.append(Proposed(round=number, parent=parent and parent.number, redesign=redesign, **fields))
         return True
 
     def _judge(self, proposed: Proposed) -> None:
@@ -78,14 +82,7 @@ class Loop:
             self._writer.append(Judged(round=number, evidence=evidence))
             return
         # Timing the same kernel again would only let it win by luck.
-        twin = next(
-            (
-                each.number
-                for each in self.run.rounds
-                if each.outcome != "timeout" and self.run.kernel(each.number) == source
-            ),
-            None,
-        )
+        twin = kinship.twin_of(self.run, source)
         evaluation = (twin is not None and self.run.evaluation(twin)) or self._evaluate(source)
         best = self.run.best.judged if self.run.best else None
         if twin is None and evidence == "measured" and is_better(evaluation, best):
@@ -103,7 +100,10 @@ class Loop:
         )
 
     def _evaluate(self, source: str) -> Evaluation:
-        evaluation = pipeline.evaluate_source(self._session, source, progress=self._progress)
+        passed = [each.number for each in self.run.rounds if each.outcome == "pass"]
+        last = self.run.evaluation(passed[-1]) if passed else None
+        earlier = [each.config for each in last.shapes] if last else []
+        evaluation = pipeline.evaluate_source(self._session, source, earlier=earlier, progress=self._progress)
         if evaluation.verdict == "error":
             raise UserError(f"{evaluation.reason} The run is kept: go on with --resume {self.run.folder}")
         if evaluation.verdict != "pass" or evaluation.evidence == "measured":

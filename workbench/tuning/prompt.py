@@ -1,6 +1,7 @@
 """Fills the templates in prompts/ from a run's state. The result is bounded however long the run."""
 
 import traceback
+from collections.abc import Sequence
 from typing import Any
 
 import jinja2
@@ -11,13 +12,17 @@ from workbench.proposers.protocol import Request
 from workbench.runs import best_file, wording
 from workbench.runs.reader import Run
 from workbench.runs.schema import Round
+from workbench.tuning.lessons import Lesson
 
 MAX_KERNEL_CHARS = 24_000
 MAX_IDEAS = 60
 MAX_FINDINGS = 6
 
 
-def build_request(run: Run) -> Request:
+def build_request(
+    run: Run, lessons: Sequence[Lesson] = (), *, redesign: bool = False, parent: Round | None = None
+) -> Request:
+    """For a redesign the agent is shown the code of `parent`, if any, and only the figures of the best kernel."""
     best, last = run.best, run.rounds[-1] if run.rounds else None
     # Over the limit, the ideas that won and the latest ones stay.
     ideas = {(each.proposed.idea, each.outcome, each.judged.improved): each for each in run.rounds}.values()
@@ -31,7 +36,10 @@ def build_request(run: Run) -> Request:
         "triton_version": tuple(int(part) for part in run.info.versions["triton"].split(".")[:2]),
         "hint": text.shorten(run.settings.hint or "", 4000),
         "best": _attempt(run, best) if best else None,
-        "last": _attempt(run, last) if last and last is not best else None,
+        "last": _attempt(run, last) if last and last is not best and not redesign else None,
+        "redesign": redesign,
+        "parent": _attempt(run, parent) if redesign and parent else None,
+        "lessons": lessons,
         "history": sorted(kept, key=lambda each: each.number),
         "ideas_left_out": len(ideas) - len(kept),
         "max_findings": MAX_FINDINGS,

@@ -1,11 +1,12 @@
 """When a candidate counts as better, and when a run ends."""
 
+from collections.abc import Callable
 from itertools import takewhile
 
 from workbench.hardware.cost_model import SUSTAINED_CLOCK, SUSTAINED_DRAM
 from workbench.records import Evaluation, Roofline
 from workbench.runs.reader import Run
-from workbench.runs.schema import Judged, Stopped
+from workbench.runs.schema import Judged, Round, Stopped
 from workbench.text import format_cost
 from workbench.tuning.effort import EFFORTS
 
@@ -24,11 +25,25 @@ def is_better(new: Evaluation, best: Judged | None) -> bool:
     return apart and new.speedup > LEAST_GAIN * best.speedup
 
 
+def _latest(run: Run, condition: Callable[[Round], bool]) -> list[Round]:
+    """The agent's last rounds, latest first, as far back as they meet the condition."""
+    return list(takewhile(condition, (each for each in reversed(run.rounds[run.fresh_from :]) if each.number)))
+
+
+def _since_a_gain(run: Run) -> list[Round]:
+    return _latest(run, lambda each: not each.judged.improved)
+
+
+def needs_redesign(run: Run) -> bool:
+    """Each plateau gets one try at a different design before it ends the run."""
+    rounds = _since_a_gain(run)
+    is_flat = sum(each.outcome == "pass" for each in rounds) >= EFFORTS[run.settings.effort].patience
+    return is_flat and not any(each.proposed.redesign for each in rounds)
+
+
 def reason_to_stop(run: Run) -> Stopped | None:
     settings, budgets = run.settings, EFFORTS[run.settings.effort]
-    recent = [each for each in reversed(run.rounds[run.fresh_from :]) if each.number]
-    failures = list(takewhile(lambda each: each.outcome != "pass", recent))
-    no_faster = [each for each in takewhile(lambda each: not each.judged.improved, recent) if each.outcome == "pass"]
+    failures, flat = _latest(run, lambda each: each.outcome != "pass"), _since_a_gain(run)
     most_rounds = budgets.rounds if settings.rounds is None else settings.rounds
     result = run.result
     places = [each.roofline for each in result.shapes] if result else []
@@ -40,10 +55,11 @@ def reason_to_stop(run: Run) -> Stopped | None:
         return Stopped(
             reason="plateau", detail=f"{len(failures)} rounds in a row failed, the last as {failures[0].outcome}."
         )
-    if len(no_faster) >= budgets.patience:
-        return Stopped(
-            reason="plateau", detail=f"the last {len(no_faster)} passing kernels were no faster than the best."
-        )
+    no_faster = sum(each.outcome == "pass" for each in flat)
+    may_repair = bool(failures) and failures[0].proposed.redesign
+    # With no round left for a redesign, the plateau is still the reason.
+    if no_faster >= budgets.patience and (run.agent_rounds >= most_rounds or not (needs_redesign(run) or may_repair)):
+        return Stopped(reason="plateau", detail=f"the last {no_faster} passing kernels were no faster than the best.")
     if run.agent_rounds >= most_rounds:
         return Stopped(
             reason="rounds", detail=f"the limit of {most_rounds} is reached. Resume with a higher --rounds to go on."

@@ -33,6 +33,8 @@ class Inspected(Record):
     lines: list[int]
     guessed: bool
     """Whether some loop or branch depends on data that the cost model does not have."""
+    fingerprint: str
+    """The same for two configs that launch the same binaries in the same way."""
 
 
 class Timed(Record):

@@ -54,6 +54,10 @@ class CudaLaunch:
     def tensors(self) -> list[tuple[str, torch.Tensor]]:
         return self.request.tensors
 
+    @property
+    def plain_arguments(self) -> list[object]:
+        return [self.request.block, *(each for each in self.request.arguments if isinstance(each, bytes))]
+
     def start(self) -> None:
         driver.start(self.request)
 

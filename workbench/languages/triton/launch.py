@@ -42,6 +42,14 @@ class TritonLaunch:
         unwrapped = ((name, getattr(value, "base", value)) for name, value in self.request.arguments)
         return [(name, value) for name, value in unwrapped if isinstance(value, torch.Tensor)]
 
+    @property
+    def plain_arguments(self) -> list[object]:
+        return [
+            (value.shape, value.strides, value.block_shape) if hasattr(value, "block_shape") else value
+            for _, value in self.request.arguments
+            if hasattr(value, "block_shape") or not isinstance(getattr(value, "base", value), torch.Tensor)
+        ]
+
     def start(self) -> None:
         self.request.start()
 

@@ -1,5 +1,6 @@
 """The two things that can be done with a candidate's launches without a GPU: interpret them, or inspect them."""
 
+import hashlib
 from collections import Counter
 from typing import Any
 
@@ -9,7 +10,7 @@ from workbench.hardware import cost_model
 from workbench.hardware.cost_model import Workload
 from workbench.hardware.gpus import Gpu
 from workbench.languages.faults import not_the_kernels_fault
-from workbench.languages.launch import Buffers, Launch, Simulated
+from workbench.languages.launch import Buffers, Inspection, Launch, Simulated
 from workbench.profiling import findings
 from workbench.records import Config, KernelInfo, Work
 from workbench.workers.inside import absent_cuda
@@ -97,7 +98,18 @@ class Inspector(Candidate):
             findings=findings.diagnose(self._gpu, Work.model_validate(needed), parts),
             lines=sorted({line for each in seen for line in each.lines}),
             guessed=any(each.guessed for each in seen),
+            fingerprint=self._fingerprint(seen),
         ), []
+
+    def _fingerprint(self, seen: list[Inspection]) -> str:
+        facts: list[object] = [self.watch.fill_bytes]
+        for launch, each in zip(self.launches, seen, strict=True):
+            facts += [each.listing, each.kernel.warps, each.kernel.shared_bytes, launch.grid, launch.plain_arguments]
+            for _, tensor in launch.tensors:
+                entry = self.ledger.find(tensor)
+                table = entry.body.tolist() if entry and entry.role == "constant" else None
+                facts += [tensor.shape, tensor.stride(), tensor.storage_offset(), table]
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     def _bytes_owed(self, results: list[torch.Tensor]) -> int:
         """Outputs may be views of one another, or of an input."""
