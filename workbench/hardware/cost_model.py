@@ -37,6 +37,8 @@ class Section:
     matrix_shared_bytes: float = 0.0
     """Operands that the tensor cores fetch from shared memory."""
     shared_bytes: float = 0.0
+    copied_bytes: float = 0.0
+    """What the warps' own asynchronous copies put into shared memory, the zeros of masked lanes included."""
     spill_bytes: float = 0.0
     load_bytes: float = 0.0
     store_bytes: float = 0.0

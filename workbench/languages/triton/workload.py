@@ -121,7 +121,7 @@ def _moved(op: Op, probe: Probe) -> tuple[int, float, float]:
 def _unrolling(scope: _Scope, threads: int) -> int:
     """How many trips of the IR's loop one trip of the machine's makes, judged by the bytes that each accesses."""
     accesses = [op for op in scope.ops if op.name in ("tt.load", "tt.store")]
-    if scope.parent is None or not accesses or any(op.name == "tt.dot" for op in scope.ops):
+    if scope.parent is None or not accesses:
         return 1
     expected = sum(_tile_bytes(op) / min(access.tile(op).size, threads) for op in accesses)
     found = sum(each.thread_bytes for each in scope.code if each.kind in ("global", "async_load"))
@@ -159,6 +159,7 @@ def _section(scope: _Scope, probe: Probe, warps: int, lanes: int, stages: int) -
         newest_mma=any(mark in name for name in matrix for mark in _NEWEST_MMA),
         matrix_shared_bytes=moved["matrix"],
         shared_bytes=moved["shared"],
+        copied_bytes=moved["async_load"],
         spill_bytes=moved["spill"],
         load_bytes=traffic(access.LOADS),
         store_bytes=traffic(access.STORES + access.ATOMICS),
