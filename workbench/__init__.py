@@ -8,6 +8,7 @@ _HOMES = {
     "CudaKernel": "workbench.languages.cuda.api",
     "Problem": "workbench.problems.problem",
     "evaluate": "workbench.evaluation.evaluate",
+    "export": "workbench.review.export",
     "open_run": "workbench.runs.reader",
     "tune": "workbench.tuning.api",
 }

@@ -103,6 +103,9 @@ class Memory(Mode):
             return self.dispatch(func, args, dict(kwargs or {}))
 
     def dispatch(self, func, args, kwargs):
+        if func.namespace.endswith("_kernel"):  # An exported op, whose own allocations must be seen too.
+            with Memory():
+                return func.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
         name, target = func.overloadpacket.__name__, kwargs.get("device")
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
         to_gpu = target.type == "cuda" if target is not None and target.type != "cpu" else any(map(on_gpu, tensors))
@@ -214,7 +217,7 @@ def _patch_tensors():
     storage.device = property(lambda self: CUDA if getattr(self, "on_gpu", False) else storage_device.__get__(self))
 
 
-def _compile(function, dynamic=None):
+def _compile(function, dynamic=None, fullgraph=False):
     shapes = set()
 
     def compiled(*args):
@@ -249,6 +252,7 @@ def install():
         stream=_stream,
         current_stream=lambda *_: SimpleNamespace(cuda_stream=state.stream),
         get_device_properties=_properties,
+        current_device=lambda: 0,
         set_per_process_memory_fraction=lambda share: log("memory limit", bytes=share * PROPERTIES.total_memory),
         empty_cache=lambda: None,
         _sleep=lambda cycles: None,

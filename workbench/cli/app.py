@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from workbench import __version__
-from workbench.cli import analyze, doctor, gpu_check, judging, reviewing, tuning
+from workbench.cli import analyze, doctor, exporting, gpu_check, judging, reviewing, tuning
 from workbench.errors import UserError
 
 app = typer.Typer(
@@ -27,6 +27,7 @@ app.command("list")(reviewing.list_content)
 app.command()(reviewing.runs)
 app.command()(reviewing.show)
 app.command()(reviewing.diff)
+app.command()(exporting.export)
 app.command()(analyze.analyze)
 app.command()(doctor.doctor)
 app.command()(gpu_check.gpu_check)

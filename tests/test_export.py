@@ -1,0 +1,278 @@
+"""`workbench export`: packages that install, run and fall back without the workbench, and KernelBench solutions."""
+
+import contextlib
+import importlib
+import json
+import shutil
+import subprocess
+import sys
+import sysconfig
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import test_backward
+import torch
+from fixtures.cuda.harness import H100, buffers
+from model_servers import clean_environment
+from support import FIXTURES, ROOT, SOFTMAX, changed, cli
+
+import workbench
+from workbench.errors import UserError
+from workbench.evaluation.pipeline import evaluate_source
+from workbench.languages.cuda import api, launch
+from workbench.languages.schedule import Schedule
+from workbench.review.relocation import relocate
+from workbench.review.runtime.operator import _slower_sizes
+
+FORMAT_1 = FIXTURES / "run-format-1"
+EXPORTS = FIXTURES / "export"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def without_the_trial_import():
+    """It costs a process for each export. The command's test makes it, and the others import the packages anyway."""
+    with mock.patch("workbench.review.export._check_import"):
+        yield
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory, softmax):
+    out = tmp_path_factory.mktemp("results")
+    return lambda problem, start: workbench.tune(problem, start=start, rounds=0, out=out, server=softmax.server)
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory, tuned):
+    """The folder of the exports, which are also installed in its `site`."""
+    folder = tmp_path_factory.mktemp("exports")
+    product = test_backward.problem(folder / "problems" / "product")
+    (product / "start.py").write_text(test_backward.KERNEL)
+    runs = {
+        "quantise": tuned(EXPORTS / "quantise", None),
+        "momentum": tuned(EXPORTS / "momentum", None),
+        "product": tuned(product, None),
+        "softmax": tuned(SOFTMAX, FIXTURES / "cuda" / "softmax.py"),
+    }
+    paths = [workbench.export(run, folder / name, measure=False).path for name, run in runs.items()]
+    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--no-compile", "--disable-pip-version-check"]
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", *offline, "-t", folder / "site", *paths], check=True)
+    sys.path.append(str(folder / "site"))
+    yield folder
+    sys.path.remove(str(folder / "site"))
+
+
+@pytest.fixture
+def spied(exports, monkeypatch):
+    """Imports an export, with the CPU taken for its GPU and the reference for its kernel, whose calls are listed."""
+
+    def load(name):
+        package, calls = importlib.import_module(f"{name}_kernel"), []
+        monkeypatch.setattr(package.operator, "_run", lambda *args: calls.append(args) or package.reference(*args))
+        monkeypatch.setattr(package.operator, "_reasons", {})
+        monkeypatch.setattr(package.operator, "device_type", "cpu")
+        return package, calls
+
+    return load
+
+
+def run_their_tests(exports, **variables):
+    """-S leaves out the link to this checkout, and the first statement an installed workbench."""
+    script = "import sys; sys.modules['workbench'] = None; import pytest; sys.exit(pytest.main())"
+    options = ["-v", "-rs", "--import-mode=importlib", "-c", "/dev/null", "--rootdir=.", "-p", "no:cacheprovider"]
+    path = ":".join([str(exports / "site"), sysconfig.get_path("purelib"), sysconfig.get_path("platlib")])
+    done = subprocess.run(
+        [sys.executable, "-S", "-c", script, *options, *exports.glob("*/tests")],
+        cwd=exports,
+        env=clean_environment() | {"PYTHONPATH": path, **variables},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_installed_kernels_pass_opcheck_and_compile_without_the_workbench(exports):
+    report = run_their_tests(exports)
+    for name in ("quantise", "momentum", "product"):
+        for test in ("passes_opcheck", "runs_under_torch_compile"):
+            assert f"{name}/tests/test_operator.py::test_the_kernel_{test} PASSED" in report
+    assert "softmax/tests/test_operator.py::test_the_kernel_compiles PASSED" in report
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_every_exported_kernel_runs_and_is_measured(exports, tmp_path, tuned):
+    assert "SKIPPED" not in run_their_tests(exports)
+    done = workbench.export(tuned(SOFTMAX, SOFTMAX / "fast.py"), tmp_path / "measured")
+    assert [row["mode"] for row in done.measured[torch.cuda.get_device_name()]["rows"]] == ["eager", "compiled"]
+
+
+def test_an_installed_cuda_kernel_runs_as_an_op_in_the_emulator(spied, monkeypatch):
+    package, _ = spied("softmax")
+    launches = []
+
+    def emulate(each):
+        launches.append(each.simulate(buffers([tensor for _, tensor in each.tensors]), Schedule()))
+
+    monkeypatch.setattr(package.operator, "_run", None)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=0))
+    monkeypatch.setattr(api, "routes", [])
+    launch.intercept(emulate, contextlib.nullcontext, H100)
+    monkeypatch.setattr("softmax_kernel.runtime.cuda.api.routes", api.routes)
+    x = torch.randn(5, 77, dtype=torch.bfloat16)
+    for function in (package.softmax, torch.compile(package.softmax, fullgraph=True, backend="aot_eager")):
+        torch.testing.assert_close(function(x), x.softmax(-1))
+    assert len(launches) == 2
+    torch.library.opcheck(torch.ops.softmax_kernel.softmax.default, (x,))
+    assert len(launches) > 2
+
+
+@pytest.mark.parametrize(
+    ("x", "words"),
+    [
+        (torch.randn(7, 24), None),
+        (torch.randn(7, 24).half(), "is torch.float16"),
+        (torch.randn(24, 8).T, "strides"),
+        (torch.randn(2, 7, 24), "3 dimensions"),
+        (torch.randn(7, 23), "does not allow"),
+        (torch.randn(0, 24), "does not allow"),
+        (torch.randn(7 * 24 + 1)[1:].view(7, 24), "multiple of 16 bytes"),
+        (torch.randn(7, 24, requires_grad=True), "gradient"),
+    ],
+)
+def test_what_was_not_judged_goes_to_the_reference(spied, x, words):
+    package, calls = spied("quantise")
+    torch.testing.assert_close(package.quantise(x), package.reference(x))
+    assert (package.explain(x) is None and len(calls) == 1) if words is None else words in package.explain(x)
+    assert words is None or not calls
+
+
+def test_python_values_and_arguments_written_in_place(spied):
+    package, calls = spied("momentum")
+    weight, speed, gradient = torch.randn(3, 48)
+    assert package.momentum(weight, speed, gradient, 0.123) is weight and len(calls) == 1
+    assert "judged with 0.9" in package.explain(weight, speed, gradient, 0.123, 0.5)
+    assert "overlaps" in package.explain(weight, weight, gradient, 0.123)
+    assert "sizes [1]" in package.explain(weight, speed, gradient[:1], 0.123)
+
+    package.operator._run = lambda *args: args[0]  # A kernel writes behind autograd's back.
+    loss = (torch.ones(48, requires_grad=True) * speed).sum()
+    package.momentum(weight, speed, gradient, 0.123)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_trace_holds_the_op_and_the_table_picks_the_config(spied, exports):
+    package, _ = spied("quantise")
+    traced = torch.fx.experimental.proxy_tensor.make_fx(lambda x: package.quantise(x))(torch.randn(3, 8))
+    assert "torch.ops.quantise_kernel.quantise" in traced.code
+    (winner,) = importlib.import_module("quantise_kernel.kernel").WINNERS
+    assert winner["sizes"] == [[64, 256]] and "num_warps" in winner["config"]
+    readme = (exports / "quantise" / "README.md").read_text()
+    assert '"cupy-' in (exports / "softmax" / "pyproject.toml").read_text()
+    assert "The kernel alone: estimated" in readme and "any multiple of 4" in readme and str(exports) not in readme
+
+
+def test_a_kernel_that_fails_is_replaced_once_with_a_warning(spied):
+    package, _ = spied("quantise")
+    package.operator._run, x = lambda x: 1 / 0, torch.randn(3, 8)
+    with pytest.warns(UserWarning, match="ZeroDivisionError"):
+        torch.testing.assert_close(package.quantise(x), package.reference(x))
+    assert "the kernel failed" in package.explain(x)
+
+
+def test_the_backward_pass_gets_contiguous_gradients_and_no_second_one(spied):
+    package, _ = spied("product")
+    x, gate = (torch.randn(9, requires_grad=True) for _ in range(2))
+    seen, y = [], package.product(x, gate)
+    y.grad_fn.register_prehook(lambda gradients: seen.append(gradients[0].stride()))
+    y.sum().backward()
+    assert seen == [(1,)] and x.grad.equal(gate)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(package.product(x, gate).sum(), x, create_graph=True)
+
+
+def test_a_shape_that_lost_in_a_measured_run_goes_to_the_reference(tmp_path, monkeypatch):
+    run = shutil.copytree(FORMAT_1, tmp_path / "run")
+    file = run / "rounds" / "003" / "evaluation.json"
+    evaluation = json.loads(file.read_text())
+    timings = {"eager": 0.1, "torch.compile": 99.0}
+    evaluation["shapes"][0]["baselines"] = {
+        name: {"time_us": time_us, "interval_us": [time_us] * 2, "samples_us": []} for name, time_us in timings.items()
+    }
+    file.write_text(json.dumps(evaluation))
+    monkeypatch.syspath_prepend(workbench.export(run, tmp_path / "out", name="lost").path)
+    package = importlib.import_module("lost")
+    package.operator.device_type = "cpu"
+    assert "measured to be faster" in package.explain(torch.zeros(16, 512, dtype=torch.bfloat16))
+    assert package.explain(torch.zeros(17, 512, dtype=torch.bfloat16)) is None
+    assert "at rows=16 cols=512 (eager). It is used there" in (tmp_path / "out" / "README.md").read_text()
+
+
+def test_with_a_gpu_the_operator_is_measured_and_falls_back_where_it_lost(tmp_path, monkeypatch):
+    """The stand-in interprets kernels, so PyTorch wins."""
+    stand_in = {"PYTHONPATH": f"{ROOT / 'tests' / 'stand_in_gpu'}:{ROOT}"}
+    done = cli("export", FORMAT_1, "--out", "out", "--json", cwd=tmp_path, **stand_in)
+    assert (done.returncode, done.data["why_unmeasured"]) == (0, "")
+    rows = done.data["measured"]["NVIDIA Stand-in"]["rows"]
+    assert [(row["mode"], row["speedup"] < 1) for row in rows] == [("eager", True), ("compiled", True)]
+    assert "host overhead included: measured" in (tmp_path / "out" / "README.md").read_text()
+
+    monkeypatch.setattr(torch.cuda, "get_device_name", ["NVIDIA Stand-in", "Another"].__getitem__)
+    file = str(tmp_path / "out" / "softmax_kernel" / "measured.json")
+    assert [_slower_sizes(file, device, "eager") for device in (0, 1)] == [(((16, 512),),), ()]
+
+
+@pytest.mark.parametrize(
+    ("edited", "options", "words"),
+    [
+        ("run/best.py", {}, "is not the kernel that round 3 judged"),
+        ("run/problem/problem.py", {}, "has been edited"),
+        ("out/mine.txt", {}, "is not empty"),
+        (None, {"name": "a-b"}, "cannot name a Python package"),
+        (None, {"name": "torch"}, "would hide"),
+        (None, {"format": "onnx"}, "There is no format"),
+        (None, {"format": "kernelbench"}, "not a run of a KernelBench task"),
+    ],
+)
+def test_refusals_write_nothing(tmp_path, edited, options, words):
+    shutil.copytree(FORMAT_1, tmp_path / "run")
+    if edited:
+        (tmp_path / edited).parent.mkdir(exist_ok=True)
+        with (tmp_path / edited).open("a") as file:
+            file.write("# edited\n")
+    before = set(tmp_path.rglob("*"))
+    with pytest.raises(UserError, match=words):
+        workbench.export(tmp_path / "run", tmp_path / "out", **options)
+    assert set(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("import os, workbench as wb  # é", "import os; from ..runtime import api as wb  # é"),
+        ("from workbench import (\n    Problem as P,\n)", "from ..runtime.api import Problem as P"),
+        ("def f():\n    from tables import cos", "def f():\n    from ..problem.tables import cos"),
+        ("text = 'import workbench'", "text = 'import workbench'"),
+    ],
+)
+def test_imports_are_relocated(old, new):
+    assert relocate(old, "problem/problem.py", {"workbench": "runtime.api", "tables": "problem.tables"}) == new
+
+
+def test_a_kernelbench_task_as_a_solution_and_as_a_package(tuned, tmp_path, open_session, monkeypatch):
+    run = tuned(EXPORTS / "scale_task.py", EXPORTS / "scale_kernel.py")
+    source = workbench.export(run, tmp_path, format="kernelbench").path.read_text()
+    assert "class ModelNew(nn.Module)" in source and "relu" not in source and "get_inputs" not in source
+    evaluation = evaluate_source(
+        open_session(EXPORTS / "scale_task.py"), changed(source, "run(", "launch("), timed=False
+    )
+    assert evaluation.verdict == "pass", evaluation.reason
+
+    monkeypatch.syspath_prepend(workbench.export(run, tmp_path / "package").path)
+    package, (x, scale) = importlib.import_module("scale_task_kernel"), (torch.randn(3, 5), torch.randn(5))
+    torch.testing.assert_close(
+        torch.compile(package.scale_task, fullgraph=True, backend="eager")(x, scale), (x * scale).relu()
+    )
+    package.operator.device_type = "cpu"
+    assert package.explain(x, scale) is None

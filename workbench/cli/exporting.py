@@ -1,0 +1,56 @@
+"""`export`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from workbench.cli import options
+
+
+def export(
+    run: options.Run,
+    out: Annotated[Path, Option(metavar="DIR", help="Where to write. For a package, a new or empty folder.")],
+    kind: Annotated[
+        str, Option("--format", metavar="F", help="package, or kernelbench for a file with `ModelNew`.")
+    ] = "package",
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="Of the package or the file.  [default: from the problem]")
+    ] = None,
+    measure: Annotated[bool, Option(help="With a GPU, time the operator against PyTorch, for its fall-backs.")] = True,
+    as_json: options.Json = False,
+) -> None:
+    """Write a run's winner as an installable PyTorch operator that does not need the workbench."""
+    from workbench.cli.screen import Screen
+    from workbench.review import export as exporting
+    from workbench.runs import wording
+
+    with Screen(as_json) as screen:
+        done = exporting.export(run, out, format=kind, name=name, measure=measure, progress=screen.progress)
+    winner, path = done.winner, shlex.quote(str(done.path))
+    screen.say(f"Exported the kernel of round {winner.round}. {wording.speed(winner.result)}", "bold")
+    screen.warnings(winner.result)
+    if done.package is None:
+        if winner.language == "cuda":
+            screen.say("It imports CudaKernel, so the workbench must be installed where it runs.", "yellow")
+        screen.verbatim(f"\nSolution: {path}")
+    else:
+        from workbench.review.package_readme import operator_table
+
+        for gpu, each in done.measured.items():
+            screen.say(f"The operator on the {gpu}, host overhead included:")
+            screen.table(operator_table(each["rows"]))
+        if done.why_unmeasured:
+            screen.say(
+                f"The operator was not measured against PyTorch, and may be slower. {done.why_unmeasured}",
+                "yellow",
+            )
+        screen.verbatim(f"\nInstall:  pip install {path if done.path.is_absolute() else f'./{path}'}")
+        screen.verbatim(f"Use:      from {done.package} import {done.function}")
+        screen.verbatim(f"Test:     python -m pytest {path}")
+        if done.why_unmeasured:
+            screen.verbatim(f"On a GPU: python -m {done.package}.measure")
+    if as_json:
+        fields = {key: getattr(done, key) for key in ("package", "function", "measured", "why_unmeasured")}
+        screen.print_json({"path": str(done.path), "round": winner.round, "evidence": winner.result.evidence, **fields})

@@ -1,0 +1,102 @@
+"""Whether the judge's verdict covers a call: it does if the problem's own `inputs` could have made the arguments."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .problem import Problem, Shape
+
+ALIGNMENT_BYTES = 16
+"""The widest load. A kernel may count on as much of it as the judged tensors had."""
+INT32_ELEMENTS = 2**31
+
+
+def numbers_of(args: Sequence[Any]) -> dict[str, Any]:
+    """Every size and Python value. "2.0" is the first size, or the first item, of argument 2."""
+    found: dict[str, Any] = {}
+    for position, value in enumerate(args):
+        parts = value.shape if isinstance(value, torch.Tensor) else value if isinstance(value, tuple | list) else None
+        if parts is None:
+            found[str(position)] = value
+        else:
+            found |= {f"{position}.{place}": part for place, part in enumerate(parts)}
+    return found
+
+
+def span(tensor: torch.Tensor) -> int:
+    """In elements, from the first to the last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def why_not(problem: Problem, spec: dict[str, Any], args: Sequence[Any]) -> str | None:
+    names = [argument["name"] for argument in spec["arguments"]]
+    for argument, value in zip(spec["arguments"], args, strict=True):
+        if isinstance(value, torch.Tensor):
+            if value.dim() != argument["rank"]:
+                return f"`{argument['name']}` has {value.dim()} dimensions, and the kernel takes {argument['rank']}"
+            if span(value) >= INT32_ELEMENTS > spec["largest_span"]:
+                return f"`{argument['name']}` needs 64-bit offsets, and the kernel was judged on smaller tensors"
+    numbers, reasons = numbers_of(args), []
+    for shape in _shapes(spec, numbers):
+        if not problem.allows(shape):
+            reasons.append(f"the problem does not allow the shape {shape}")
+            continue
+        try:
+            expected = problem.sketch(shape)
+        except Exception as error:
+            reasons.append(f"the problem has no inputs of the shape {shape} ({error})")
+            continue
+        found = (
+            _difference(names[position], position, given, wanted, spec["drawn"])
+            for position, (given, wanted) in enumerate(zip(args, expected, strict=True))
+        )
+        if (reason := next(filter(None, found), None)) is None:
+            return None
+        reasons.append(reason)
+    return reasons[0]
+
+
+def _shapes(spec: dict[str, Any], numbers: dict[str, Any]) -> list[Shape]:
+    """What the axes might be. Fixed axes, and those that no size gives away, are as in a timed shape."""
+    shapes: list[Shape] = []
+    for timed in spec["shapes"]:
+        shape = dict(timed["shape"])
+        for axis, (key, slope, offset, times) in timed["axes"].items():
+            if isinstance(numbers.get(key), int):
+                shape[axis] = round((numbers[key] - offset) / slope / (max(shape[times], 1) if times else 1))
+        if shape not in shapes:
+            shapes.append(shape)
+    return shapes
+
+
+def _difference(name: str, position: int, given: Any, wanted: Any, drawn: list[str]) -> str | None:
+    """What `inputs` draws at random may have any value."""
+    ours, theirs = (numbers_of([None] * position + [value]) for value in (given, wanted))
+    same = ours.keys() == theirs.keys() and all(ours[key] == theirs[key] or key in drawn for key in ours)
+    if not isinstance(wanted, torch.Tensor):
+        return None if same else f"`{name}` is {given!r}, and the kernel was judged with {wanted!r}"
+    if not same:
+        return f"`{name}` has the sizes {list(given.shape)}, where the kernel takes {list(wanted.shape)}"
+    strides = zip(given.shape, given.stride(), wanted.stride(), strict=True)
+    if not (given.is_contiguous() if wanted.is_contiguous() else all(n == 1 or a == b for n, a, b in strides)):
+        return f"`{name}` has the strides {given.stride()}, where the kernel takes {wanted.stride()}"
+    offset_bytes = wanted.storage_offset() * wanted.element_size() % ALIGNMENT_BYTES
+    if given.data_ptr() % ALIGNMENT_BYTES not in (0, offset_bytes):
+        return f"`{name}` does not start on a multiple of {ALIGNMENT_BYTES} bytes"
+    return None
+
+
+def overlap(args: Sequence[Any], written: Sequence[int]) -> bool:
+    """Whether an argument that is written in place may share memory with another. None did when it was judged."""
+    extents = {
+        position: (value.data_ptr(), value.data_ptr() + span(value) * value.element_size())
+        for position, value in enumerate(args)
+        if isinstance(value, torch.Tensor)
+    }
+    return any(
+        extents[one][0] < extents[other][1] and extents[other][0] < extents[one][1]
+        for one, other in itertools.product(written, extents)
+        if one != other
+    )
