@@ -57,20 +57,28 @@ def second_over_fresh(root: str) -> tuple[float, str]:
     return again / fresh, f"{again:.1f} s against {fresh:.1f} s"
 
 
+def run_with_peak_memory(command: list[str]) -> tuple[bytes, float]:
+    """Its output, and the peak GiB of all its processes together, with shared pages counted once."""
+    peak_bytes = 0
+    with tempfile.TemporaryFile() as output:
+        process = psutil.Popen(command, stdout=output)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+                peak_bytes = max(peak_bytes, sum(each.memory_full_info().pss for each in family))
+            time.sleep(0.5)
+        output.seek(0)
+        return output.read(), peak_bytes / 2**30
+
+
 def tune_attention(root: str) -> tuple[float, float, str]:
-    """Minutes, and the peak GiB of all its processes together, with shared pages counted once."""
+    """Minutes, and peak GiB."""
     empty_caches(root)
-    began, peak_bytes = time.perf_counter(), 0
-    command = [WORKBENCH, "tune", "attention", "--out", root, "--json"]
-    process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-    while process.poll() is None:
-        with contextlib.suppress(psutil.Error):
-            family = [process, *process.children(recursive=True)]
-            peak_bytes = max(peak_bytes, sum(each.memory_full_info().pss for each in family))
-        time.sleep(0.5)
-    result = json.load(process.stdout)
+    began = time.perf_counter()
+    output, gibibytes = run_with_peak_memory([WORKBENCH, "tune", "attention", "--out", root, "--json"])
+    result = json.loads(output)
     assert result["stop_reason"] in ("plateau", "roofline") and result["best"]["speedup"] > 1
-    return (time.perf_counter() - began) / 60, peak_bytes / 2**30, f"{result['rounds'] + 1} kernels"
+    return (time.perf_counter() - began) / 60, gibibytes, f"{result['rounds'] + 1} kernels"
 
 
 def main() -> int:

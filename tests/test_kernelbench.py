@@ -9,6 +9,7 @@ from support import FIXTURES, IMPORTS, changed, cli
 import workbench
 from workbench.errors import ProblemError
 from workbench.evaluation.pipeline import evaluate_source
+from workbench.judge.cases import Cases
 from workbench.problems.load import load_file
 
 TASKS = FIXTURES / "tasks"
@@ -51,6 +52,8 @@ def test_a_task_becomes_a_problem_over_its_own_constants():
 def test_a_window_is_no_axis_and_sets_the_least_length():
     problem = load_file(TASKS / "2_convolution.py")
     assert "kernel_size" not in problem.shapes[0] and problem.at_least == {"length": 5}
+    lengths = {case.shape["length"] for case in Cases(problem, 0).small}
+    assert sorted(lengths)[:2] == [5, 6]
 
 
 def test_groups_make_an_axis_a_multiple(tmp_path):
@@ -58,6 +61,12 @@ def test_groups_make_an_axis_a_multiple(tmp_path):
         tmp_path, "nn.Dropout(0.5)", "nn.GroupNorm(groups, features)", "batch_size =", "groups = 8\nbatch_size ="
     )
     assert (list(problem.shapes[0]), problem.multiple_of) == (["batch_size", "features"], {"features": 8})
+
+
+def test_sizes_that_have_to_match_are_one_axis(tmp_path):
+    problem = load_changed(tmp_path, "torch.tanh(x)", "(x + x.T)", "65536", "16384")
+    assert problem.shapes == [{"batch_size": 16384}]
+    assert [each.shape for each in problem.make_inputs({"batch_size": 3}, "cpu")] == [(3, 3), (3,)]
 
 
 def test_a_batch_norm_uses_the_statistics_of_the_batch(tmp_path):

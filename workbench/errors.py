@@ -9,5 +9,9 @@ class ProblemError(UserError):
     """The problem is at fault, so no candidate can be judged against it."""
 
 
+class NoStart(UserError):
+    """The problem is sound, and the built-in agent has no kernel to start from."""
+
+
 class AgentError(Exception):
     """The agent cannot go on: a bad key, an unknown model, or a server that keeps failing."""

@@ -72,7 +72,7 @@ def _verdict(outcome: "Outcome") -> tuple[str, str]:
     if outcome.result:
         return "pass", outcome.refusal
     if outcome.refusal or run is None:
-        return "refused", outcome.refusal
+        return "no_start" if outcome.lacks_a_start else "refused", outcome.refusal
     if run.stopped and (not run.rounds or run.stopped.reason in ("interrupted", "agent_error")):
         return run.stopped.reason, run.stopped.detail
     last = run.result or run.evaluation(run.rounds[-1].number)

@@ -62,6 +62,8 @@ class Generated:
     """Inductor's name for each tensor."""
     symbols: dict[str, str]
     """Our name for each of Inductor's symbols."""
+    frozen: list[str]
+    """Sizes that were to stay free, and that it took for constants."""
     reloads_rounded_values: bool
     """A 16-bit intermediate is stored and read back. Some of its users then see it rounded, and others do not."""
 
@@ -78,13 +80,10 @@ def generate(function: Callable[..., Any], tensors: Sequence[Tensor], *, round_e
         with _for_any_size(), config.patch(emulate_precision_casts=round_every_step), torch.no_grad():
             compile_fx(graph, examples, decompositions=select_decomp_table() | _PRODUCTS)
     except _Taken as taken:
-        for size, symbol in symbols.items():
-            if symbol.node.expr.is_number:
-                raise ValueError(f"its code would suit only one size of {size.name}, and that is not `fixed`") from None
         source, inputs, reloads = taken.args
-        return Generated(
-            source, inputs, {str(symbol.node._expr): size.name for size, symbol in symbols.items()}, reloads
-        )
+        names = {str(symbol.node._expr): size.name for size, symbol in symbols.items()}
+        frozen = [size.name for size, symbol in symbols.items() if symbol.node.expr.is_number]
+        return Generated(source, inputs, names, frozen, reloads)
     raise ValueError("it wrote no code for the reference")
 
 

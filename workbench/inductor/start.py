@@ -34,7 +34,8 @@ SPACE = {space}'''
 _LAUNCH = '''def _launch(kernel, arguments, block, num_warps, results, terms=None, rows=1):
     """A program holds `block` values at a time. In a reduction, they belong to at least `rows` results."""
     spans = [each.untyped_storage().nbytes() // each.itemsize for each in arguments if torch.is_tensor(each)]
-    index = tl.int32 if max(results * (terms or 1), *spans) < 2**31 - 2**16 else tl.int64
+    # Small launches gain nothing from 32-bit indices, so they keep the 64-bit code tested.
+    index = tl.int32 if 2**16 < max(results * (terms or 1), *spans) < 2**31 - 2**16 else tl.int64
     width = 1 if terms is None else min(block // rows, triton.next_power_of_2(max(terms, 16)))
     height = 1 if results == 1 else block // width
     sizes = (results, height) if terms is None else (results, terms, height, width)
@@ -155,6 +156,8 @@ class _Writer:
         *inputs, table = generated.inputs
         renames = generated.symbols | {theirs: ours.name for theirs, ours in zip(inputs, tensors, strict=False)}
         body = self._converted.add(generated.source, renames, table, slots, self._wide)
+        if generated.frozen:
+            raise ValueError(f"its code would suit only one size of {generated.frozen[0]}, and that is not `fixed`")
         sources = {"device": f"{tensors[0].name}.device"}
         for tensor in tensors:
             for dim, (size, stride) in enumerate(zip(tensor.sizes, tensor.strides, strict=True)):

@@ -97,13 +97,20 @@ class Cases:
         """Shrinks a shape until it is legal and affordable: the axes with small timed sizes first, `spare` last."""
         wanted = {axis: wanted.get(axis, size) for axis, size in base.items()}
         others = [axis for axis in self._free if axis != spare]
-        while (shape := self.legal(wanted)) is None or not self.affordable(shape, allowance):
+        while (shape := self.legal(self._above_the_least(wanted))) is None or not self.affordable(shape, allowance):
             order = [(axis, 3) for axis in others] + [(axis, 1) for axis in (*others, spare) if axis]
             axis = next((axis for axis, least in order if wanted[axis] > least), None)
             if axis is None:
                 return shape
             wanted[axis] = wanted[axis] // 2 | wanted[axis] % 2 if wanted[axis] > 3 else wanted[axis] - 1
         return shape
+
+    def _above_the_least(self, shape: Shape) -> Shape:
+        """Small sizes count from `at_least`, so that a window's results vary in number as they would without it."""
+        least = {axis: self.problem.at_least.get(axis, 1) for axis in self._free}
+        return shape | {
+            axis: max(shape[axis], min(shape[axis] + least[axis] - 1, self.timed_sizes[axis])) for axis in self._free
+        }
 
     def _ragged(self, power: float, *, reverse: bool = False) -> Shape:
         """Odd sizes, all different, near each timed size to the given power."""

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError
 
 from workbench import __version__
-from workbench.errors import UserError
+from workbench.errors import NoStart, UserError
 from workbench.evaluation.session import Session
 from workbench.problems import locate
 from workbench.problems.overrides import Overrides
@@ -132,7 +132,7 @@ def _first_kernel(session: Session, settings: Settings, *, needed: bool, announc
         announce("The problem has no start.py, so the starting kernel is TorchInductor's.")
         return {"start.py": source}
     if needed:
-        raise UserError(
+        raise NoStart(
             f"TorchInductor has no kernel for the built-in agent to start from: {why_not}. Give --start FILE, or a "
             "model with --agent."
         )

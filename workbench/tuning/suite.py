@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from workbench.errors import UserError
+from workbench.errors import NoStart, UserError
 from workbench.hardware.detect import Target, choose_target
 from workbench.problems.locate import name_of
 from workbench.problems.overrides import RECORD_NAME
@@ -28,6 +28,7 @@ class Outcome:
     name: str
     run: Run | None = None
     refusal: str = ""
+    lacks_a_start: bool = False
 
     @property
     def result(self) -> Evaluation | None:
@@ -91,7 +92,7 @@ class Suite:
             which: dict[str, Any] = {"resume": run.folder} if run else {"problem": file}
             return Outcome(name, api.tune(**which, out=self._out, progress=progress, server=server, **self._given))
         except UserError as error:
-            return Outcome(name, run, refusal=str(error))
+            return Outcome(name, run, refusal=str(error), lacks_a_start=isinstance(error, NoStart))
 
     def _earlier_runs(self) -> Iterator[Run]:
         for folder in run_folders(self._out):

@@ -60,7 +60,19 @@ def find_axes(script: Script, timed: Built) -> Axes:
         trace = _trace(timed.model, built)
         return built if trace[1] == finishes and trace == _trace(built.model, built) else None
 
+    def tie(name: str, size: int) -> None:
+        """If it cannot change alone, it may have to match a later number of the same value."""
+        for other in [each for each, value in script.numbers.items() if value == size and each != name]:
+            if other not in axes.sizes and other not in script.ties and not attempt(name, 2 * size):
+                script.ties[other] = name
+                if not attempt(name, 2 * size):
+                    del script.ties[other]
+
     for name, size in script.numbers.items():
+        if name in script.ties:
+            continue
+        if size > LARGEST_SETTING:
+            tie(name, size)
         units = sorted({1, 2, *(each for each in script.numbers.values() if each < size)})
         tries = ((unit, attempt(name, 2 * size + unit)) for unit in units if size % unit == 0)
         unit, changed = next(((unit, built) for unit, built in tries if built), (1, timed))
@@ -74,7 +86,8 @@ def find_axes(script: Script, timed: Built) -> Axes:
             if pair == (size, 2 * size + unit)
         ]
         if places:
-            axes.places[name] = places[0]
+            followers = [each for each, leader in script.ties.items() if leader == name]
+            axes.places |= dict.fromkeys([name, *followers], places[0])
         elif repr(changed.init_inputs) != repr(timed.init_inputs):
             continue
         axes.sizes[name] = size

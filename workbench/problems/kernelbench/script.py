@@ -23,10 +23,13 @@ class Script:
         self.numbers: Shape = {
             name: lifter.numbers[name] for name in sorted(lifter.numbers, key=lifter.places.__getitem__)
         }
+        self.ties: dict[str, str] = {}
+        """A number that follows another, because the two have to be equal."""
         self._code = compile(ast.fix_missing_locations(tree), file_name, "exec")
 
     def run(self, numbers: Shape) -> dict[str, Any]:
         """The names that the file defines."""
+        numbers = numbers | {each: numbers[leader] for each, leader in self.ties.items() if leader in numbers}
         names = {"__name__": "workbench_problem", "__file__": self._file_name, _TABLE: self.numbers | numbers}
         exec(self._code, names)
         return names
