@@ -11,6 +11,7 @@ _HOMES = {
     "export": "workbench.review.export",
     "open_run": "workbench.runs.reader",
     "tune": "workbench.tuning.api",
+    "write_problem": "workbench.problems.from_python.writing",
 }
 __all__ = list(_HOMES)
 

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
@@ -10,6 +10,9 @@ from workbench.errors import UserError
 from workbench.records import Evaluation, KernelInfo
 from workbench.runs.schema import EVENT, FORMAT, Event, Judged, Proposed, Resumed, Retimed, Round, RunInfo, Stopped
 from workbench.text import read_source
+
+if TYPE_CHECKING:
+    import pandas
 
 RESULTS = Path("results")
 
@@ -40,6 +43,10 @@ class Run:
                 raise UserError(
                     f"{log}, line {number}, is damaged. Restore it, or delete it and the lines after it."
                 ) from None
+
+    def __repr__(self) -> str:
+        best = f"round {self.best.number} is the best" if self.best else "no kernel has passed"
+        return f"<Run {self.folder}: {self.info.evidence}, {best}>"
 
     def apply(self, event: Event) -> None:
         match event:
@@ -128,6 +135,25 @@ class Run:
         return self.evaluation(
             self.best.number, "retimed.json" if self.retimed == self.best.number else "evaluation.json"
         )
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """One row for each round. An estimated speedup is over the first passing round, a measured one over PyTorch."""
+        import pandas
+
+        rows = [
+            (
+                *(each.number, each.proposed.idea, each.outcome, each.judged.improved, each.judged.evidence),
+                *(each.judged.time_us, *(each.judged.interval_us or (None, None))),
+                *(each.judged.speedup, *(each.judged.speedup_interval or (None, None)), each.judged.roofline_share),
+                *(each.proposed.usage.cost_usd, each.proposed.seconds + each.judged.seconds),
+                *(each.proposed.usage.input_tokens, each.proposed.usage.output_tokens),
+            )
+            for each in self.rounds
+        ]
+        figures = ["time_us", "time_low_us", "time_high_us", "speedup", "speedup_low", "speedup_high"]
+        figures += ["roofline_share", "cost_usd", "seconds"]
+        columns = ["round", "idea", "verdict", "improved", "evidence", *figures, "input_tokens", "output_tokens"]
+        return pandas.DataFrame(rows, columns=columns).astype(dict.fromkeys(figures, float)).set_index("round")
 
     def summary(self) -> dict[str, Any]:
         """What `--json` prints."""

@@ -1,12 +1,14 @@
 """`workbench.tune`: everything that can be wrong is found before a folder is made or an agent is paid."""
 
+import os
 import platform
 import subprocess
+import tempfile
 from collections.abc import Callable
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from pydantic import ValidationError
@@ -26,9 +28,13 @@ from workbench.text import read_source
 from workbench.tuning.effort import EFFORTS
 from workbench.workers.forks import ForkServer
 
+if TYPE_CHECKING:
+    from workbench.problems.problem import Problem
+
 
 def tune(
-    problem: str | Path | None = None,
+    problem: "str | Path | Problem | Callable[..., Any] | None" = None,
+    example_inputs: Any = None,
     *,
     start: str | Path | None = None,
     out: str | Path = RESULTS,
@@ -39,7 +45,18 @@ def tune(
     server: ForkServer | None = None,
     **settings: Any,
 ) -> Run:
-    """Tunes a problem, or goes on with the run `resume`. `settings` are the fields of `Settings`."""
+    """Tunes a problem, a function or a module, or goes on with the run `resume`.
+
+    `settings` are the fields of `Settings` and, with `example_inputs`, those that `write_problem` takes.
+    """
+    if example_inputs is not None or not isinstance(problem, str | os.PathLike | None):
+        from workbench.problems.from_python.writing import FIELDS, name_of, write_problem
+
+        fields = {name: settings.pop(name) for name in FIELDS if name in settings}
+        with tempfile.TemporaryDirectory() as scratch:
+            file = write_problem(problem, example_inputs, Path(scratch, name_of(problem)), **fields)
+            reports: dict[str, Any] = {"announce": announce, "progress": progress, "on_round": on_round}
+            return tune(file, start=start, out=out, resume=resume, server=server, **reports, **settings)
     given = given_settings(settings)
     earlier = open_run(resume, out) if resume else None
     if earlier:
