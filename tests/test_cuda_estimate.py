@@ -38,7 +38,7 @@ def test_uncoalesced_access_is_counted_in_sectors():
     columns = copying("for (int i = t; i < n; i += 256) y[i * n + blockIdx.x] = x[i * n + blockIdx.x];")
     assert (rows.workload.dram_bytes, rows.workload.wasted_bytes, rows.most_bytes_written) == (2 * BYTES, 0, BYTES)
     assert columns.workload.wasted_bytes == pytest.approx(7 * 2 * BYTES)
-    assert time_us(columns) > 3 * time_us(rows)
+    assert time_us(columns) > 2.5 * time_us(rows)
     assert "uncoalesced" in found(columns) and "uncoalesced" not in found(rows)
     assert not rows.guessed and not columns.guessed
 

@@ -79,7 +79,7 @@ def test_programs_are_scheduled_in_launch_order():
     work = Workload(len(trips), 4, 1, 0, [Section(trips, {"fma": 1000})])
     sorted_work = replace(work, sections=[Section(np.sort(trips)[::-1], {"fma": 1000})])
     assert estimate(H100, work).time_us > 1.1 * estimate(H100, sorted_work).time_us
-    assert estimate(H100, work).busy_us == pytest.approx(estimate(H100, sorted_work).busy_us)
+    assert estimate(H100, work).even_us == pytest.approx(estimate(H100, sorted_work).even_us)
 
 
 def test_a_return_from_code_out_of_line_is_not_a_loop():
@@ -118,3 +118,24 @@ def test_a_device_is_described_by_its_own_answers():
     shared = {"shared_memory_per_multiprocessor": 102400, "shared_memory_per_block_optin": 101376}
     unknown = describe(SimpleNamespace(name="NVIDIA New", **answers, **memory, **shared), rocm=False)
     assert (unknown.name, unknown.sms, unknown.bandwidth_gbps, unknown.arch) == ("NVIDIA New", 64, 640, 89)
+
+
+def test_more_buffers_hide_a_fetch_and_so_does_another_program():
+    loop = Section(np.full(1056, 64.0), {"matrix": 8, "barrier": 2}, matrix_flops=2e6, load_bytes=2**14)
+
+    def time_us(resident, buffers):
+        return estimate(H100, Workload(1056, 4, resident, 0, [replace(loop, prefetch_trips=buffers)])).time_us
+
+    products_us = 1056 * 64 * 2e6 / 989e6
+    assert time_us(1, 1) > 1.5 * time_us(1, 2) > 1.5 * time_us(1, 4) == pytest.approx(1.5 * time_us(1, 8))
+    assert time_us(1, 1) > 1.5 * time_us(4, 1) and min(time_us(4, 8), time_us(1, 8)) > products_us
+
+
+def test_no_workload_is_estimated_faster_than_its_roofline():
+    chance = np.random.default_rng(0)
+    for gpu in [*GPUS.values()] * 20:
+        programs, trips, warps, resident, buffers = map(int, chance.integers(1, [2000, 50, 9, 9, 5]))
+        flops, dram_bytes, loaded = 10 ** chance.uniform([3, 3, 1], [8, 10, 5])
+        loop = Section(np.full(programs, float(trips)), {"matrix": 4}, flops, load_bytes=loaded, prefetch_trips=buffers)
+        floor_us = max(programs * trips * flops / gpu.half_tflops / 1e6, dram_bytes / gpu.bandwidth_gbps / 1e3)
+        assert estimate(gpu, Workload(programs, warps, resident, dram_bytes, [loop])).time_us > floor_us

@@ -165,5 +165,5 @@ def _of_a_kernel(gpu: Gpu, kernel: KernelInfo, work: Workload, total_us: float) 
         id="tail",
         message=f"The {work.programs} programs of {kernel.name} do not keep all {gpu.sms} SMs busy to the end.",
         advice="Launch the longest programs first, or split the work into more and smaller programs.",
-        share=(now.time_us - cost_model.LAUNCH_US - max(now.busy_us, now.dram_us)) / total_us,
+        share=(now.time_us - now.even_us) / total_us,
     )

@@ -164,6 +164,7 @@ def _section(scope: _Scope, probe: Probe, warps: int, lanes: int, stages: int) -
         load_bytes=traffic(access.LOADS),
         store_bytes=traffic(access.STORES + access.ATOMICS),
         prefetch_trips=max(stages - 1, 0) if scope.parent and staged else 0,
+        products=max(len(dots), 1),
     )
 
 
