@@ -11,6 +11,7 @@ from workbench.errors import ProblemError
 from workbench.evaluation.pipeline import evaluate_source
 from workbench.judge.cases import Cases
 from workbench.problems.load import load_file
+from workbench.problems.overrides import Overrides
 
 TASKS = FIXTURES / "tasks"
 TANH = TASKS / "1_scaled_tanh.py"
@@ -111,7 +112,8 @@ def test_a_task_that_cannot_be_used_is_refused_with_the_cause(pairs, words, tmp_
     ],
 )
 def test_a_solution_is_judged_with_the_tasks_own_parameters(pairs, verdict, words, open_session):
-    evaluation = evaluate_source(open_session(TANH), changed(SOLUTION, *pairs), timed=False)
+    overrides = Overrides(shapes=[] if verdict == "pass" else [{"batch_size": 32, "features": 48}])
+    evaluation = evaluate_source(open_session(TANH, overrides=overrides), changed(SOLUTION, *pairs), timed=False)
     assert (evaluation.verdict, words in evaluation.reason) == (verdict, True), evaluation.reason
 
 
@@ -119,16 +121,18 @@ def test_a_folder_is_tuned_task_by_task_and_goes_on_where_it_stopped(tmp_path):
     folder, out = tmp_path / "tasks", tmp_path / "out"
     folder.mkdir()
     shutil.copy(TASKS / "10_labels.py", folder)
+    shutil.copy(TASKS / "2_convolution.py", folder)
     (folder / "3_broken.py").write_text("def get_inputs(:\n")
     (folder / "notes.py").write_text("print('not a task')\n")
     first = cli("tune", folder, "--effort", "quick", "--out", out, "--json")
-    broken, labels = first.data["tasks"]
+    convolution, broken, labels = first.data["tasks"]
     assert (broken["verdict"], labels["verdict"], first.returncode) == ("refused", "pass", 0)
+    assert convolution["verdict"] == "no_start" and "leaves `convolution` to PyTorch" in convolution["reason"]
     assert "3_broken.py, line 1: SyntaxError" in broken["reason"]
-    assert [first.data[name] for name in ("share_correct", "share_faster", "cost_usd")] == [0.5, 0, 0]
+    assert [first.data[name] for name in ("share_correct", "share_faster", "cost_usd")] == [1 / 3, 0, 0]
     assert first.data["geometric_mean_speedup"] == 1 and "Only a GPU can compare with PyTorch" in first.stderr
 
     log = (workbench.open_run(labels["run"]).folder / "log.jsonl").read_text()
     again = cli("tune", folder, "--effort", "quick", "--out", out)
-    assert "1 (50%)" in again.stdout and len(list(out.iterdir())) == 1
+    assert "1 (33%)" in again.stdout and len(list(out.iterdir())) == 1
     assert (workbench.open_run(labels["run"]).folder / "log.jsonl").read_text() == log

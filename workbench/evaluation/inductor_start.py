@@ -7,22 +7,28 @@ from workbench.workers.replies import Done, Written
 from workbench.workers.worker import Clock, Failed, Worker
 
 
-def inductor_start(session: Session) -> tuple[str | None, str]:
-    """A candidate's source, which has not been judged, or else why there is none."""
-    problem = session.problem
-    become = {
-        "do": "become",
-        "kind": "inductor",
-        "gpu": session.target.gpu.model_dump(),
-        "problem_file": str(problem.file),
-    }
-    write = {"do": "write", "shapes": shapes_to_compare(session), "dtype": str(problem.dtype).removeprefix("torch.")}
-    try:
-        with Worker(session.server, Clock(session.timeout_s)) as worker:
-            worker.ask(Done, become)
-            return worker.ask(Written, write)[0].source, ""
-    except Failed as failed:
-        return None, one_line(failed.failure.reason, 300).rstrip(".")
+class Inductor:
+    """Its worker takes seconds to warm up, so it serves every session of one fork server until it is closed."""
+
+    def __init__(self) -> None:
+        self._worker: Worker | None = None
+
+    def start_for(self, session: Session) -> tuple[str | None, str]:
+        """A candidate's source, which has not been judged, or else why there is none."""
+        problem, clock = session.problem, Clock(session.timeout_s)
+        request = {"problem_file": str(problem.file), "shapes": shapes_to_compare(session), "dtype": str(problem.dtype)}
+        try:
+            if not (self._worker and self._worker.alive):
+                self._worker = Worker(session.server, clock)
+                self._worker.ask(Done, {"do": "become", "kind": "inductor", "gpu": session.target.gpu.model_dump()})
+            self._worker.clock = clock
+            return self._worker.ask(Written, {"do": "write", **request})[0].source, ""
+        except Failed as failed:
+            return None, one_line(failed.failure.reason, 300).rstrip(".")
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
 
 
 def shapes_to_compare(session: Session) -> list[Shape]:

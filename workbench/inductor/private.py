@@ -23,7 +23,7 @@ from torch._inductor.runtime import triton_helpers
 from torch._inductor.virtualized import V
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from workbench.hardware import gpus
@@ -72,6 +72,10 @@ class _Taken(BaseException):
     """Not an Exception, which Inductor would wrap and log."""
 
 
+class _LeftToPyTorch(BaseException):
+    pass
+
+
 def generate(function: Callable[..., Any], tensors: Sequence[Tensor], *, round_every_step: bool = False) -> Generated:
     """Raises whatever Inductor does."""
     mode, symbols = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), dict[Size, Any]()
@@ -79,6 +83,8 @@ def generate(function: Callable[..., Any], tensors: Sequence[Tensor], *, round_e
     try:
         with _for_any_size(), config.patch(emulate_precision_casts=round_every_step), torch.no_grad():
             compile_fx(graph, examples, decompositions=select_decomp_table() | _PRODUCTS)
+    except _LeftToPyTorch as left:
+        raise ValueError(f"it leaves `{left}` to PyTorch") from None
     except _Taken as taken:
         source, inputs, reloads = taken.args
         names = {str(symbol.node._expr): size.name for size, symbol in symbols.items()}
@@ -89,7 +95,10 @@ def generate(function: Callable[..., Any], tensors: Sequence[Tensor], *, round_e
 
 def results_of(function: Callable[..., Any], tensors: Sequence[Tensor]) -> list[torch.dtype]:
     """The dtypes of the results. Raises if the function cannot be traced."""
-    graph, _ = _trace(function, tensors, FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), {})
+    try:
+        graph, _ = _trace(function, tensors, FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), {})
+    except GuardOnDataDependentSymNode:
+        raise ValueError("the reference's course depends on a tensor's values") from None
     if any(node.target is torch.ops.aten._local_scalar_dense.default for node in graph.graph.nodes):
         raise ValueError("the reference reads a tensor's value in Python")
     return [each.meta["val"].dtype for each in graph.graph.output_node().args[0]]
@@ -131,6 +140,9 @@ def _for_any_size() -> Iterator[None]:
     codegen, num_splits = GraphLowering.codegen, ir.Reduction.num_splits
 
     def take(graph: Any) -> None:
+        for each in graph.operations:
+            if isinstance(each, ir.ExternKernel) and (operator := getattr(each.op_overload, "__name__", "")):
+                raise _LeftToPyTorch(operator.partition(".")[0])
         source = codegen(graph)[0].value
         read = {name for each in graph.operations for name in each.get_read_names()} - set(graph.removed_buffers)
         narrow = (torch.float16, torch.bfloat16)
@@ -150,6 +162,8 @@ def _for_any_size() -> Iterator[None]:
     with (
         config.patch({name: value for name, value in _SETTINGS.items() if name in known}),
         patch.object(GraphLowering, "codegen", take),
+        # It would read a tensor of no dimensions on the host, taking it for a CPU's.
+        patch.object(GraphLowering, "is_unspec_arg", lambda *_: False),
         patch.object(ir.Reduction, "num_splits", staticmethod(splits)),
         patch.object(SIMDScheduling, "can_use_32bit_indexing", staticmethod(lambda *_: False)),
         patch.object(triton.runtime.driver, "_active", AbsentDriver(gpus.DEFAULT)),

@@ -157,7 +157,10 @@ class _Writer:
         renames = generated.symbols | {theirs: ours.name for theirs, ours in zip(inputs, tensors, strict=False)}
         body = self._converted.add(generated.source, renames, table, slots, self._wide)
         if generated.frozen:
-            raise ValueError(f"its code would suit only one size of {generated.frozen[0]}, and that is not `fixed`")
+            raise ValueError(
+                f"its code would suit only one size of {generated.frozen[0]}. Name that axis in `fixed`, or look for a "
+                "len() or int() of it in the reference"
+            )
         sources = {"device": f"{tensors[0].name}.device"}
         for tensor in tensors:
             for dim, (size, stride) in enumerate(zip(tensor.sizes, tensor.strides, strict=True)):

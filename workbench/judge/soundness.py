@@ -10,6 +10,7 @@ from workbench.judge import compare
 from workbench.judge.cases import Case
 from workbench.judge.oracle import Answer, Oracle, is_float
 from workbench.problems.load import blame
+from workbench.text import format_shape
 
 Planted = Callable[[Oracle, Answer], list[torch.Tensor]]
 
@@ -29,6 +30,13 @@ def examine(oracle: Oracle) -> list[str]:
         for fault, planted, advice in _PLANTED
         if not _is_noticed(oracle, planted)
     ]
+    if isinstance(oracle.answer(ordinary[0]), str):
+        dropped = [case for case in ordinary if isinstance(oracle.answer(case), str)]
+        if 2 * len(dropped) > len(ordinary):
+            warnings.append(
+                f"Only {len(ordinary) - len(dropped)} of the {len(ordinary)} small cases on ordinary values can be "
+                f"judged. At {format_shape(dropped[0].shape)}: {oracle.answer(dropped[0])}."
+            )
     if problem.tolerance != 1:
         warnings.append(f"The problem multiplies the error budget by {problem.tolerance:g}.")
     return warnings

@@ -16,7 +16,10 @@ _SHORT = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "flo
 
 
 def parse_shape(text: str) -> Shape:
-    pairs = [re.fullmatch(r"(\w+)=([0-9]{1,18})", each) for each in re.split(r"[,\s]+", text.strip(", "))]
+    pairs = [
+        re.fullmatch(r"(\w+)=([0-9]{1,18})", each)
+        for each in re.split(r"[,\s]+", re.sub(r" *= *", "=", text).strip(", "))
+    ]
     shape = {pair[1]: int(pair[2]) for pair in pairs if pair}
     if len(shape) != len(pairs):
         raise UserError(f"Cannot read the shape {text!r}. Give each axis once, as in --shape rows=1024,cols=512.")

@@ -5,6 +5,7 @@ import platform
 import subprocess
 import tempfile
 from collections.abc import Callable
+from contextlib import closing
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -29,6 +30,7 @@ from workbench.tuning.effort import EFFORTS
 from workbench.workers.forks import ForkServer
 
 if TYPE_CHECKING:
+    from workbench.evaluation.inductor_start import Inductor
     from workbench.problems.problem import Problem
 
 
@@ -43,11 +45,13 @@ def tune(
     progress: Progress = quiet,
     on_round: Callable[[Run], None] = lambda run: None,
     server: ForkServer | None = None,
+    inductor: "Inductor | None" = None,
     **settings: Any,
 ) -> Run:
     """Tunes a problem, a function or a module, or goes on with the run `resume`.
 
     `settings` are the fields of `Settings` and, with `example_inputs`, those that `write_problem` takes.
+    Several runs may share a `server` and an `inductor`, which then stay open.
     """
     if example_inputs is not None or not isinstance(problem, str | os.PathLike | None):
         from workbench.problems.from_python.writing import FIELDS, name_of, write_problem
@@ -113,7 +117,7 @@ def tune(
         if not (earlier or first):
             progress("asking TorchInductor for a kernel")
             kernels |= _first_kernel(
-                session, chosen, needed=chosen.agent == "builtin" and not variants, announce=announce
+                session, chosen, inductor, needed=chosen.agent == "builtin" and not variants, announce=announce
             )
         session.device.get_ready(progress)
         folder = earlier.folder if earlier else _create(Path(out), file, kernels, session, chosen, agent)
@@ -140,11 +144,15 @@ def agent_for(chosen: Settings, variants: list[Path]) -> Proposer:
     return agent
 
 
-def _first_kernel(session: Session, settings: Settings, *, needed: bool, announce: Progress) -> dict[str, str]:
+def _first_kernel(
+    session: Session, settings: Settings, shared: "Inductor | None", *, needed: bool, announce: Progress
+) -> dict[str, str]:
     """For a problem that has no start. Unless one is `needed`, the agent can do without."""
-    from workbench.evaluation.inductor_start import inductor_start
+    from workbench.evaluation.inductor_start import Inductor
 
-    source, why_not = inductor_start(session) if settings.language == "triton" else (None, "it writes only Triton")
+    with closing(Inductor()) as own:
+        is_triton = settings.language == "triton"
+        source, why_not = (shared or own).start_for(session) if is_triton else (None, "it writes only Triton")
     if source:
         announce("The problem has no start.py, so the starting kernel is TorchInductor's.")
         return {"start.py": source}

@@ -3,12 +3,14 @@
 import gc
 import math
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
 from workbench.errors import NoStart, UserError
+from workbench.evaluation.inductor_start import Inductor
 from workbench.hardware.detect import Target, choose_target
 from workbench.problems.locate import name_of
 from workbench.problems.overrides import RECORD_NAME
@@ -72,25 +74,23 @@ class Suite:
 
     def outcomes(self, progress: Progress) -> Iterator[Outcome]:
         """One for each task, until the user interrupts or the agent fails."""
-        earlier, server = list(self._earlier_runs()), ForkServer()
-        try:
+        earlier = list(self._earlier_runs())
+        with closing(ForkServer()) as server, closing(Inductor()) as inductor:
             for file in self._files:
-                outcome = self._tune(file, earlier, server, progress)
+                outcome = self._tune(file, earlier, progress=progress, server=server, inductor=inductor)
                 yield outcome
                 if outcome.stop_reason in ("interrupted", "agent_error") and not outcome.refusal:
                     return
                 gc.collect()  # A session holds its cases in reference cycles.
-        finally:
-            server.close()
 
-    def _tune(self, file: Path, earlier: list[Run], server: ForkServer, progress: Progress) -> Outcome:
+    def _tune(self, file: Path, earlier: list[Run], **shared: Any) -> Outcome:
         name, run = name_of(file), None
         try:
             run = next((each for each in reversed(earlier) if _is_of(each, file)), None)
             if run and self._is_finished(run):
                 return Outcome(name, run)
             which: dict[str, Any] = {"resume": run.folder} if run else {"problem": file}
-            return Outcome(name, api.tune(**which, out=self._out, progress=progress, server=server, **self._given))
+            return Outcome(name, api.tune(**which, out=self._out, **shared, **self._given))
         except UserError as error:
             return Outcome(name, run, refusal=str(error), lacks_a_start=isinstance(error, NoStart))
 

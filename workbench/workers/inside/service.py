@@ -26,7 +26,7 @@ def _become(kind: str, gpu: dict, cold: bool = True, guard_bands: bool = True, p
     if kind == "baselines":
         return Baselines(target, problem_file)
     if kind == "inductor":
-        return Starter(problem_file)
+        return Starter()
     if kind == "gpu":
         return OnGpu(target, cold=cold, guard_bands=guard_bands)
     return {"interpreter": Interpreted, "inspector": Inspector}[kind](target)

@@ -11,13 +11,11 @@ from workbench.workers.replies import Written
 
 
 class Starter:
-    def __init__(self, problem_file: str) -> None:
-        self._problem = load_file(Path(problem_file))
-
-    def write(self, _: list[Any], shapes: list[Shape], dtype: str) -> tuple[Written, list[Any]]:
+    def write(self, _: list[Any], problem_file: str, shapes: list[Shape], dtype: str) -> tuple[Written, list[Any]]:
         from workbench.inductor.start import write_start  # Seconds of imports, of modules that may have moved.
 
-        return Written(source=write_start(Overrides(dtype=dtype).apply(self._problem), shapes)), []
+        problem = Overrides.given(None, dtype).apply(load_file(Path(problem_file)))
+        return Written(source=write_start(problem, shapes)), []
 
     def failure(self, error: BaseException) -> Failure:
         first_line = str(error).strip().partition("\n")[0]
