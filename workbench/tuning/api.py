@@ -1,20 +1,17 @@
 """`workbench.tune`: everything that can be wrong is found before a folder is made or an agent is paid."""
 
 import os
-import platform
 import subprocess
 import tempfile
 from collections.abc import Callable
 from contextlib import closing
 from datetime import UTC, datetime
-from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
-from workbench import __version__
 from workbench.errors import NoStart, UserError
 from workbench.evaluation.session import Session
 from workbench.problems import locate
@@ -22,7 +19,7 @@ from workbench.problems.overrides import Overrides
 from workbench.proposers.choose import make_proposer
 from workbench.proposers.protocol import Proposer
 from workbench.records import Progress, quiet
-from workbench.runs import writer
+from workbench.runs import environment, writer
 from workbench.runs.reader import RESULTS, Run, open_run
 from workbench.runs.schema import Resumed, RunInfo, Settings
 from workbench.text import read_source
@@ -219,7 +216,7 @@ def _create(
         gpu_state=device_state() if target.evidence == "measured" else {},
         agent_description=agent.description,
         settings=_publishable(settings),
-        versions={"workbench": __version__, "python": platform.python_version(), **_library_versions()},
+        versions=environment.versions(),
         git_commit=_git_commit(),
     )
     helpers = {path.relative_to(file.parent).as_posix(): read_source(path) for path in helpers_of(file)}
@@ -227,10 +224,6 @@ def _create(
     if problem.task and not source.count(note := problem.task.note):
         source += note
     return writer.create(out, info, helpers | kernels | {"problem.py": source + _overrides(settings).record(problem)})
-
-
-def _library_versions() -> dict[str, str]:
-    return {name: metadata.version(name) for name in ("torch", "triton", "numpy")}
 
 
 def _git_commit() -> str | None:

@@ -1,0 +1,28 @@
+"""Renders the templates of offline pages. Every value is escaped, and an undefined one is an error."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from workbench.text import printable
+
+HERE = Path(__file__).parent
+
+
+@functools.cache
+def _environment(folder: Path) -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.FileSystemLoader([folder, HERE]),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+
+
+def render(template: Path, **values: Any) -> str:
+    """A page extends `frame.html.j2`, fills its blocks `title` and `body`, and may import `parts.html.j2`."""
+    return printable(_environment(template.parent).get_template(template.name).render(values))
