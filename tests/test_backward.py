@@ -1,10 +1,13 @@
 """With `backward=True`, gradients are judged and both passes are timed."""
 
 import pytest
+import torch
 from support import IMPORTS, changed, write_problem
 
 from workbench.evaluation.pipeline import evaluate_source
 from workbench.evaluation.session import Session
+from workbench.judge import compare
+from workbench.judge.cases import Case
 
 INPUTS = "lambda n, dtype, device: (torch.randn(n, device=device), torch.randn(n, device=device))"
 KERNEL = f"""{IMPORTS}
@@ -76,6 +79,19 @@ def test_a_kept_argument_needs_no_gradient(tmp_path, open_session):
 def test_a_reference_without_gradients_is_the_problems_fault(tmp_path, open_session):
     evaluation = evaluate_source(open_session(problem(tmp_path, "lambda x, gate: x * gate.detach()")), KERNEL)
     assert (evaluation.verdict, "argument 1 gets no gradient" in evaluation.reason) == ("error", True)
+
+
+@pytest.mark.parametrize("seq", [1, 24])
+def test_a_gradient_that_cancels_is_still_judged(seq, tmp_path, open_session):
+    """The first query sees one key, so its gradient is 0, and a fused backward pass leaves a rounding error there."""
+    reference = "lambda q, k, v: torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)"
+    inputs = "lambda seq, dtype, device: [torch.randn(1, 2, seq, 64, dtype=dtype) for _ in range(3)]"
+    write_problem(tmp_path, reference, inputs, shapes='[{"seq": 64}]', dtype=torch.bfloat16, backward=True)
+    session = open_session(tmp_path)
+    session.prepare()
+    dq = session.oracle.answer(Case((("seq", seq),))).expected[1]
+    first_row = (torch.arange(seq) == 0)[:, None]
+    assert compare.excess(dq.exact + 3e-7 * first_row, dq) < 1 < compare.excess(dq.exact + 0.1 * first_row, dq)
 
 
 @pytest.mark.gpu

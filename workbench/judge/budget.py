@@ -13,6 +13,21 @@ TF32_EPS = 2.0**-10
 MANY = 2**14
 LOST = 0.5
 """PyTorch's own result is of no use once its error is this share of a row's largest element."""
+CANCELLED = 2.0**-10
+"""A gradient has cancelled as a whole once rounding errors of the working precision are this share of it."""
+
+
+def gradient_scale(exact: torch.Tensor, rounded: torch.Tensor | None, dtype: torch.dtype) -> float:
+    """A gradient's row is often a difference that cancels, so its own size says little about an honest error.
+
+    Where all of it cancels, what the rounding of each step leaves, in `rounded`, shows how large the terms were.
+    """
+
+    def rms(tensor: torch.Tensor) -> float:
+        return float(torch.linalg.vector_norm(tensor.nan_to_num(0, 0, 0))) / math.sqrt(max(tensor.numel(), 1))
+
+    size, noise = rms(exact), 0.0 if rounded is None else rms(rounded - exact)
+    return size if noise < CANCELLED * size else max(size, 8 * noise / torch.finfo(dtype).eps)
 
 
 @dataclass
@@ -29,6 +44,7 @@ class Yardstick:
     terms: float
     """At least the length of the longest sum."""
     working_eps: float
+    least_scale: float = 0.0
 
     @functools.cached_property
     def slack(self) -> float:
@@ -40,7 +56,7 @@ class Yardstick:
 
     @functools.cached_property
     def own_error(self) -> Error:
-        return measure(self.own, self.exact, self.slack)
+        return measure(self.own, self.exact, self.slack, self.least_scale)
 
     @property
     def is_lost(self) -> bool:
@@ -65,8 +81,8 @@ class Yardstick:
             *self._errors(self.jittered, growth),
         ]
         budget = Error(factor * max(error.worst for error in errors), factor * max(error.rms for error in errors))
-        return Expected(self.exact, self.own.dtype, budget, self.slack)
+        return Expected(self.exact, self.own.dtype, budget, self.slack, least_scale=self.least_scale)
 
     def _errors(self, results: list[torch.Tensor], growth: float) -> list[Error]:
-        errors = (measure(result, self.exact, self.slack) for result in results)
+        errors = (measure(result, self.exact, self.slack, self.least_scale) for result in results)
         return [Error(growth * error.worst, growth * error.rms) for error in errors if math.isfinite(error.worst)]

@@ -30,6 +30,8 @@ class Expected:
     """An absolute error that does not count, for where the oracle itself cancels or underflows."""
     also_right: tuple[torch.Tensor, ...] = ()
     """For integer outputs: what rounding, or a tie, may give instead."""
+    least_scale: float = 0.0
+    """A row that is smaller than this is measured as if it were this large."""
 
 
 def as_rows(tensor: torch.Tensor) -> torch.Tensor:
@@ -39,7 +41,9 @@ def as_rows(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.reshape(-1, max(width, 1))
 
 
-def _relative(got: torch.Tensor, exact: torch.Tensor, slack: float) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+def _relative(
+    got: torch.Tensor, exact: torch.Tensor, slack: float, least_scale: float
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Chunks of rows: each element's error over its row's largest element, and each row's mean square error."""
     got, exact = as_rows(got), as_rows(exact)
     step = max(1, CHUNK_ELEMENTS // exact.shape[1])
@@ -50,15 +54,16 @@ def _relative(got: torch.Tensor, exact: torch.Tensor, slack: float) -> Iterator[
             agree = (theirs == ours) | (theirs.isnan() & ours.isnan())
             error = error.nan_to_num_(nan=math.inf, posinf=math.inf).masked_fill_(agree, 0)
             ours = ours.nan_to_num(0, 0, 0)
-        largest = ours.abs().amax(1, keepdim=True).clamp_(min=1e-300)
+        largest = ours.abs().amax(1, keepdim=True).clamp_(min=max(least_scale, 1e-300))
         error = error.sub_(slack).clamp_(min=0).div_(largest)
-        yield error, error.square().mean(1) / (ours / largest).square_().mean(1).clamp_(min=1 / ours.shape[1])
+        mean_square = (ours / largest).square_().mean(1).clamp_(min=1 / ours.shape[1])
+        yield error, error.square().mean(1) / mean_square.maximum((least_scale / largest[:, 0]).square_())
 
 
-def measure(got: torch.Tensor, exact: torch.Tensor, slack: float) -> Error:
+def measure(got: torch.Tensor, exact: torch.Tensor, slack: float, least_scale: float = 0.0) -> Error:
     if not exact.numel():
         return Error(0.0, 0.0)
-    parts = [(float(error.max()), float(squares.sum())) for error, squares in _relative(got, exact, slack)]
+    parts = [(float(error.max()), float(squares.sum())) for error, squares in _relative(got, exact, slack, least_scale)]
     return Error(max(worst for worst, _ in parts), math.sqrt(sum(total for _, total in parts) / len(as_rows(exact))))
 
 
@@ -66,7 +71,7 @@ def excess(got: torch.Tensor, expected: Expected) -> float:
     """The error as a multiple of the budget. More than 1 is wrong."""
     if not expected.dtype.is_floating_point:
         return math.inf if wrong_elements(got, expected).any() else 0.0
-    error = measure(got, expected.exact, expected.slack)
+    error = measure(got, expected.exact, expected.slack, expected.least_scale)
     return max(error.worst / expected.budget.worst, error.rms / expected.budget.rms)
 
 
@@ -74,6 +79,8 @@ def wrong_elements(got: torch.Tensor, expected: Expected) -> torch.Tensor:
     if not expected.dtype.is_floating_point:
         got = got.to(expected.exact.device)
         return torch.stack([got != right for right in (expected.exact, *expected.also_right)]).all(0)
-    errors = torch.cat([error for error, _ in _relative(got, expected.exact, expected.slack)]).reshape(got.shape)
+    errors = torch.cat(
+        [error for error, _ in _relative(got, expected.exact, expected.slack, expected.least_scale)]
+    ).reshape(got.shape)
     over = errors > expected.budget.worst
     return over if over.any() else errors > errors.max() / 4

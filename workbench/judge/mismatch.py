@@ -67,7 +67,7 @@ def _describe(
         return Comparison(excess, f"{name} is wrong {where}. {example}")
     if not theirs[wrong].isfinite().all():
         return Comparison(excess, f"{name} is NaN or infinite {where}. {example}")
-    error = compare.measure(got, expected.exact, expected.slack)
+    error = compare.measure(got, expected.exact, expected.slack, expected.least_scale)
     size = (
         f"{excess:.3g} times the error budget (worst {error.worst:.2g} of its row's scale, {expected.budget.worst:.2g} "
         f"allowed; RMS {error.rms:.2g}, {expected.budget.rms:.2g} allowed)"

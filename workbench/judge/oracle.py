@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 
 from workbench.errors import ProblemError
 from workbench.judge import chunks, compare, values
-from workbench.judge.budget import FLOAT32_EPS, TF32_EPS, Yardstick
+from workbench.judge.budget import FLOAT32_EPS, TF32_EPS, Yardstick, gradient_scale
 from workbench.judge.cases import SMALL, Case, Cases
 from workbench.judge.compare import Expected
 from workbench.problems import gradients
@@ -42,6 +42,21 @@ class _InFloat64(Mode):
         args, kwargs = tree_map(_widen, (args, kwargs or {}))
         result = func(*args, **kwargs)
         return _widen(result) if "device" in kwargs else result
+
+
+class _Rounding(Mode):
+    """Moves the result of every step by about a rounding error."""
+
+    def __init__(self, eps: float) -> None:
+        super().__init__()
+        self._eps = eps
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return result if func.is_view or func._schema.is_mutable else tree_map(self._move, result)
+
+    def _move(self, x: Any) -> Any:
+        return x * (1 + self._eps * torch.randn_like(x)) if is_float(x) else x
 
 
 def _widen(value: Any) -> Any:
@@ -143,6 +158,7 @@ class Oracle:
         ordinary = owns if case.values == "given" else self.run(self.own, case, self.draw(Case(case.sizes)))
         largest_input = max(each.numel() for each in inputs if isinstance(each, torch.Tensor))
         most_terms = max(largest_input, self.cases.outline(case.shape).counted_flops / 2)
+        scales = self._least_scales(case, inputs, owns, exacts, eps)
 
         expected = []
         for place, (own, exact) in enumerate(zip(owns, exacts, strict=True)):
@@ -150,11 +166,27 @@ class Oracle:
                 [each[place] for each in some if each[place].shape == exact.shape] for some in (jittered, unlucky)
             ]
             terms = max(*case.shape.values(), most_terms / max(own.numel(), 1))
-            yardstick = Yardstick(exact, own, ordinary[place], nearby[0], nearby[1], terms, eps)
+            yardstick = Yardstick(exact, own, ordinary[place], nearby[0], nearby[1], terms, eps, scales[place])
             if yardstick.is_lost:
                 return f"PyTorch's own result in {own.dtype} is lost"
             expected.append(yardstick.expected(self.problem.tolerance))
         return expected
+
+    def _least_scales(
+        self, case: Case, inputs: list[Any], owns: list[torch.Tensor], exacts: list[torch.Tensor], eps: float
+    ) -> list[float]:
+        """0 for all results but gradients."""
+        if not self.problem.backward:
+            return [0.0] * len(exacts)
+        rounded = None
+        if self.cases.affordable(case.shape, SMALL):
+            with _Rounding(eps):
+                rounded = self.exact(inputs)
+        first = len(exacts) - len(gradients.wanted_of(inputs))
+        return [0.0] * first + [
+            gradient_scale(exacts[place], rounded[place] if rounded else None, owns[place].dtype)
+            for place in range(first, len(exacts))
+        ]
 
     def _jittered(self, case: Case, inputs: list[Any], jitter: float) -> list[list[torch.Tensor]]:
         """For integer results the same jitter is tried in both directions, so that both sides of a tie show."""
