@@ -2,7 +2,8 @@
 
 A tile's second product needs its softmax, so each waits for the other. Here that product comes one trip late: it
 is issued, and runs on while the next tile's exponentials are taken. Tiles are square and are walked back from the
-diagonal, so the only one that needs a mask comes before the loop.
+diagonal, so only the first trip is masked. Its late product is of zeros: a first tile outside the loop would save
+that, and would hold the shared memory that the third stage needs.
 """
 
 import math
@@ -31,20 +32,19 @@ def _attention_kernel(
     kv_head = head // group
     q = q_desc.load([head, first, 0]).reshape(BLOCK, HEAD_DIM)
 
-    k = k_desc.load([kv_head, first, 0]).reshape(BLOCK, HEAD_DIM)
-    at = tl.arange(0, BLOCK)
-    scores = tl.where(at[None, :] <= at[:, None], tl.dot(q, tl.trans(k)), float("-inf"))
-    top = tl.max(scores, 1) * scale
-    p = tl.exp2(scores * scale - top[:, None])
-    total = tl.sum(p, 1)
-    shrink = tl.zeros([BLOCK], tl.float32)
+    top = tl.full([BLOCK], float("-inf"), tl.float32)
+    total, shrink = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    p = tl.zeros([BLOCK, BLOCK], tl.float32)
     acc = tl.zeros([BLOCK, HEAD_DIM], tl.float32)
-    for done in range(0, first, BLOCK):
-        k = k_desc.load([kv_head, first - done - BLOCK, 0]).reshape(BLOCK, HEAD_DIM)
-        v = v_desc.load([kv_head, first - done, 0]).reshape(BLOCK, HEAD_DIM)
+    # Values hoisted out of the loop would take registers that are not there.
+    for done in tl.range(0, first + BLOCK, BLOCK, disable_licm=True):
+        k = k_desc.load([kv_head, first - done, 0]).reshape(BLOCK, HEAD_DIM)
+        v = v_desc.load([kv_head, first - tl.maximum(done - BLOCK, 0), 0]).reshape(BLOCK, HEAD_DIM)
         # Cast here: a tile that entered the loop in 16 bits would reach the tensor cores through shared memory.
         pending = p.to(q.dtype)
         scores = tl.dot(q, tl.trans(k))
+        if done == 0:
+            scores = tl.where(tl.arange(0, BLOCK)[None, :] <= tl.arange(0, BLOCK)[:, None], scores, float("-inf"))
         acc = tl.dot(pending, v, acc * shrink[:, None])
         new_top = tl.maximum(top, tl.max(scores, 1) * scale)
         p = tl.exp2(scores * scale - new_top[:, None])
@@ -59,7 +59,7 @@ def _tiles_of(tensor, rows):
     return TensorDescriptor.from_tensor(tensor.flatten(0, -3), [1, rows, tensor.shape[-1]])
 
 
-def run(q, k, v, *, BLOCK=128, num_stages=2):
+def run(q, k, v, *, BLOCK=128, num_stages=3):
     batch, kv_heads, group, seq, head_dim = q.shape
     out = torch.empty_like(q)
     descriptors = [_tiles_of(each, BLOCK) for each in (q, k, v, out)]
