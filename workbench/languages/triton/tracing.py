@@ -1,6 +1,7 @@
 """Follows a launch at its full shape without its floating-point data: where it loops, and what it touches."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from workbench.languages.triton.memory import as_array
 
 SECTOR_BYTES = 32
 MAX_COUNTED_PROGRAMS = 2**15
+SAMPLES = 16
+SAMPLES_IF_UNEVEN = 128
 
 
 def unknown(*_: Any) -> None:
@@ -135,8 +138,18 @@ class Probe(Tracer):
         self._max_trips = max_trips
         self.moved: dict[Op, list[tuple[int, int, int]]] = defaultdict(list)
         """For each time that a program ran an access: the buffer's address, the bytes asked for, the bytes moved."""
-        for program in sorted({0, launch.programs // 2, launch.programs - 1}) if launch.programs else []:
-            self.run(np.array([program]), launch.arguments)
+        self._follow(sorted({0, launch.programs // 2, launch.programs - 1}) if launch.programs else [], SAMPLES)
+        # With no loop, those three are all the samples that an access has, and a ragged last block would be a third.
+        loops = any(op.name in ("scf.for", "scf.while") for op in self.module.walk())
+        if not loops and any(len(set(samples)) > 1 for samples in self.moved.values()):
+            self.moved.clear()
+            count = min(launch.programs, SAMPLES_IF_UNEVEN)
+            self._follow(np.random.default_rng(0).choice(launch.programs, count, replace=False), count)
+
+    def _follow(self, programs: Iterable[int], samples: int) -> None:
+        self._samples = samples
+        for program in programs:
+            self.run(np.array([program]), self.launch.arguments)
 
     def trips(self, values: Values) -> np.ndarray:
         return np.minimum(super().trips(values), self._max_trips)
@@ -158,7 +171,7 @@ class Probe(Tracer):
             self.guessed = True
 
     def touch(self, op: Op, at: access.Access, touched: list[Any]) -> None:
-        if len(self.moved[op]) >= 16:
+        if len(self.moved[op]) >= self._samples:
             return
         item_bytes = formats.dtype(access.tile(op).element).itemsize
         for buffer, indices, _ in touched:
