@@ -75,8 +75,8 @@ def test_tf32_passes_where_the_problem_allows_it(tmp_path, open_session):
     assert evaluation.verdict == "pass", evaluation.reason
 
 
-@pytest.mark.parametrize("problem", sorted(path.parent.name for path in ROOT.glob("kernels/*/problem.py")))
-def test_every_shipped_kernel_passes(problem, open_session):
+@pytest.mark.parametrize("problem", ["rmsnorm", "softmax"])
+def test_shipped_kernels_of_both_languages_pass_in_full(problem, open_session):
     session = open_session(problem)
     kernels = locate.kernels_of(locate.locate(problem))
     evaluations = {path.name: evaluate_source(session, path.read_text(), timed=False) for path in kernels}

@@ -13,9 +13,16 @@ def inputs(rows, cols, dtype, device):
     return (torch.randn(rows, cols, dtype=dtype, device=device),)
 
 
+def quack(x):
+    from quack import softmax
+
+    return softmax(x)
+
+
 problem = Problem(
     reference=reference,
     inputs=inputs,
     shapes=[{"rows": 8192, "cols": 4096}, {"rows": 2048, "cols": 32768}],
     dtype=torch.bfloat16,
+    baselines={"quack": quack},
 )

@@ -1,0 +1,29 @@
+"""The gate of a feed-forward layer, silu(gate) * up, in bfloat16, at the widths of Llama 3 8B and Qwen3 32B."""
+
+import torch
+import torch.nn.functional as F
+
+from workbench import Problem
+
+
+def reference(gate, up):
+    return F.silu(gate) * up
+
+
+def inputs(tokens, width, dtype, device):
+    return tuple(torch.randn(tokens, width, dtype=dtype, device=device) for _ in range(2))
+
+
+def liger(gate, up):
+    from liger_kernel.transformers.functional import liger_swiglu
+
+    return liger_swiglu(gate, up)
+
+
+problem = Problem(
+    reference=reference,
+    inputs=inputs,
+    shapes=[{"tokens": 4096, "width": 14336}, {"tokens": 1024, "width": 25600}],
+    dtype=torch.bfloat16,
+    baselines={"liger": liger},
+)

@@ -1,0 +1,66 @@
+"""A light pass over kernels/. benchmarks/library.py judges every kernel in full, and tunes every problem."""
+
+import ast
+
+import pytest
+from support import ROOT
+
+from workbench.evaluation.compiler import Compiler
+from workbench.evaluation.session import Session
+from workbench.hardware import roofline
+from workbench.judge import compare
+from workbench.judge.numerics import Trials
+from workbench.problems import locate
+
+NAMES = sorted(path.parent.name for path in ROOT.glob("kernels/*/problem.py"))
+
+
+@pytest.fixture(scope="module", params=NAMES)
+def session(request, softmax):
+    session = Session(request.param, server=softmax.server)
+    session.prepare()
+    return session
+
+
+def test_every_kernel_is_right_on_a_ragged_shape(session):
+    assert session.warnings == []
+    case = max(session.cases.one_per_shape, key=lambda case: sum(size for size in case.shape.values() if size % 64))
+    outcomes = {}
+    for kernel in [locate.start_of(session.problem.file), *locate.variants_of(session.problem.file, "triton")]:
+        with session.crew(kernel.read_text()) as crew:
+            (outcomes[kernel.name],) = Trials(crew, session.oracle, "interpreter", {}).run([case])
+    assert len(outcomes) > 1
+    assert {name: each.failure for name, each in outcomes.items() if each.failure} == {}
+
+
+def test_the_last_variant_compiles_as_it_was_meant_to(session):
+    shape = session.problem.shapes[0]
+    with session.crew(locate.variants_of(session.problem.file, "triton")[-1].read_text()) as crew:
+        inspected = Compiler(crew, session.cases).inspect(shape, {})
+    work = session.cases.outline(shape).work
+    assert [kernel.name for kernel in inspected.kernels if kernel.spill_bytes] == []
+    assert any(kernel.tensor_cores for kernel in inspected.kernels) == bool(work.matrix_bits)
+    assert roofline.place(session.target.gpu, work, inspected.estimate_us).share < 1
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_variant_builds_on_one_that_exists(name):
+    variants = locate.variants_of(locate.locate(name))
+    for variant in variants:
+        tree = ast.parse(variant.read_text())
+        settings = {ast.unparse(node.targets[0]): node.value for node in tree.body if isinstance(node, ast.Assign)}
+        assert ast.get_docstring(tree) and ast.literal_eval(settings["ADDRESSES"])
+        if "BUILDS_ON" in settings:
+            assert variant.with_name(ast.literal_eval(settings["BUILDS_ON"])) in variants[: variants.index(variant)]
+
+
+@pytest.mark.parametrize(
+    ("name", "baselines"),
+    [("matmul", ["cublas", "cublaslt"]), ("matmul_fp8", ["scaled_mm"]), ("rmsnorm", ["fused"])],
+)
+def test_baselines_that_need_no_gpu_agree_with_the_reference(name, baselines, open_session):
+    session = open_session(name)
+    session.prepare()
+    answer = session.oracle.answer(session.cases.small[0])
+    for baseline in baselines:
+        assert compare.excess(session.problem.baselines[baseline](*answer.inputs), answer.expected[0]) <= 1
