@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from workbench.search.features import points_of
-from workbench.search.model import promise
+from workbench.search.features import Space, identity, space_of
+from workbench.search.model import Model
 
-STARTS = 5
+STARTS = 2
 AHEAD = 8
+DRAWN, NEAREST, KEPT = 700, 300, 150
+"""One step's candidates in a large space: random ones, the best config's neighbours, the last step's runners-up."""
 
 
 def minimize(
@@ -29,19 +31,53 @@ def minimize(
     """
     if not configs:
         raise ValueError("minimize needs at least one config")
-    configs = list({frozenset(config.items()): config for config in configs}.values())
-    points = points_of(configs)
-    wanted = [configs.index(config) for config in first if config in configs]
-    starts = random.Random(seed).sample(range(len(configs)), min(STARTS + AHEAD, len(configs)))
+    places: dict[object, int] = {}
+    for place, config in enumerate(configs):
+        places.setdefault(identity(config), place)
+    distinct = [configs[place] for place in places.values()]
+    places = {key: place for place, key in enumerate(places)}
+    wanted = [places[key] for key in map(identity, first) if key in places]
+
+    chooser = _Chooser(space_of(distinct), seed)
     times: dict[int, float] = {}
-    for step in range(min(budget, len(configs))):
-        order = starts
-        if step >= STARTS:
-            worth = promise(points, points[list(times)], np.array(list(times.values())))
-            order = np.argsort(-worth)[: step + AHEAD].tolist()
-        upcoming = [place for place in dict.fromkeys(wanted + order) if place not in times][:AHEAD]
+    for left in range(min(budget, len(distinct)), 0, -1):
+        order = dict.fromkeys(wanted + chooser.ranking(times))
+        upcoming = [place for place in order if place not in times][: min(AHEAD, left)]
         if ahead:
-            ahead([configs[place] for place in upcoming])
-        time = measure(configs[upcoming[0]])
-        times[upcoming[0]] = math.inf if time is None else time
-    return configs[min((place for place in times if times[place] < math.inf), key=times.__getitem__, default=0)]
+            ahead([distinct[place] for place in upcoming])
+        time = measure(distinct[upcoming[0]])
+        times[upcoming[0]] = math.inf if time is None or math.isnan(time) else time
+    working = (place for place, time in times.items() if time < math.inf)
+    return distinct[min(working, key=times.__getitem__, default=0)]
+
+
+class _Chooser:
+    def __init__(self, space: Space, seed: int) -> None:
+        self._space, self._model = space, Model(space)
+        self._chance = np.random.default_rng(random.Random(seed).getrandbits(64))
+        self._runners_up = np.zeros(0, int)
+
+    def ranking(self, times: dict[int, float]) -> list[int]:
+        """Unmeasured configs, the most promising first."""
+        candidates = self._candidates(times)
+        if len(times) >= STARTS and min(times.values()) < math.inf:
+            worth = self._model.promise(candidates, times)
+        else:  # There is nothing to model yet, so go far from the configs that were tried.
+            if len(times) < STARTS:
+                drawn = candidates[: 4 * AHEAD]
+                candidates = drawn[np.argsort(self._space.handicaps[drawn], kind="stable")[:AHEAD]]
+            tried = np.array(list(times), int)
+            worth = self._space.distances(tried, candidates, self._space.weights).min(0, initial=math.inf)
+        self._runners_up = candidates[np.argsort(-worth, kind="stable")[:KEPT]]
+        return self._runners_up[:AHEAD].tolist()
+
+    def _candidates(self, times: dict[int, float]) -> np.ndarray:
+        """In a random order, which breaks ties."""
+        waiting = np.delete(np.arange(len(self._space.points)), list(times))
+        if times and len(waiting) > DRAWN + NEAREST + KEPT:
+            best = np.array([min(times, key=times.__getitem__)])
+            distances = self._space.distances(best, waiting, self._model.weights)[0]
+            nearest = waiting[np.argpartition(distances, NEAREST)[:NEAREST]]
+            pool = np.concatenate([self._chance.choice(waiting, DRAWN), nearest, self._runners_up])
+            waiting = np.setdiff1d(pool, list(times))
+        return self._chance.permutation(waiting)

@@ -1,22 +1,102 @@
-"""A Gaussian process over the ranks of the times measured so far."""
+"""Two Gaussian processes: one over the ranks of the times measured so far, and one over which configs work."""
 
 import numpy as np
-from scipy.spatial.distance import cdist
+from scipy.linalg import solve_triangular
 from scipy.special import ndtr, ndtri
 
-NOISE = 0.02
+from workbench.search.features import Space
+
+NOISE = 0.01
+"""The share of the variance that no smooth model is expected to explain. Measurements revise it."""
+DOUBT = 0.8
+"""The standard deviation of the prior on the logarithm of each weight, and of the noise."""
+PESSIMISM = 0.5
+"""In standard deviations. The measured configs were chosen to be fast, so one far from them all is likely slower."""
+HALVED_AFTER = 30
+"""Measurements, after which the handicaps count half."""
+HOPE = 0.3
+"""Between -1 (fails) and 1 (works), for a config far from all that were measured."""
+FAILURE_NOISE = 0.05
+"""A limit is a step, which a smooth model cannot follow exactly."""
+MEMORY = 128
+"""A fit costs the cube of its measurements, so beyond this many it keeps the fastest and the latest."""
 
 
-def promise(points: np.ndarray, seen: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """The expected improvement at each point. A failure, whose time is infinite, ranks last."""
+class Model:
+    """Its covariance is 1 / (1 + weighted squared distance): rational quadratic, which mixes short and long ranges."""
+
+    def __init__(self, space: Space) -> None:
+        self._space = space
+        self._prior = self._logs = np.log([*space.weights, NOISE])
+
+    @property
+    def weights(self) -> np.ndarray:
+        return np.exp(self._logs[:-1])
+
+    def promise(self, candidates: np.ndarray, measured: dict[int, float]) -> np.ndarray:
+        """Learns from the times, where a failure's is infinite, and gives each candidate's expected improvement.
+
+        Failures stay out of the model of times: the fastest config is often the largest that still fits.
+        """
+        seen, times = _remembered(measured)
+        works = np.isfinite(times)
+        improvement = self._improvement(candidates, seen[works], times[works])
+        return improvement if works.all() else improvement * self._chance_to_work(candidates, seen, works)
+
+    def _chance_to_work(self, candidates: np.ndarray, seen: np.ndarray, works: np.ndarray) -> np.ndarray:
+        """A regression on 1 and -1, and the chance that it is above 0."""
+        weights = self._space.weights
+        whiten = _whitener(1 / (1 + self._space.distances(seen, seen, weights)), FAILURE_NOISE)
+        cross = whiten @ (1 / (1 + self._space.distances(seen, candidates, weights)))
+        mean = HOPE + (whiten @ (np.where(works, 1, -1) - HOPE)) @ cross
+        return ndtr(mean / np.sqrt(1 + FAILURE_NOISE - np.einsum("ij,ij->j", cross, cross)))
+
+    def _improvement(self, candidates: np.ndarray, seen: np.ndarray, times: np.ndarray) -> np.ndarray:
+        scores = _scores(times)
+        expected = self._space.handicaps / (1 + len(seen) / HALVED_AFTER)
+        expected += PESSIMISM - expected[seen].mean()
+        surprises, gaps = scores - expected[seen], self._space.gaps(seen)
+        self._learn(gaps, surprises)
+
+        _, whiten, variance = self._fit(gaps, surprises)
+        cross = whiten @ (1 / (1 + self._space.distances(seen, candidates, self.weights)))
+        mean = expected[candidates] + (whiten @ surprises) @ cross
+        spread = np.sqrt(variance * np.maximum(1 - np.einsum("ij,ij->j", cross, cross), 1e-6))
+        gain = (scores.min() - mean) / spread
+        return spread * (gain * ndtr(gain) + np.exp(-(gain**2) / 2) / np.sqrt(2 * np.pi))
+
+    def _fit(self, gaps: np.ndarray, surprises: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+        """The correlations, their whitener, and the variance drawn towards 1."""
+        correlations = 1 / (1 + np.tensordot(self.weights, gaps, 1))
+        whiten = _whitener(correlations, np.exp(self._logs[-1]))
+        return correlations, whiten, (((whiten @ surprises) ** 2).sum() + 2) / (len(surprises) + 2)
+
+    def _learn(self, gaps: np.ndarray, surprises: np.ndarray) -> None:
+        """One damped step of Fisher scoring towards the likeliest weights and noise, which move little at a time."""
+        correlations, whiten, variance = self._fit(gaps, surprises)
+        inverse, count = whiten.T @ whiten, len(surprises)
+        slopes = np.concatenate([-gaps * correlations**2, [np.eye(count)]]) * np.exp(self._logs)[:, None, None]
+        pull, relative = inverse @ surprises, inverse @ slopes
+        traces = np.einsum("gii->g", relative)
+        gradient = (slopes @ pull @ pull / variance - traces) / 2 - (self._logs - self._prior) / DOUBT**2
+        products = np.tensordot(relative, relative, ([1, 2], [2, 1]))
+        information = (products - np.outer(traces, traces) / (count + 2)) / 2 + np.eye(len(traces)) / DOUBT**2
+        self._logs = self._logs + 0.8 * np.clip(np.linalg.solve(information, gradient), -1, 1)
+
+
+def _whitener(correlations: np.ndarray, noise: float) -> np.ndarray:
+    """The inverse of the Cholesky factor."""
+    identity = np.eye(len(correlations))
+    return solve_triangular(np.linalg.cholesky(correlations + noise * identity), identity, lower=True)
+
+
+def _remembered(measured: dict[int, float]) -> tuple[np.ndarray, np.ndarray]:
+    fastest = sorted(measured, key=measured.__getitem__)[: MEMORY // 2]
+    kept = list(dict.fromkeys([*fastest, *reversed(measured)]))[:MEMORY]
+    return np.array(kept), np.array([measured[place] for place in kept])
+
+
+def _scores(times: np.ndarray) -> np.ndarray:
+    """Ranks on a normal scale, so that a config a hundred times slower does not swamp the rest."""
     scores = ndtri(((times[:, None] > times).sum(1) + (times[:, None] == times).sum(1) / 2) / len(times))
-    inverse = np.linalg.inv(_covariance(seen, seen) + NOISE * np.eye(len(seen)))
-    cross = _covariance(points, seen)
-    spread = np.sqrt(np.maximum(1 - ((cross @ inverse) * cross).sum(1), 1e-9))
-    gain = (scores.min() - cross @ inverse @ scores) / spread
-    return spread * (gain * ndtr(gain) + np.exp(-(gain**2) / 2) / np.sqrt(2 * np.pi))
-
-
-def _covariance(some: np.ndarray, others: np.ndarray) -> np.ndarray:
-    distance = np.sqrt(3) * cdist(some, others) / 1.5
-    return (1 + distance) * np.exp(-distance)
+    return (scores - scores.mean()) / (scores.std() + 1e-9)
