@@ -31,7 +31,7 @@ EXPORTS = FIXTURES / "export"
 
 @pytest.fixture(scope="module", autouse=True)
 def without_the_trial_import():
-    """It costs a process for each export. The command's test makes it, and the others import the packages anyway."""
+    """It costs a process for each export. One test of the command makes it, and the others import the packages."""
     with mock.patch("workbench.review.export._check_import"):
         yield
 
@@ -155,6 +155,10 @@ def test_python_values_and_arguments_written_in_place(spied):
     assert "overlaps" in package.explain(weight, weight, gradient, 0.123)
     assert "sizes [1]" in package.explain(weight, speed, gradient[:1], 0.123)
 
+    with torch.inference_mode():
+        package.momentum(*torch.randn(3, 48), 0.123)
+    assert len(calls) == 2
+
     package.operator._run = lambda *args: args[0]  # A kernel writes behind autograd's back.
     loss = (torch.ones(48, requires_grad=True) * speed).sum()
     package.momentum(weight, speed, gradient, 0.123)
@@ -196,7 +200,7 @@ def test_a_shape_that_lost_in_a_measured_run_goes_to_the_reference(tmp_path, mon
     run = shutil.copytree(FORMAT_1, tmp_path / "run")
     file = run / "rounds" / "003" / "evaluation.json"
     evaluation = json.loads(file.read_text())
-    timings = {"eager": 0.1, "torch.compile": 99.0}
+    timings = {"eager": 0.1, "torch.compile": 0.2}
     evaluation["shapes"][0]["baselines"] = {
         name: {"time_us": time_us, "interval_us": [time_us] * 2, "samples_us": []} for name, time_us in timings.items()
     }
@@ -206,7 +210,15 @@ def test_a_shape_that_lost_in_a_measured_run_goes_to_the_reference(tmp_path, mon
     package.operator.device_type = "cpu"
     assert "measured to be faster" in package.explain(torch.zeros(16, 512, dtype=torch.bfloat16))
     assert package.explain(torch.zeros(17, 512, dtype=torch.bfloat16)) is None
-    assert "at rows=16 cols=512 (eager). It is used there" in (tmp_path / "out" / "README.md").read_text()
+    graphs = []
+    package.operator._run = package.reference
+    compiled = torch.compile(
+        package.softmax, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph
+    )
+    for rows in (16, 17):
+        compiled(torch.zeros(rows, 512, dtype=torch.bfloat16))
+    assert ["torch.ops.lost" in code for code in graphs] == [False, True]
+    assert "(eager); rows=16 cols=512 (compiled). It is used there" in (tmp_path / "out" / "README.md").read_text()
 
 
 def test_with_a_gpu_the_operator_is_measured_and_falls_back_where_it_lost(tmp_path, monkeypatch):
@@ -245,6 +257,14 @@ def test_refusals_write_nothing(tmp_path, edited, options, words):
     with pytest.raises(UserError, match=words):
         workbench.export(tmp_path / "run", tmp_path / "out", **options)
     assert set(tmp_path.rglob("*")) == before
+
+
+def test_a_package_that_does_not_import_is_not_written(tmp_path):
+    (kernel := shutil.copytree(FORMAT_1, tmp_path / "run") / "rounds" / "003" / "kernel.py").write_text("import absent")
+    (kernel.parents[2] / "best.py").unlink()
+    done = cli("export", "run", "--out", "out", cwd=tmp_path)
+    assert (done.returncode, "No module named 'absent'" in done.stderr) == (2, True)
+    assert [each.name for each in tmp_path.iterdir()] == ["run"]
 
 
 @pytest.mark.parametrize(

@@ -73,9 +73,10 @@ def export(
         draft = Path(scratch)
         for path, text in files.items():
             write_file(draft / path, text)
-        progress("importing the package without the workbench")
-        _check_import(draft, package.name)
         why_unmeasured = _measure(draft, package.name, progress) if measure else "Measuring was switched off."
+        if why_unmeasured:
+            progress("importing the package without the workbench")
+            _check_import(draft, package.name)
         measured = json.loads((draft / package.name / "measured.json").read_text())["gpus"]
         write_file(draft / "README.md", readme(package, measured, why_unmeasured))
         out.mkdir(exist_ok=True)

@@ -87,7 +87,7 @@ class Package:
             "arguments": ", ".join(each["name"] for each in arguments),
             "parameters": ", ".join("=".join(filter(None, [each["name"], each.get("default")])) for each in arguments),
             "dependencies": self._dependencies(),
-            "arch": self.winner.run.info.gpu.arch,
+            "gpu": self.winner.run.info.gpu,
             "problem": self.problem,
             "spec": self.spec,
         }
