@@ -306,7 +306,10 @@ def test_a_proxy_is_not_used_for_loopback(serve, monkeypatch, provider):
         ("", None, "no agent named"),
         ("openai", None, "names no model"),
         ("anthropic: ", None, "names no model"),
-        ("command:./agent", None, "not available"),
+        ("command:./agent", None, "not found"),
+        ("command:sh 'x", None, "Quote it"),
+        ("command: ", None, "names no program"),
+        ("command:sh", "http://127.0.0.1:1", "Leave out --base-url"),
         ("openai:m", None, "OPENAI_API_KEY is not set"),
         ("openai:m", "https://api.openai.com/v1/", "OPENAI_API_KEY is not set"),
         ("claude-opus", None, "ANTHROPIC_API_KEY is not set"),
@@ -373,7 +376,7 @@ def test_shipped_profiles_name_models_that_the_sdks_list():
     from openai.types import ChatModel
 
     listed = {"anthropic": typing.get_args(typing.get_args(Model)[0]), "openai": typing.get_args(ChatModel)}
-    profiles = load_profiles().values()
+    profiles = [profile for profile in load_profiles().values() if profile.provider != "command"]
     assert {profile.provider for profile in profiles} == listed.keys()
     assert [profile.model for profile in profiles if profile.model not in listed[profile.provider]] == []
 

@@ -10,6 +10,8 @@ _HOMES = {
     "evaluate": "workbench.evaluation.evaluate",
     "export": "workbench.review.export",
     "open_run": "workbench.runs.reader",
+    "start": "workbench.tuning.outside",
+    "submit": "workbench.tuning.outside",
     "tune": "workbench.tuning.api",
     "write_problem": "workbench.problems.from_python.writing",
 }

@@ -21,6 +21,11 @@ def problems() -> dict[str, Path]:
     return dict(sorted(found.items()))
 
 
+def skill() -> Path:
+    """The method, for a coding agent."""
+    return next(path for folder in folders("agents") if (path := folder / "tune-kernel" / "SKILL.md").is_file())
+
+
 def agent_profiles() -> dict[str, Path]:
     """Each profile's name and its TOML file."""
     found = {p.stem: p for folder in reversed(folders("agents")) for p in folder.glob("*.toml")}

@@ -53,12 +53,12 @@ def without_secrets(text: str) -> str:
     return text
 
 
-def publishable(message: str) -> str:
+def publishable(message: str, mark: str = "") -> str:
     """An error message without keys, and with absolute paths, which hold user names, cut to the file's name."""
     for folder in (str(Path.cwd()), str(Path.home())):
         if folder != "/":  # These may hold spaces, which the pattern stops at.
             message = message.replace(folder + "/", "/_/")
-    return _ABSOLUTE_PATH.sub(r"\1", printable(without_secrets(message)))
+    return _ABSOLUTE_PATH.sub(rf"{mark}\1", printable(without_secrets(message)))
 
 
 def fenced(text: str, language: str = "") -> str:

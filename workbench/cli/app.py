@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from workbench import __version__
-from workbench.cli import analyze, doctor, exporting, gpu_check, judging, reviewing, tuning
+from workbench.cli import analyze, doctor, driving, exporting, gpu_check, judging, reviewing, tuning
 from workbench.errors import UserError
 
 app = typer.Typer(
@@ -21,6 +21,9 @@ app = typer.Typer(
 )
 app.command()(tuning.new)
 app.command()(tuning.tune)
+app.command()(driving.start)
+app.command()(driving.submit)
+app.command()(driving.mcp)
 app.command()(judging.check)
 app.command()(judging.bench)
 app.command("list")(reviewing.list_content)

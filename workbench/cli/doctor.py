@@ -40,7 +40,7 @@ def doctor(as_json: options.Json = False) -> None:
 def _checks() -> Iterator[Check]:
     from importlib import metadata
 
-    from workbench.proposers.profiles import load_profiles
+    from workbench.proposers.profiles import Profile, load_profiles
 
     yield Check("python", "ok", sys.version.split()[0])
     missing = []
@@ -53,12 +53,19 @@ def _checks() -> Iterator[Check]:
     if not missing:
         yield from _device()
     try:
-        for variable in sorted({profile.key_variable for profile in load_profiles().values()}):
+        profiles = load_profiles().values()
+        for variable in sorted({profile.key_variable for profile in profiles if isinstance(profile, Profile)}):
             advice = "not set. Export it to use that provider; the built-in agent and local servers need no key."
             yield (
                 Check(variable, "ok", "set (not tried)")
                 if os.environ.get(variable)
                 else Check(variable, "absent", advice)
+            )
+        for program in sorted({profile.command[0] for profile in profiles if not isinstance(profile, Profile)}):
+            yield (
+                Check(program, "ok", "on PATH (not tried)")
+                if shutil.which(program)
+                else Check(program, "absent", "not on PATH. Only its own agent needs it.")
             )
     except UserError as error:
         yield Check("agents", "broken", str(error))

@@ -8,7 +8,10 @@ import typer
 from workbench.cli import options
 
 File = Annotated[Path, typer.Argument(help="A Python file that defines `run`, or `ModelNew` for a KernelBench task.")]
-_EXIT_STATUS = {"pass": 0, "error": 2, "unverified": 3}
+
+
+def exit_status(verdict: str) -> int:
+    return {"pass": 0, "error": 2, "unverified": 3}.get(verdict, 1)
 
 
 def check(
@@ -52,4 +55,4 @@ def _evaluate(problem: str, file: Path, shapes: list[str] | None, as_json: bool,
         screen.print_json(evaluation.model_dump(mode="json"))
     else:
         screen.evaluation(evaluation)
-    raise typer.Exit(_EXIT_STATUS.get(evaluation.verdict, 1))
+    raise typer.Exit(exit_status(evaluation.verdict))

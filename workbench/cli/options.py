@@ -23,3 +23,7 @@ Shapes = Annotated[
 Dtype = Annotated[str | None, Option(metavar="NAME", help="Instead of the problem's: float32, float16, bfloat16, ...")]
 Seed = Annotated[int | None, Option(metavar="N", help="For the judge's cases and the search.  [default: 0]")]
 Timeout = Annotated[float | None, Option(min=0.001, metavar="SECONDS", help="For each candidate.  [default: 300]")]
+Language = Annotated[str | None, Option(metavar="L", help="triton or cuda.  [default: the start's]")]
+Start = Annotated[Path | None, Option(metavar="FILE", help="Begin from this kernel instead of start.py.")]
+Effort = Annotated[str | None, Option(metavar="LEVEL", help="quick, normal or thorough.  [default: normal]")]
+Rounds = Annotated[int | None, Option(min=0, metavar="N", help="The most rounds, in all.")]

@@ -21,9 +21,7 @@ def list_content(as_json: options.Json = False) -> None:
     problems = {
         name: (len(locate.variants_of(file)), locate.summary_of(file)) for name, file in content.problems().items()
     }
-    agents = {"builtin": "no key; not a language model"} | {
-        name: f"{each.provider}:{each.model}" for name, each in load_profiles().items()
-    }
+    agents = {"builtin": "no key; not a language model"} | {name: each.about for name, each in load_profiles().items()}
     if as_json:
         listed = [{"name": name, "variants": variants, "about": about} for name, (variants, about) in problems.items()]
         screen.print_json({"problems": listed, "agents": list(agents), "gpus": list(GPUS)})

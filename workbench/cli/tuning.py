@@ -29,14 +29,15 @@ def new(
 def tune(
     problem: Annotated[str | None, typer.Argument(help=f"{options.PROBLEM_HELP} Or a folder of them.")] = None,
     agent: Annotated[
-        str | None, Option(metavar="A", help="A profile, openai:MODEL or anthropic:MODEL.  [default: builtin]")
+        str | None,
+        Option(metavar="A", help="A profile, openai:MODEL, anthropic:MODEL or command:WORDS.  [default: builtin]"),
     ] = None,
-    language: Annotated[str | None, Option(metavar="L", help="triton or cuda.  [default: the start's]")] = None,
+    language: options.Language = None,
     base_url: Annotated[str | None, Option(metavar="URL", help="Another server for the agent's API.")] = None,
-    start: Annotated[Path | None, Option(metavar="FILE", help="Begin from this kernel instead of start.py.")] = None,
+    start: options.Start = None,
     hint: Annotated[str | None, Option(metavar="TEXT", help="Words for the model, in every prompt.")] = None,
-    effort: Annotated[str | None, Option(metavar="LEVEL", help="quick, normal or thorough.  [default: normal]")] = None,
-    rounds: Annotated[int | None, Option(min=0, metavar="N", help="The most rounds, in all.")] = None,
+    effort: options.Effort = None,
+    rounds: options.Rounds = None,
     max_cost: Annotated[float | None, Option(min=0, metavar="USD", help="Start no round once this is spent.")] = None,
     max_minutes: Annotated[float | None, Option(min=0, metavar="N", help="Start no round after this long.")] = None,
     resume: Annotated[str | None, Option(metavar="RUN", help="Go on with this run, or with `latest`.")] = None,
@@ -46,6 +47,9 @@ def tune(
     gpu: options.Gpu = None,
     seed: options.Seed = None,
     timeout: options.Timeout = None,
+    agent_timeout: Annotated[
+        float | None, Option(min=0.001, metavar="SECONDS", help="For a command's round.  [default: 4 times --timeout]")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Have an agent make a kernel faster, round by round."""
@@ -69,6 +73,7 @@ def tune(
         "gpu": gpu,
         "seed": seed,
         "timeout_s": timeout,
+        "agent_timeout_s": agent_timeout,
     }
     if problem and (files := problems_in(problem)):
         if start or resume not in (None, "latest"):

@@ -4,7 +4,7 @@ import ast
 from dataclasses import dataclass
 from pathlib import Path
 
-from workbench.proposers.protocol import Proposal, Request
+from workbench.proposers.protocol import Channel, Proposal, Request
 from workbench.records import Progress
 from workbench.text import fenced, one_line, read_source
 
@@ -20,6 +20,7 @@ class _Variant:
 
 class BuiltinProposer:
     description = "the built-in agent (not a language model: it picks among the problem's variants)"
+    channel: Channel = "reply"
     priced = True
 
     def __init__(self, variants: list[Path]) -> None:

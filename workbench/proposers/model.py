@@ -8,7 +8,7 @@ from workbench.errors import AgentError
 from workbench.proposers.endpoint import Endpoint
 from workbench.proposers.failure import ApiFailure
 from workbench.proposers.profiles import Profile
-from workbench.proposers.protocol import Proposal, Request
+from workbench.proposers.protocol import Channel, Proposal, Request
 from workbench.proposers.reply import parse_reply
 from workbench.proposers.stream import Api, Stream
 from workbench.records import Progress, Usage
@@ -20,6 +20,8 @@ MAX_WAIT_S = 300.0
 
 
 class ModelProposer:
+    channel: Channel = "reply"
+
     def __init__(self, profile: Profile, endpoint: Endpoint, api: Api) -> None:
         self._profile = profile
         self._endpoint = endpoint

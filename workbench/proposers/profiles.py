@@ -1,4 +1,4 @@
-"""The TOML files in agents/: which model to ask, how hard it may think, and what it costs."""
+"""The TOML files in agents/: which model to ask or program to run, and what it costs."""
 
 import tomllib
 from pathlib import Path
@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from workbench import content
 from workbench.errors import UserError
+from workbench.proposers.clients import Output
 from workbench.records import Record, Usage
 from workbench.text import one_line
 
@@ -50,6 +51,10 @@ class Profile(Record):
     prices: Prices | None = None
 
     @property
+    def about(self) -> str:
+        return f"{self.provider}:{self.model}"
+
+    @property
     def key_variable(self) -> str:
         """The environment variable that holds the key for the provider's own service."""
         return f"{self.provider.upper()}_API_KEY"
@@ -63,14 +68,30 @@ class Profile(Record):
         return self
 
 
-def load_profiles() -> dict[str, Profile]:
+class CommandProfile(Record):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    provider: Literal["command"] = "command"
+    command: list[str] = Field(min_length=1)
+    output: Output = "text"
+    description: str | None = None
+    prices: Prices | None = None
+
+    @property
+    def about(self) -> str:
+        return self.description or f"command:{self.command[0]}"
+
+
+def load_profiles() -> dict[str, Profile | CommandProfile]:
     """Every profile by name, the working directory's included."""
     return {name: load_profile(path) for name, path in content.agent_profiles().items()}
 
 
-def load_profile(path: Path) -> Profile:
+def load_profile(path: Path) -> Profile | CommandProfile:
     try:
-        return Profile.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        data = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        kind = CommandProfile if data.get("provider") == "command" else Profile
+        return kind.model_validate(data)
     except OSError as error:
         cause = f"cannot be read: {error.strerror}"
     except UnicodeError:
@@ -78,16 +99,16 @@ def load_profile(path: Path) -> Profile:
     except tomllib.TOMLDecodeError as error:
         cause = f"is not valid TOML: {error}"
     except ValidationError as error:
-        cause = f"is not valid: {_mistakes(error)}"
+        cause = f"is not valid: {_mistakes(error, kind)}"
     raise UserError(f"The agent profile {path} {cause}. Mend the file; docs/agents.md describes its keys.")
 
 
-def _mistakes(error: ValidationError) -> str:
+def _mistakes(error: ValidationError, kind: type[Record]) -> str:
     mistakes = []
     for detail in error.errors():
         key = ".".join(map(str, detail["loc"]))
         if detail["type"] == "extra_forbidden":
-            known = Prices.model_fields if len(detail["loc"]) > 1 else Profile.model_fields
+            known = Prices.model_fields if len(detail["loc"]) > 1 else kind.model_fields
             mistakes.append(f"unknown key {key} (known: {', '.join(known)})")
         else:
             mistakes.append(f"{key}: {detail['msg']}" if key else detail["msg"].removeprefix("Value error, "))

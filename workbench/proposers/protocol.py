@@ -4,6 +4,9 @@ from typing import Literal, Protocol
 
 from workbench.records import Finding, Progress, Record, Usage
 
+Channel = Literal["reply", "file", "submit"]
+"""How an agent hands in a kernel: in a code block, by editing kernel.py, or with `workbench submit`."""
+
 
 class Request(Record):
     system: str
@@ -12,6 +15,12 @@ class Request(Record):
     findings: list[Finding] = []
     tried: list[str] = []
     """The `origin` of every earlier proposal."""
+    kernel: str = ""
+    """The one to start from."""
+
+    @property
+    def whole(self) -> str:
+        return f"{self.system}\n---\n\n{self.prompt}"
 
 
 class Proposal(Record):
@@ -30,8 +39,9 @@ class Proposal(Record):
 class Proposer(Protocol):
     description: str
     """One line that tells a reader what kind of agent this is."""
+    channel: Channel
     priced: bool
     """Whether the cost of a proposal can be known."""
 
     def propose(self, request: Request, progress: Progress) -> Proposal | None:
-        """The next candidate, or None when there is nothing left to try. Raises AgentError if it cannot go on."""
+        """The next candidate, or None when there is none, or none yet. Raises AgentError if it cannot go on."""

@@ -4,8 +4,10 @@ import ast
 import re
 import warnings
 from dataclasses import dataclass, field
+from typing import Literal
 
-from workbench.records import Record
+from workbench.proposers.protocol import Proposal
+from workbench.records import Record, Usage
 from workbench.text import one_line, printable, shorten
 
 MAX_IDEA_CHARACTERS = 160
@@ -47,6 +49,17 @@ def parse_reply(text: str) -> Reply:
     """The kernel is the last fenced code block that defines `run` at its top level."""
     prose, blocks = _split(text)
     kernel = next(filter(_defines_run, (block.code() for block in reversed(blocks))), None)
+    return _explained(kernel, prose)
+
+
+def parse_note(note: str, kernel: str | None) -> Proposal:
+    """For a kernel that came as a file. Without an `Idea:` line, the note's first sentence is the idea."""
+    reply = _explained(kernel, _split(note)[0])
+    flaw: Literal["no_kernel"] | None = "no_kernel" if kernel is None else None
+    return Proposal(reply=note, flaw=flaw, usage=Usage(cost_usd=None), **reply.model_dump())
+
+
+def _explained(kernel: str | None, prose: list[str]) -> Reply:
     idea, rest = _take_idea(prose)
     plan = re.sub(r"\n{3,}", "\n\n", printable("\n".join(rest))).strip()
     idea = idea or _first_sentence(plan) or _first_sentence(_docstring(kernel))

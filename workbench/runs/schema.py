@@ -19,6 +19,8 @@ class Settings(Record):
     gpu: str | None = None
     seed: int = 0
     timeout_s: float = Field(300.0, gt=0)
+    agent_timeout_s: float | None = Field(None, gt=0)
+    """For one round of a command. None is four times `timeout_s`."""
     effort: Effort = "normal"
     rounds: int | None = Field(None, ge=0)
     """None leaves the limit to `effort`."""

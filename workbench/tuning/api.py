@@ -16,7 +16,7 @@ from workbench.errors import NoStart, UserError
 from workbench.evaluation.session import Session
 from workbench.problems import locate
 from workbench.problems.overrides import Overrides
-from workbench.proposers.choose import make_proposer
+from workbench.proposers.choose import make_proposer, publishable_name
 from workbench.proposers.protocol import Proposer
 from workbench.records import Progress, quiet
 from workbench.runs import environment, writer
@@ -41,6 +41,7 @@ def tune(
     announce: Progress = quiet,
     progress: Progress = quiet,
     on_round: Callable[[Run], None] = lambda run: None,
+    proposer: Proposer | None = None,
     server: ForkServer | None = None,
     inductor: "Inductor | None" = None,
     **settings: Any,
@@ -49,6 +50,7 @@ def tune(
 
     `settings` are the fields of `Settings` and, with `example_inputs`, those that `write_problem` takes.
     Several runs may share a `server` and an `inductor`, which then stay open.
+    A `proposer` takes the place of the one that `agent` names.
     """
     if example_inputs is not None or not isinstance(problem, str | os.PathLike | None):
         from workbench.problems.from_python.writing import FIELDS, name_of, write_problem
@@ -57,7 +59,9 @@ def tune(
         with tempfile.TemporaryDirectory() as scratch:
             file = write_problem(problem, example_inputs, Path(scratch, name_of(problem)), **fields)
             reports: dict[str, Any] = {"announce": announce, "progress": progress, "on_round": on_round}
-            return tune(file, start=start, out=out, resume=resume, server=server, **reports, **settings)
+            return tune(
+                file, start=start, out=out, resume=resume, proposer=proposer, server=server, **reports, **settings
+            )
     given = given_settings(settings)
     earlier = open_run(resume, out) if resume else None
     if earlier:
@@ -83,7 +87,7 @@ def tune(
     variants = locate.variants_of(file, chosen.language)
     kernels = {f"variants/{path.name}": read_source(path) for path in variants}
     kernels |= {"start.py": read_source(first)} if first else {}
-    agent = agent_for(chosen, variants)
+    agent = proposer or agent_for(chosen, variants)
 
     gpu = chosen.gpu or (earlier.info.gpu.key if earlier and earlier.info.evidence == "estimated" else None)
     with Session(
@@ -120,7 +124,7 @@ def tune(
         folder = earlier.folder if earlier else _create(Path(out), file, kernels, session, chosen, agent)
         session.problem.file = (folder / "problem" / "problem.py").resolve()
         with writer.Writer(folder) as log:
-            if earlier:
+            if earlier and (log.run.stopped or agent.channel != "submit" or chosen != log.run.settings):
                 log.append(Resumed(settings=_publishable(chosen), agent_description=agent.description))
             Loop(log, session, agent, progress, on_round).go()
             return log.run
@@ -133,7 +137,8 @@ def given_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def agent_for(chosen: Settings, variants: list[Path]) -> Proposer:
-    agent = make_proposer(chosen.agent, base_url=chosen.base_url, variants=variants)
+    timeout_s = chosen.agent_timeout_s or 4 * chosen.timeout_s
+    agent = make_proposer(chosen.agent, base_url=chosen.base_url, variants=variants, timeout_s=timeout_s)
     if chosen.max_cost_usd is not None and not agent.priced:
         raise UserError(
             f"--max-cost needs the prices of {chosen.agent}. Give them in a profile in agents/, or limit --rounds."
@@ -193,7 +198,8 @@ def _overrides(settings: Settings) -> Overrides:
 
 
 def _publishable(settings: Settings) -> Settings:
-    """A URL can carry a password or a token."""
+    """A URL can carry a password or a token, and a command a user's name."""
+    settings = settings.model_copy(update={"agent": publishable_name(settings.agent)})
     if settings.base_url is None:
         return settings
     url = urlsplit(settings.base_url)

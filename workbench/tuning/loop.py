@@ -16,7 +16,7 @@ from workbench.runs.writer import Writer
 from workbench.text import read_source
 from workbench.tuning import kinship, lessons
 from workbench.tuning.prompt import build_request
-from workbench.tuning.stopping import is_better, needs_redesign, reason_to_stop
+from workbench.tuning.stopping import is_better, needs_redesign, parent_of_the_next, reason_to_stop
 
 
 class Loop:
@@ -37,6 +37,8 @@ class Loop:
                 stopped = self._rounds()
             except AgentError as error:
                 stopped = Stopped(reason="agent_error", detail=str(error))
+            if stopped is None:
+                return
             self._time_the_best_afresh()
         except KeyboardInterrupt:
             self._writer.reload()
@@ -44,7 +46,8 @@ class Loop:
         self._writer.append(stopped)
         self._writer.publish()
 
-    def _rounds(self) -> Stopped:
+    def _rounds(self) -> Stopped | None:
+        """None if the run waits for a submission."""
         self._on_round(self.run)
         if not self.run.proposals and (start := start_of(self.run.folder / "problem" / "problem.py")):
             self._writer.write(0, "kernel.py", read_source(start))
@@ -57,20 +60,21 @@ class Loop:
             if stopped := reason_to_stop(self.run):
                 return stopped
             if not self._ask(self.run.agent_rounds + 1):
-                return Stopped(reason="plateau", detail="the agent has nothing left to try.")
+                waits = self._agent.channel == "submit"
+                return None if waits else Stopped(reason="plateau", detail="the agent has nothing left to try.")
 
     def _ask(self, number: int) -> bool:
         began, redesign = time.monotonic(), needs_redesign(self.run)
-        parent = kinship.least_like_the_best(self.run) if redesign else self.run.best
-        request = build_request(self.run, self._lessons, redesign=redesign, parent=parent)
-        self._progress(f"asking the agent for {'a different design in ' if redesign else ''}round {number}")
+        request = build_request(self.run, self._lessons, self._agent.channel)
+        if self._agent.channel != "submit":
+            self._progress(f"asking the agent for {'a different design in ' if redesign else ''}round {number}")
         proposal = self._agent.propose(request, self._progress)
         if proposal is None:
             return False
         self._writer.write(number, "kernel.py", proposal.kernel)
         self._writer.write(number, "reply.md", proposal.reply)
-        self._writer.write(number, "prompt.md", f"{request.system}\n---\n\n{request.prompt}")
-        parent = self.run.best if proposal.origin else parent  # A ready-made file starts from no other.
+        self._writer.write(number, "prompt.md", request.whole)
+        parent = self.run.best if proposal.origin else parent_of_the_next(self.run)  # A ready-made file has no other.
         fields = proposal.model_dump(exclude={"reply", "kernel"}) | {"seconds": round(time.monotonic() - began, 1)}
         self._writer.append(Proposed(round=number, parent=parent and parent.number, redesign=redesign, **fields))
         return True

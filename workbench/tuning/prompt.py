@@ -8,21 +8,21 @@ import jinja2
 
 from workbench import content, text
 from workbench.errors import UserError
-from workbench.proposers.protocol import Request
+from workbench.proposers.protocol import Channel, Request
 from workbench.runs import best_file, wording
 from workbench.runs.reader import Run
 from workbench.runs.schema import Round
 from workbench.tuning.lessons import Lesson
+from workbench.tuning.stopping import needs_redesign, parent_of_the_next
 
 MAX_KERNEL_CHARS = 24_000
 MAX_IDEAS = 60
 MAX_FINDINGS = 6
 
 
-def build_request(
-    run: Run, lessons: Sequence[Lesson] = (), *, redesign: bool = False, parent: Round | None = None
-) -> Request:
-    """For a redesign the agent is shown the code of `parent`, if any, and only the figures of the best kernel."""
+def build_request(run: Run, lessons: Sequence[Lesson] = (), channel: Channel = "reply") -> Request:
+    """For a redesign the agent is shown another parent's code, if there is one, and only the best kernel's figures."""
+    redesign, parent = needs_redesign(run) and not run.stopped, parent_of_the_next(run)
     best, last = run.best, run.rounds[-1] if run.rounds else None
     # Over the limit, the ideas that won and the latest ones stay.
     ideas = {(each.proposed.idea, each.outcome, each.judged.improved): each for each in run.rounds}.values()
@@ -36,7 +36,9 @@ def build_request(
         "triton_version": tuple(int(part) for part in run.info.versions["triton"].split(".")[:2]),
         "hint": text.shorten(run.settings.hint or "", 4000),
         "best": _attempt(run, best) if best else None,
-        "last": _attempt(run, last) if last and last is not best and not redesign else None,
+        "last": _attempt(run, last) if last and last is not best else None,
+        "channel": channel,
+        "stopped": run.stopped,
         "redesign": redesign,
         "parent": _attempt(run, parent) if redesign and parent else None,
         "lessons": lessons,
@@ -45,7 +47,9 @@ def build_request(
         "max_findings": MAX_FINDINGS,
     }
     evaluation = run.evaluation(best.number) if best else None
+    current = parent or (None if best else next((each for each in reversed(run.rounds) if each.judged.verdict), None))
     return Request(
+        kernel=best_file.without_table(run.kernel(current.number) or "") if current else "",
         system=_render("system.md.j2", values),
         prompt=_render("round.md.j2", values),
         findings=evaluation.findings if evaluation else [],

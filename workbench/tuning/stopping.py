@@ -8,6 +8,7 @@ from workbench.records import Evaluation, Roofline
 from workbench.runs.reader import Run
 from workbench.runs.schema import Judged, Round, Stopped
 from workbench.text import format_cost
+from workbench.tuning import kinship
 from workbench.tuning.effort import EFFORTS
 
 LEAST_GAIN = 1.01
@@ -39,6 +40,10 @@ def needs_redesign(run: Run) -> bool:
     rounds = _since_a_gain(run)
     is_flat = sum(each.outcome == "pass" for each in rounds) >= EFFORTS[run.settings.effort].patience
     return is_flat and not any(each.proposed.redesign for each in rounds)
+
+
+def parent_of_the_next(run: Run) -> Round | None:
+    return kinship.least_like_the_best(run) if needs_redesign(run) else run.best
 
 
 def reason_to_stop(run: Run) -> Stopped | None:

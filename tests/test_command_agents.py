@@ -1,0 +1,160 @@
+"""Programs as agents. The two coding clients are stand-ins that print what their documentation shows."""
+
+import json
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from support import FAST, SLOW, SOFTMAX, cli, environment, processes_marked
+
+import workbench
+from workbench.errors import AgentError
+from workbench.proposers.choose import make_proposer
+from workbench.proposers.protocol import Request
+from workbench.records import quiet
+
+REQUEST = Request(system="The rules.\n", prompt="The round.\n", kernel="def run(x): ...\n")
+EDIT = "open('kernel.py', 'a').write('BLOCK = 2\\n')\n"
+NOTE = "Idea: wider blocks\n\nFewer trips."
+CLAUDE = {
+    "type": "result",
+    "subtype": "success",
+    "is_error": False,
+    "result": NOTE,
+    "total_cost_usd": 0.25,
+    "usage": {
+        "input_tokens": 5,
+        "cache_creation_input_tokens": 95,
+        "cache_read_input_tokens": 900,
+        "output_tokens": 70,
+    },
+}
+CODEX = [
+    {"type": "thread.started", "thread_id": "0"},
+    {"type": "error", "message": "Reconnecting... 1/5"},
+    {"type": "item.completed", "item": {"id": "item_0", "type": "agent_message", "text": "I will look."}},
+    {"type": "item.completed", "item": {"id": "item_1", "type": "command_execution", "command": "ls"}},
+    {"type": "item.completed", "item": {"id": "item_2", "type": "agent_message", "text": NOTE}},
+    {"type": "turn.completed", "usage": {"input_tokens": 1000, "cached_input_tokens": 900, "output_tokens": 70}},
+]
+
+
+def printing(*events):
+    return "".join(f"print({json.dumps(each)!r})\n" for each in events)
+
+
+@pytest.fixture
+def agent(tmp_path, monkeypatch):
+    """Only the stand-in is on PATH, so that no real client can be reached."""
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+    def make(body, name="command:mine", program="mine", timeout_s=60):
+        (tmp_path / program).write_text(f"#!{sys.executable} -S\nimport os, sys, time\n{body}")
+        (tmp_path / program).chmod(0o755)
+        return make_proposer(name, base_url=None, variants=[], timeout_s=timeout_s)
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("name", "program", "events", "flags", "cost_usd"),
+    [
+        ("claude-code", "claude", [CLAUDE], "--print --output-format json --tools Read,Edit,Write", 0.25),
+        ("codex", "codex", CODEX, "exec --json --ephemeral --skip-git-repo-check --sandbox workspace-write", None),
+    ],
+)
+def test_a_clients_note_tokens_and_cost_are_kept(agent, name, program, events, flags, cost_usd):
+    body = f"assert ' '.join(sys.argv[1:]).startswith({flags!r})\n"
+    body += "assert sorted(os.listdir()) == ['kernel.py', 'prompt.md']\n"
+    body += f"assert sys.stdin.read() == open('prompt.md').read() == {REQUEST.whole!r}\nprint('A warning.')\n"
+    proposal = agent(body + EDIT + printing(*events), name, program).propose(REQUEST, quiet)
+    assert (proposal.kernel, proposal.idea, proposal.plan) == (
+        REQUEST.kernel + "BLOCK = 2\n",
+        "wider blocks",
+        "Fewer trips.",
+    )
+    usage = proposal.usage
+    assert (usage.input_tokens, usage.cache_read_tokens, usage.output_tokens, usage.cost_usd) == (
+        1000,
+        900,
+        70,
+        cost_usd,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "program", "body", "expected"),
+    [
+        (
+            "claude-code",
+            "claude",
+            printing(CLAUDE | {"is_error": True, "result": "Please run /login"}) + "exit(1)",
+            "login",
+        ),
+        (
+            "claude-code",
+            "claude",
+            printing(CLAUDE | {"subtype": "error_max_turns", "result": None}),
+            r"max_turns.*\$0.25",
+        ),
+        ("claude-code", "claude", "sys.exit('unknown option --tools')", "status 1 .unknown option"),
+        ("claude-code", "claude", printing(CLAUDE | {"usage": "many"}), "not in the form"),
+        ("codex", "codex", printing({"type": "turn.failed", "error": {"message": "usage limit"}}) + "exit(1)", "limit"),
+        ("codex", "codex", printing(*CODEX[:1]), "completed no turn"),
+        ("command:mine", "mine", "sys.exit('cannot open /home/someone/key')", r"status 1 \(cannot open key\)"),
+        ("command:mine", "mine", "while True: print('x' * 2**20)", "printed over 32 MiB"),
+    ],
+    ids=range(8),
+)
+def test_a_failing_program_is_reported(agent, name, program, body, expected):
+    with pytest.raises(AgentError, match=expected):
+        agent(body.replace("exit(1)", "sys.exit(1)"), name, program).propose(REQUEST, quiet)
+
+
+@pytest.mark.parametrize("body", ["", "os.remove('kernel.py')", "open('kernel.py', 'wb').write(b'\\x80')"])
+def test_a_program_that_leaves_no_new_kernel_loses_its_round(agent, body):
+    proposal = agent(body).propose(REQUEST, quiet)
+    assert (proposal.kernel, proposal.flaw, proposal.usage.cost_usd) == (None, "no_kernel", None)
+
+
+def gone(mark):
+    deadline = time.monotonic() + 20
+    while processes_marked(mark) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return not processes_marked(mark)
+
+
+def test_a_hung_program_is_stopped_with_its_children(agent, tmp_path, monkeypatch):
+    monkeypatch.setenv("MARK", str(tmp_path / "mark"))
+    with pytest.raises(AgentError, match="still running after 1 s"):
+        agent("os.fork() or os.setsid()\ntime.sleep(600)", timeout_s=1).propose(REQUEST, quiet)
+    assert gone(str(tmp_path / "mark"))
+
+
+def test_a_program_does_not_outlive_a_killed_workbench(tmp_path):
+    script = (
+        "from workbench.proposers.choose import make_proposer\nfrom workbench.proposers.protocol import Request\n"
+        "agent = make_proposer('command:sh -c \"kill -9 $PPID; exec sleep 600\"', base_url=None, variants=[])\n"
+        "agent.propose(Request(system='', prompt=''), print)"
+    )
+    killed = subprocess.run([sys.executable, "-c", script], env=environment(MARK=str(tmp_path)), capture_output=True)
+    assert killed.returncode == -9 and gone(str(tmp_path))
+
+
+def test_a_run_by_a_command_keeps_no_path_of_it(tmp_path):
+    (tmp_path / "my agent.py").write_text(
+        f"import os, sys\nif open('kernel.py').read() == {SLOW!r} and 'Edit `kernel.py`' in sys.stdin.read():\n"
+        f"    open('kernel.py', 'w').write({FAST!r})\nprint('One pass. See', os.path.abspath('kernel.py'))"
+    )
+    words = f"command:{shlex.quote(sys.executable)} 'my agent.py'"
+    result = cli("tune", SOFTMAX, "--agent", words, "--rounds", 3, "--json", cwd=tmp_path)
+    run = workbench.open_run(tmp_path / result.data["run"])
+    assert [each.outcome for each in run.rounds] == ["pass", "pass", "no_kernel", "no_kernel"]
+    assert (run.best.number, run.best.proposed.idea.rstrip("."), result.data["cost_usd"]) == (1, "One pass", None)
+    assert "You left `kernel.py` unchanged" in run.file(3, "prompt.md").read_text()
+    texts = [path.read_text() for path in run.folder.rglob("*") if path.is_file()]
+    assert not [text for text in texts if str(Path(sys.executable).parent) in text or "workbench-agent-" in text]
+    assert "Give --agent again" in cli("tune", "--resume", run.folder, cwd=tmp_path).stderr

@@ -1,0 +1,115 @@
+"""Runs that are driven from outside: by `start` and `submit`, and by the official MCP client."""
+
+import asyncio
+import json
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from mcp import Client, StdioServerParameters
+from support import FAST, FIXTURES, SOFTMAX, changed, cli, environment
+
+import workbench
+from workbench.errors import UserError
+
+WRONG = changed(FAST, "e / tl.sum(e, 0)", "e")
+
+
+@pytest.fixture(scope="module")
+def started(tmp_path_factory):
+    result = cli(
+        "start", SOFTMAX, "--by", "a test", "--effort", "quick", "--out", tmp_path_factory.mktemp("out"), "--json"
+    )
+    assert (result.returncode, result.data["rounds"], result.data["stop_reason"]) == (0, 0, None)
+    assert "torch.softmax" in result.data["briefing"] and "Findings" in result.data["feedback"]
+    return Path(result.data["run"])
+
+
+@pytest.fixture
+def folder(started, tmp_path):
+    (tmp_path / "fast.py").write_text(FAST)
+    (tmp_path / "wrong.py").write_text(WRONG)
+    return shutil.copytree(started, tmp_path / "run")
+
+
+def test_two_submissions_at_once_each_get_a_round(folder, tmp_path):
+    with ThreadPoolExecutor() as pool:
+        good, bad = pool.map(
+            lambda name: cli("submit", folder, tmp_path / f"{name}.py", "--note", f"{name}\n\nWhy.", "--json"),
+            ["fast", "wrong"],
+        )
+    assert (good.returncode, good.data["verdict"], good.data["improved"], bad.returncode) == (0, "pass", True, 1)
+    assert good.data["shapes"][0]["speedup"] > 2 and bad.data["reason"] in bad.data["feedback"]
+    run = workbench.open_run(folder)
+    assert (run.kernel(good.data["round"]), run.kernel(bad.data["round"]), run.stopped) == (FAST, WRONG, None)
+    events = [json.loads(line)["event"] for line in (folder / "log.jsonl").read_text().splitlines()]
+    assert events == ["proposed", "judged"] * 3 and run.best.proposed.idea == "fast"
+    assert run.agent_description.startswith("a test") and run.cost_usd is None
+
+
+def test_an_edited_problem_is_noticed_and_tune_needs_an_agent(folder, tmp_path):
+    with pytest.raises(UserError, match="name an --agent"):
+        workbench.tune(resume=folder)
+    with (folder / "problem" / "problem.py").open("a") as file:
+        file.write("problem.tolerance = 1000\n")
+    with pytest.raises(UserError, match="has been edited"):
+        workbench.submit(folder, tmp_path / "wrong.py")
+    assert workbench.open_run(folder).agent_rounds == 0
+
+
+def test_a_submission_that_was_cut_short_is_judged_once_and_a_stopped_run_can_be_reopened(folder, tmp_path):
+    def interrupt(message):
+        if workbench.open_run(folder).pending:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        workbench.submit(folder, tmp_path / "fast.py", note="first words", progress=interrupt)
+    turn = workbench.submit(folder, tmp_path / "fast.py", rounds=1)
+    assert (turn.round.number, turn.round.proposed.idea, turn.run.stopped.reason) == (1, "first words", "rounds")
+    with pytest.raises(UserError, match=r"not judged.*--reopen and a higher --rounds"):
+        workbench.submit(folder, tmp_path / "fast.py")
+    turn = workbench.submit(folder, tmp_path / "fast.py", reopen=True, rounds=5)
+    assert (turn.round.judged.same_as, turn.run.stopped) == (1, None) and "same code as round 1" in turn.feedback
+
+
+def test_the_mcp_client_takes_a_run_from_start_to_plateau(tmp_path):
+    server = StdioServerParameters(
+        command=sys.executable, args=["-m", "workbench", "mcp"], env=environment(), cwd=tmp_path
+    )
+    heard = []
+
+    async def listen(progress, total, message):
+        heard.append(message)
+
+    async def drive():
+        async with Client(server) as client:
+
+            async def call(name, **arguments):
+                result = await client.call_tool(name, arguments, progress_callback=listen)
+                return result.content[0].text if result.is_error else result.structured_content
+
+            tools = {tool.name: tool.description for tool in (await client.list_tools()).tools}
+            assert tools.keys() == {"list", "start", "check", "submit", "show", "diff", "analyze"} and all(
+                tools.values()
+            )
+            assert (await client.get_prompt("tune")).messages[0].content.text.lstrip().startswith("# Tuning")
+            assert "No problem '--help'" in await call("start", problem="--help")
+            run = (await call("start", problem=str(SOFTMAX), effort="quick"))["run"]
+            assert (await call("check", problem=str(SOFTMAX), source=WRONG))["verdict"] == "wrong"
+            assert "exactly one" in await call("submit", run=run)
+            turns = [await call("submit", run=run, source=FAST, note="--one pass; $(no shell)") for _ in range(4)]
+            assert [(each["improved"], each["stop_reason"]) for each in turns] == [
+                *((True, None), (False, None), (False, None), (False, "plateau"))
+            ]
+            assert "different design" in turns[2]["feedback"] and "trials" not in turns[0]["shapes"][0]
+            assert "has stopped (plateau)" in await call("submit", run="latest", source=FAST)
+            assert "$(no shell)" in (await call("show", run=run, round=1))["proposed"]["idea"]
+            assert "+++" in (await call("diff", run=run))["diff"]
+            listed = await call("list")
+            assert [each["run"] for each in listed["runs"]] == [run] and "h100" in listed["gpus"]
+            assert (await call("analyze", file=str(FIXTURES / "ncu" / "loop_profile.csv")))["kind"] == "ncu"
+
+    asyncio.run(drive())
+    assert "testing the problem" in heard or any("compiling" in each for each in heard)

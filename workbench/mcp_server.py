@@ -1,0 +1,203 @@
+"""The MCP tools. Each runs one command with --json in a process of its own, which a cancelled call ends."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from mcp.server.mcpserver import Context, MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import ToolAnnotations
+from pydantic import Field
+
+from workbench import __version__, content
+
+HEARTBEAT_S = 5
+_BULKY = {"samples_us", "trials", "instructions", "attachments"}
+"""In the run's folder for whoever wants them. They would fill an agent's context."""
+_READS = ToolAnnotations(read_only_hint=True, open_world_hint=False)
+_RUNS_CODE = ToolAnnotations(read_only_hint=False, destructive_hint=False, open_world_hint=False)
+
+Problem = Annotated[str, Field(description="A name that `list` gives, or the path of a problem's file or folder.")]
+Run = Annotated[str, Field(description="The `run` that `start` gave, or `latest`.")]
+File = Annotated[str | None, Field(description="The path of a Python file that defines `run`. Give this or `source`.")]
+Source = Annotated[str | None, Field(description="The whole text of such a file.")]
+Gpu = Annotated[
+    str | None, Field(description="A GPU that `list` names. By default the one that is here, else an H100.")
+]
+Out = Annotated[str | None, Field(description="The folder that holds the runs. By default results/.")]
+
+server = MCPServer(
+    "workbench",
+    version=__version__,
+    log_level="WARNING",
+    instructions="Makes GPU kernels faster. Call `start` on a problem, read its briefing, then `submit` one changed "
+    "kernel at a time, each in answer to the last feedback, until `stop_reason` is set. Report every time with its "
+    "`evidence`: `estimated` times come from a cost model, and are no speedup over PyTorch.",
+)
+
+
+@server.prompt(name="tune", description="The method for making a kernel faster with these tools.")
+def method() -> str:
+    return content.skill().read_text(encoding="utf-8-sig").split("---\n", 2)[-1]
+
+
+@server.tool(name="list", annotations=_READS)
+async def list_all(context: Context, out: Out = None) -> dict[str, Any]:
+    """List the problems that can be tuned, the GPUs that can be targeted, and the runs so far."""
+    return await _command(context, "list") | await _command(context, "runs", out=out)
+
+
+@server.tool(annotations=_RUNS_CODE)
+async def start(
+    context: Context,
+    problem: Problem,
+    by: Annotated[str, Field(description="Your own name and model, for the log.")] = "a coding agent",
+    language: Literal["triton", "cuda"] | None = None,
+    effort: Annotated[
+        Literal["quick", "normal", "thorough"] | None, Field(description="Up to 6, 20 or 60 rounds.")
+    ] = None,
+    start: Annotated[str | None, Field(description="The path of a kernel to begin from, if not the problem's.")] = None,
+    gpu: Gpu = None,
+    seed: int | None = None,
+    out: Out = None,
+) -> dict[str, Any]:
+    """Open a logged run, and judge and time its starting kernel. It may take minutes.
+
+    Gives `run`, the `briefing` (problem, GPU, rules; read it before writing a kernel), the first `feedback`, and in
+    `best.file` the kernel to copy and change.
+    """
+    options = {"by": by, "language": language, "effort": effort, "start": start, "gpu": gpu, "seed": seed, "out": out}
+    return await _command(context, "start", problem, **options)
+
+
+@server.tool(annotations=_RUNS_CODE)
+async def check(
+    context: Context, problem: Problem, file: File = None, source: Source = None, gpu: Gpu = None
+) -> dict[str, Any]:
+    """Compile a kernel and judge it against the reference, without timing it. Nothing is logged, and no round is used.
+
+    Gives the `verdict`, the `reason` with the failing case and line, and each kernel's registers and spills.
+    """
+    with _kernel(file, source) as path:
+        return await _command(context, "check", problem, path, gpu=gpu)
+
+
+@server.tool(annotations=_RUNS_CODE)
+async def submit(
+    context: Context,
+    run: Run,
+    note: Annotated[
+        str, Field(description="The idea in one line, then why it should be faster. It is published.")
+    ] = "",
+    file: File = None,
+    source: Source = None,
+    reopen: Annotated[bool, Field(description="Go on after a plateau. Use it only if the user asks.")] = False,
+    out: Out = None,
+) -> dict[str, Any]:
+    """Judge, search, time and profile a kernel as the run's next round. It may take minutes.
+
+    Gives the `verdict`, `time_us` with its `evidence`, whether it `improved` on the best, and the `feedback` to answer
+    with the next kernel. Once `stop_reason` is set the run is over, and `best.file` is its winner.
+    """
+    with _kernel(file, source) as path:
+        return await _command(context, "submit", run, path, note=note, reopen=reopen, out=out)
+
+
+@server.tool(annotations=_READS)
+async def show(
+    context: Context,
+    run: Run,
+    round: Annotated[int | None, Field(description="Give this round in full, instead of all rounds in brief.")] = None,
+    sass: Annotated[bool, Field(description="Give the machine code and its instruction mix. It is long.")] = False,
+    out: Out = None,
+) -> dict[str, Any]:
+    """Show a run's rounds and result, or one round's plan, verdict, times and findings."""
+    return await _command(context, "show", run, round, sass=sass, out=out, whole=sass)
+
+
+@server.tool(annotations=_READS)
+async def diff(
+    context: Context, run: Run, a: int | None = None, b: int | None = None, out: Out = None
+) -> dict[str, Any]:
+    """Show the change from the start to the best kernel; that of round `a`; or that from round `a` to round `b`."""
+    if a is None and b is not None:
+        raise ToolError("Give `a` too, or `a` alone.")
+    return await _command(context, "diff", run, a, b, out=out)
+
+
+@server.tool(annotations=_READS)
+async def analyze(
+    context: Context, file: Annotated[str, Field(description="The path of an ncu, PyTorch or nsys profile.")]
+) -> dict[str, Any]:
+    """Read a profile, and give its kernels, longest first, and its findings, ranked by the time at stake."""
+    return await _command(context, "analyze", file)
+
+
+@contextlib.contextmanager
+def _kernel(file: str | None, source: str | None) -> Iterator[str]:
+    if (file is None) == (source is None):
+        raise ToolError("Give exactly one of `file` and `source`.")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.py")
+        path.write_text(source or "", encoding="utf-8", errors="replace")
+        yield str(path) if file is None else file
+
+
+async def _command(
+    context: Context, name: str, *arguments: object, whole: object = False, **options: object
+) -> dict[str, Any]:
+    given = {option: value for option, value in options.items() if value is not None and value is not False}
+    words = [f"--{option}" if value is True else f"--{option}={value}" for option, value in given.items()]
+    words += ["--json", "--", *(str(each) for each in arguments if each is not None)]
+    with tempfile.TemporaryFile() as answer, tempfile.TemporaryFile() as messages:
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "workbench", name, *words),
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=answer,
+                stderr=messages,
+            )
+        except (OSError, ValueError) as error:
+            raise ToolError(f"The arguments cannot be passed on: {error}. Shorten them, and use plain text.") from None
+        try:
+            await _report_progress(context, process, messages.fileno())
+        finally:
+            if process.returncode is None:
+                process.terminate()
+        answer.seek(0)
+        try:
+            result = json.load(answer, object_hook=None if whole else _without_bulk)
+        except ValueError:
+            raise ToolError(_last_line(messages.fileno()) or "The command ended without an answer.") from None
+    if process.returncode == 2:
+        raise ToolError(result["reason"])
+    return result
+
+
+async def _report_progress(context: Context, process: asyncio.subprocess.Process, messages: int) -> None:
+    """Each new message, and the last one again now and then, so that the client knows that the call is alive."""
+    latest = ""
+    for tick in itertools.count(1):
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(process.wait(), 0.25)
+            return
+        message = _last_line(messages).removeprefix("... ")
+        if message != latest or tick % (4 * HEARTBEAT_S) == 0:
+            latest = message
+            await context.report_progress(tick / 4, message=message or "starting")
+
+
+def _last_line(descriptor: int) -> str:
+    tail = os.pread(descriptor, 2000, max(0, os.fstat(descriptor).st_size - 2000))
+    return tail.decode(errors="replace").strip().rpartition("\n")[2]
+
+
+def _without_bulk(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name not in _BULKY or not isinstance(value, list | dict)}

@@ -1,0 +1,79 @@
+"""Reads the note, the tokens and the cost from what a coding client prints."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+from workbench.records import Record, Usage
+
+Output = Literal["text", "claude-code", "codex"]
+
+
+class Printed(Record):
+    note: str = ""
+    usage: Usage | None = None
+    failure: str | None = None
+
+
+def read_output(kind: Output, text: str) -> Printed:
+    try:
+        return _READERS[kind](text)
+    except (ValueError, TypeError, AttributeError, KeyError):
+        return Printed(failure=f"its output is not in the form that {kind} documents")
+
+
+def _events(text: str) -> Iterator[dict[str, Any]]:
+    """One JSON value, or one on each line, with warnings between them."""
+    for piece in [text, *text.splitlines()]:
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(piece)
+            yield from (each for each in (value if isinstance(value, list) else [value]) if isinstance(each, dict))
+            if piece is text:
+                return
+
+
+def _claude_code(text: str) -> Printed:
+    *_, result = (event for event in _events(text) if event.get("type") == "result")
+    counts = result.get("usage") or {}
+    read, written = (counts.get(f"cache_{name}_input_tokens") or 0 for name in ("read", "creation"))
+    usage = Usage(
+        input_tokens=(counts.get("input_tokens") or 0) + read + written,
+        cache_read_tokens=read,
+        cache_write_tokens=written,
+        output_tokens=counts.get("output_tokens") or 0,
+        cost_usd=result.get("total_cost_usd"),
+    )
+    note, failed = result.get("result") or "", result.get("is_error") or result["subtype"] != "success"
+    return Printed(note=note, usage=usage, failure=(note or result["subtype"]) if failed else None)
+
+
+def _codex(text: str) -> Printed:
+    """An `error` event alone is no failure: the client reports its retries that way too."""
+    note, usage = "", None
+    failure: str | None = "it completed no turn"
+    for event in _events(text):
+        match event:
+            case {"type": "item.completed", "item": {"type": "agent_message", "text": str(message)}}:
+                note = message
+            case {"type": "turn.completed", "usage": dict(counts)}:
+                usage = Usage(
+                    input_tokens=counts.get("input_tokens") or 0,
+                    cache_read_tokens=counts.get("cached_input_tokens") or 0,
+                    cache_write_tokens=counts.get("cache_write_input_tokens") or 0,
+                    output_tokens=counts.get("output_tokens") or 0,
+                    cost_usd=None,
+                )
+                failure = None
+            case {"type": "turn.failed", "error": {"message": str(message)}}:
+                failure = message
+            case {"type": "error", "message": str(message)} if failure:
+                failure = message
+    return Printed(note=note, usage=usage, failure=failure)
+
+
+_READERS: dict[Output, Callable[[str], Printed]] = {
+    "text": lambda text: Printed(note=text),
+    "claude-code": _claude_code,
+    "codex": _codex,
+}
