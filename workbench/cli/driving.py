@@ -40,7 +40,7 @@ def start(
     from workbench.tuning import outside
 
     settings: dict[str, Any] = {"language": language, "effort": effort, "rounds": rounds, "dtype": dtype, "gpu": gpu}
-    settings |= {"shapes": shape and [parse_shape(each) for each in shape], "seed": seed, "timeout_s": timeout}
+    settings |= {"shapes": [parse_shape(each) for each in shape or []], "seed": seed, "timeout_s": timeout}
     with Screen(as_json) as screen:
         turn = outside.start(
             problem, by=by, start=start, out=out, announce=screen.say, progress=screen.progress, **settings
