@@ -65,6 +65,7 @@ def submit(
 ) -> None:
     """Judge, time and log a kernel as a run's next round."""
     from workbench.cli.screen import Screen
+    from workbench.runs import wording
     from workbench.tuning import outside
 
     with Screen(as_json) as screen:
@@ -78,6 +79,7 @@ def submit(
             turn.run.summary() | turn.evaluation.model_dump(mode="json") | this_round | {"feedback": turn.feedback}
         )
     else:
+        screen.table((wording.round_headings(turn.run.info.evidence), [wording.round_row(turn.round)]))
         _show(screen, turn)
     raise typer.Exit(exit_status(turn.evaluation.verdict))
 

@@ -8,6 +8,7 @@ from typing import Any
 from workbench.errors import UserError
 from workbench.proposers.outside import NAME, OutsideProposer
 from workbench.records import Evaluation, Progress, quiet
+from workbench.runs import best_file
 from workbench.runs.reader import RESULTS, Run, open_run
 from workbench.runs.schema import Round
 from workbench.text import one_line, read_source
@@ -51,7 +52,8 @@ def submit(
     progress: Progress = quiet,
 ) -> Turn:
     """Judges, times and logs one kernel as the run's next round. A run that has stopped needs `reopen`."""
-    source, folder = read_source(Path(file)), open_run(run, out).folder
+    # A copy of best.py brings along its table of winners, which no longer fits.
+    source, folder = best_file.without_table(read_source(Path(file))), open_run(run, out).folder
     with (folder / "run.json").open("rb") as queue:
         try:
             fcntl.flock(queue, fcntl.LOCK_EX | fcntl.LOCK_NB)
