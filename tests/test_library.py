@@ -5,12 +5,16 @@ import ast
 import pytest
 from support import ROOT
 
+from workbench.cli import targets
 from workbench.evaluation.compiler import Compiler
 from workbench.evaluation.session import Session
 from workbench.hardware import roofline
+from workbench.hardware.gpus import GPUS
 from workbench.judge import compare
 from workbench.judge.numerics import Trials
 from workbench.problems import locate
+from workbench.problems.load import load_file
+from workbench.records import ShapeResult, Timing, Work
 
 NAMES = sorted(path.parent.name for path in ROOT.glob("kernels/*/problem.py"))
 
@@ -64,3 +68,27 @@ def test_baselines_that_need_no_gpu_agree_with_the_reference(name, baselines, op
     answer = session.oracle.answer(session.cases.small[0])
     for baseline in baselines:
         assert compare.excess(session.problem.baselines[baseline](*answer.inputs), answer.expected[0]) <= 1
+
+
+def measured(time_us, work, copy_gbps=None, **baselines):
+    place = roofline.place(GPUS["h100"], work, time_us).model_copy(update={"measured_ceiling": copy_gbps})
+    timings = {name: Timing(time_us=us, interval_us=(us, us), samples_us=[]) for name, us in baselines.items()}
+    times = {"time_us": time_us, "estimate_us": 1.0, "roofline": place, "baselines": timings}
+    result = ShapeResult(shape={}, sizes=[], config={}, evidence="measured", **times)
+    return [tuple(row.values()) for row in targets.judge(result)]
+
+
+def test_a_target_is_met_or_missed_by_the_measurement():
+    product, copy = Work(flops=1e11, bytes=1e6, matrix_bits=16), Work(flops=0, bytes=2.7e8, matrix_bits=None)
+    assert measured(200, product, eager=1, sdpa_cudnn=199.99, cublas=192) == [
+        ("100% of sdpa_cudnn", "99.9%", "MISSED"),
+        ("95% of cublas", "96.0%", "met"),
+    ]
+    assert measured(100, copy, 2700 / 0.9375) == [("90% of copy bandwidth", "93.7%", "met")]
+    assert measured(120, copy, 3000) == [("90% of copy bandwidth", "75.0%", "MISSED")]
+    assert measured(100, copy) == [("90% of copy bandwidth", "not measured")]
+
+
+def test_each_target_names_a_baseline_that_is_shipped():
+    shipped = {baseline for name in NAMES for baseline in load_file(locate.locate(name)).baselines}
+    assert set(targets.OF_A_BASELINE) - shipped == {"torch.compile"}

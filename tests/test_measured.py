@@ -1,6 +1,7 @@
 """The GPU path, unchanged, against the strict stand-in device and the CPU's clock."""
 
 import json
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -172,23 +173,39 @@ def test_a_gpu_that_torch_cannot_use_is_an_error_before_any_paid_call(gpu, tmp_p
     assert "cannot use it" in result.stderr and "driver on your system is too old" in result.stderr
 
 
-def test_the_kernel_table_of_gpu_check_carries_on_past_a_failure(gpu, tmp_path):
-    problem = tmp_path / "softmax"
-    (problem / "variants").mkdir(parents=True)
+def test_the_kernel_table_of_gpu_check_carries_on_past_failures(gpu, tmp_path):
+    """It has no time, so the good problem stops at its first kernel that is right."""
+    problem = (SOFTMAX / "problem.py").read_text()
     for name, source in {
-        "problem.py": (SOFTMAX / "problem.py").read_text(),
-        "start.py": FAST,
-        "variants/bad.py": "run = 1",
+        "broken/problem.py": problem + "problem.reference = torch.zeros_like\n",
+        "good/problem.py": problem + "problem.baselines, problem.cache = {'cublas': lambda x: x}, 'warm'\n",
+        "good/start.py": FAST,
+        "good/variants/1_fast.py": FAST,
+        "good/variants/2_bad.py": "run = 1",
     }.items():
-        (problem / name).write_text(source)
-    code = "from workbench.cli.kernel_table import *; print(write_table(Path('.'), {'p': Path('softmax/problem.py')}))"
+        (tmp_path / "kernels" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "kernels" / name).write_text(source)
+    code = "from workbench.cli.kernel_table import *\n"
+    code += "print(write_tables(Path('.'), {name: content.problems()[name] for name in ('broken', 'good')}, 0))"
     result = subprocess.run(
         [sys.executable, "-c", code], env=environment(**gpu), cwd=tmp_path, capture_output=True, text=True
     )
     assert result.stdout == "False\n", result.stderr
-    headings, bad, good = (tmp_path / "kernels.txt").read_text().splitlines()
-    assert {"measured_us", "model_estimate_us", "eager_us", "torch.compile_us"} < set(headings.split())
-    assert bad.split()[:2] == ["p/bad", "compile_error"] and good.split()[:2] == ["p/start", "pass"]
+    kernels, baselines, targets = (
+        [" ".join(line.split()) for line in (tmp_path / f"{name}.txt").read_text().splitlines()]
+        for name in ("kernels", "baselines", "targets")
+    )
+    assert "measured_us model_estimate_us" in kernels[0]
+    assert 4 * 2**16 not in {each["bytes"] for each in events(tmp_path, "zero_")}  # A warm cache is never flushed.
+    assert [line.split()[:2] for line in kernels[1:]] == [
+        ["broken/problem", "error"],
+        ["good/2_bad", "compile_error"],
+        ["good/1_fast", "pass"],
+    ]
+    assert [line.split()[3] for line in baselines[1:]] == ["eager", "torch.compile", "cublas"]
+    assert targets[1] == "broken - - - not measured" and targets[3] == "good 1_fast 95% of cublas - not measured"
+    assert re.fullmatch(r"good 1_fast 90% of copy bandwidth [\d.]+% (met|MISSED)", targets[2])
+    assert re.fullmatch(r"good 1_fast 100% of torch.compile [\d.]+% (met|MISSED)", targets[4])
 
 
 @pytest.mark.gpu

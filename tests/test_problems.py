@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import FAST, ROOT, write_problem
+from support import FAST, ROOT, SOFTMAX, in_run, write_problem
 from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -57,6 +57,18 @@ def test_the_judge_warns_of_faults_that_it_would_miss(reference, fields, words, 
     session.prepare()
     assert len(session.warnings) == len(words)
     assert all(word in warning for word, warning in zip(words, session.warnings, strict=True))
+
+
+def test_check_shapes_are_judged_and_weights_weigh_the_times(tmp_path, open_session):
+    fields = 'problem.shapes, problem.weights = [{"rows": 16, "cols": 512}, {"rows": 4096, "cols": 512}], [3, 1]\n'
+    fields += 'problem.check_shapes = [{"rows": 777, "cols": 33}]\n'
+    (tmp_path / "problem.py").write_text((SOFTMAX / "problem.py").read_text() + fields)
+    session = open_session(tmp_path)
+    evaluation = evaluate_source(session, FAST)
+    short, long = (each.time_us for each in evaluation.shapes)
+    assert long > 1.5 * short and evaluation.time_us == pytest.approx(short**0.75 * long**0.25)
+    faulty = evaluate_source(session, in_run("x = x[:-1] if x.shape == (777, 33) else x"), timed=False)
+    assert (faulty.verdict, "rows=777 cols=33" in faulty.reason) == ("wrong", True)
 
 
 def oracle_for(file):

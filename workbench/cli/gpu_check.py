@@ -13,7 +13,13 @@ import typer
 
 from workbench.errors import UserError
 
-TOTAL_S = 470
+MARGIN_S = 10
+LIMIT = "{limit_s}"
+"""In a step's arguments, it stands for the seconds that the step has."""
+TABLES = {
+    "kernels.txt": "Kernels, at their default configs and one shape (baselines.txt names it):",
+    "targets.txt": "Targets, which are set for an H100. A miss does not fail the check:",
+}
 
 
 def _steps(out: Path) -> list[tuple[str, list[str], float]]:
@@ -21,31 +27,31 @@ def _steps(out: Path) -> list[tuple[str, list[str], float]]:
     from workbench import content
 
     tests = content.SHIPPED / "tests"
+    pytest = ["-m", "pytest", "-m", "gpu", "-q", "-p", "no:cacheprovider", str(tests)]
     tune = [
         "tune",
         "attention",
+        "--shape",
+        "batch=2,seq=4096",
         "--effort",
         "quick",
         "--rounds",
         "1",
         "--max-minutes",
         "1",
-        "--out",
-        str(out / "results"),
     ]
     return [
-        *(
-            [("tests", ["-m", "pytest", "-m", "gpu", "-q", "-p", "no:cacheprovider", str(tests)], 0.2)]
-            if tests.is_dir()
-            else []
-        ),
-        ("tune", ["-m", "workbench", *tune], 0.35),
-        ("kernels", ["-m", "workbench.cli.kernel_table", str(out)], 0.45),
+        *([("tests", pytest, 0.2)] if tests.is_dir() else []),
+        ("tune", ["-m", "workbench", *tune, "--out", str(out / "results")], 0.25),
+        ("kernels", ["-m", "workbench.cli.kernel_table", str(out), LIMIT], 0.55),
     ]
 
 
-def gpu_check(out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = Path("gpu-check")) -> None:
-    """Run the GPU tests, a short tuning, and every shipped kernel against its baselines."""
+def gpu_check(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = Path("gpu-check"),
+    minutes: Annotated[int, typer.Option(metavar="N", min=1, help="With more, more variants are timed.")] = 8,
+) -> None:
+    """Run the GPU tests, a short tuning, and the shipped kernels against their baselines and targets."""
     from workbench.hardware.detect import choose_target
 
     target = choose_target(None)
@@ -53,16 +59,20 @@ def gpu_check(out: Annotated[Path, typer.Option(metavar="DIR", help="Where to wr
         raise UserError("gpu-check needs an NVIDIA GPU, and there is none here. `make test` runs without one.")
     print(target.announcement, flush=True)
     out.mkdir(parents=True, exist_ok=True)
-    deadline, lines, steps = time.monotonic() + TOTAL_S, [], _steps(out)
+    for name in (*TABLES, "baselines.txt"):  # An earlier check's figures must not pass for this one's.
+        (out / name).unlink(missing_ok=True)
+    deadline, lines, steps = time.monotonic() + 60 * minutes - MARGIN_S, [], _steps(out)
     for place, (name, arguments, share) in enumerate(steps):
         began = time.monotonic()
         limit_s = (deadline - began) * share / sum(step[2] for step in steps[place:])
+        arguments = [f"{limit_s:.0f}" if each == LIMIT else each for each in arguments]
         outcome = run_step([sys.executable, *arguments], out / f"{name}.log", limit_s)
         lines.append(f"{name}: {outcome} ({time.monotonic() - began:.0f} s, {name}.log)")
         print(lines[-1], flush=True)
         (out / "summary.txt").write_text("\n".join([target.announcement, *lines, ""]))
-    if (table := out / "kernels.txt").exists():
-        print(table.read_text())
+    for name, heading in TABLES.items():
+        if (out / name).exists():
+            print(f"\n{heading}\n{(out / name).read_text()}")
     print(f"Everything is in {out}/")
     raise typer.Exit(int(not all(": passed (" in line for line in lines)))
 

@@ -75,7 +75,7 @@ def _prepare_kernel(out_desc, do_desc, sums_desc, delta_ptr, seq):
     head, first = tl.program_id(0), tl.program_id(1) * BLOCK
     products = _load(out_desc, head, first).to(tl.float32) * _load(do_desc, head, first)
     tl.store(_per_row(delta_ptr, head, first + tl.arange(0, BLOCK), seq), tl.sum(products, 1))
-    sums_desc.store([head, 0, first], tl.zeros(sums_desc.block_shape, tl.float32))
+    sums_desc.store([head, 0, first], tl.zeros([1, products.shape[1], BLOCK], tl.float32))
 
 
 @triton.jit
