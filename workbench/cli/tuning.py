@@ -100,6 +100,8 @@ def tune(
     if run.best:
         screen.verbatim(f"Kernel:  {run.folder / 'best.py'}")
     screen.verbatim(f"Log:     {run.folder / 'README.md'}")
+    if run.result and run.result.verdict == "pass":
+        screen.verbatim(f"Ship:    workbench export {folder} --out {shlex.quote(f'dist/{run.info.problem}')}")
     if reason in ("interrupted", "agent_error"):
         screen.verbatim(f"Next:    workbench tune --resume {folder}")
     elif run.best and run.best is not run.first_passing:
