@@ -136,3 +136,10 @@ def test_a_folder_is_tuned_task_by_task_and_goes_on_where_it_stopped(tmp_path):
     again = cli("tune", folder, "--effort", "quick", "--out", out)
     assert "1 (33%)" in again.stdout and len(list(out.iterdir())) == 1
     assert (workbench.open_run(labels["run"]).folder / "log.jsonl").read_text() == log
+
+
+@pytest.mark.gpu
+def test_a_task_is_measured_from_inductors_kernel(tmp_path):
+    run = workbench.tune(TANH, shapes=[{"batch_size": 1024}], effort="quick", out=tmp_path)
+    assert (run.result.verdict, run.result.evidence) == ("pass", "measured"), run.result.reason
+    assert set(run.result.shapes[0].baselines) == {"eager", "torch.compile"}

@@ -106,6 +106,8 @@ def tune(
         screen.verbatim(f"Next:    workbench tune --resume {folder}")
     elif run.best and run.best is not run.first_passing:
         screen.verbatim(f"Next:    workbench diff {folder}")
+    elif run.best and not run.agent_rounds:
+        screen.verbatim(f"Next:    workbench export {folder} --out {shlex.quote(f'dist/{run.info.problem}')}")
     elif run.rounds:
         screen.verbatim(f"Next:    workbench show {folder} {run.agent_rounds}")
     if as_json:
