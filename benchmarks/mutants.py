@@ -16,7 +16,6 @@ from pathlib import Path
 
 import torch
 
-from workbench import content
 from workbench.evaluation.pipeline import evaluate_source
 from workbench.evaluation.session import Session
 from workbench.judge.cases import Case
@@ -25,6 +24,8 @@ from workbench.problems import locate
 from workbench.workers.replies import Called
 from workbench.workers.worker import Failed
 
+PROBLEMS = ("attention", "rmsnorm", "softmax")
+"""Those whose harmless mutants have been gone through."""
 OPERATORS = {
     ast.Add: ast.Sub,
     ast.Sub: ast.Add,
@@ -150,7 +151,7 @@ def allclose_catches(session: Session, source: str) -> bool:
 def main(names: list[str]) -> int:
     equivalent = tomllib.loads(Path(__file__).with_name("equivalent_mutants.toml").read_text())
     counts: dict[str, Counter] = {}
-    for name in names or content.problems():
+    for name in names or PROBLEMS:
         seen = set()
         with Session(name, timeout_s=120) as session:
             for path in locate.kernels_of(locate.locate(name)):
