@@ -67,14 +67,6 @@ def test_the_flops_of_a_known_matrix_product():
     assert naive.roofline.tflops * 1e3 * naive.duration_ns == pytest.approx(2 * 4096**3, rel=0.01)
 
 
-def test_timelines_are_refused_by_name():
-    kinds = {"torch": "PyTorch", "nsys": "Nsight Systems"}
-    for name, row in truth().items():
-        if row["kind"] in kinds:
-            with pytest.raises(UserError, match=f"{kinds[row['kind']]}.*not supported"):
-                analyze(PROFILES / name)
-
-
 def test_a_truncated_report_is_refused(tmp_path):
     whole = REPORT.read_bytes()
     for end in [4, 6, len(whole) - 1, *random.Random(0).sample(range(11, len(whole)), 30)]:

@@ -10,6 +10,7 @@ _HOMES = {
     "evaluate": "workbench.evaluation.evaluate",
     "export": "workbench.review.export",
     "open_run": "workbench.runs.reader",
+    "profile": "workbench.profiling.recording.recorder",
     "start": "workbench.tuning.outside",
     "submit": "workbench.tuning.outside",
     "tune": "workbench.tuning.api",

@@ -1,11 +1,13 @@
 """`analyze`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from workbench.cli import options
+from workbench.errors import UserError
+from workbench.profiling.kernel_names import short_name
 
 if TYPE_CHECKING:
     from workbench.cli.screen import Screen
@@ -15,29 +17,52 @@ KERNELS_SHOWN = 15
 
 
 def analyze(
-    file: Annotated[Path, typer.Argument(help="An .ncu-rep report, or the CSV or the text that ncu printed.")],
-    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the roofline: .png, .svg or .pdf.")] = None,
+    file: Annotated[
+        Path,
+        typer.Argument(
+            help="A PyTorch trace or a folder of them; an .nsys-rep, its .sqlite or the CSV of `nsys stats`; an "
+            ".ncu-rep, or the CSV or the text that ncu printed."
+        ),
+    ],
+    against: options.Against = None,
+    html: options.Html = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw ncu's roofline: .png, .svg or .pdf.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Read an Nsight Compute profile and say what holds its kernels back."""
+    """Read a profile, and rank what holds the program or its kernels back."""
+    from workbench.cli import bottlenecks
     from workbench.cli.screen import Screen
-    from workbench.profiling.ncu import analysis
+    from workbench.profiling.timeline import reading
 
     screen = Screen(as_json)
+    if file.is_dir() or reading.form_of(file):
+        if plot:
+            raise UserError(f"--plot draws the roofline from ncu's counters, which {file} lacks. Use --html FILE.")
+        result = bottlenecks.report(screen, reading.files_of(file), against, html)
+    else:
+        result = _kernels(screen, file, plot, wants_timeline=bool(against or html))
+    if as_json:
+        screen.print_json(result)
+
+
+def _kernels(screen: "Screen", file: Path, plot: Path | None, wants_timeline: bool) -> dict[str, Any]:
+    from workbench.profiling.ncu import analysis
+
     result = analysis.analyze(file)
+    if wants_timeline:
+        raise UserError(f"--against and --html need a PyTorch or nsys profile, and {file} is ncu's. Use --plot FILE.")
     if plot:
         from workbench.profiling import roofline_plot
 
         roofline_plot.draw(result, plot)
-    if as_json:
-        screen.print_json(result.model_dump(mode="json"))
-    else:
-        _show(screen, result)
+    if not screen.as_json:
+        show_kernels(screen, result)
     if plot:
         screen.say(f"Wrote {plot}.")
+    return result.model_dump(mode="json")
 
 
-def _show(screen: "Screen", result: "Analysis") -> None:
+def show_kernels(screen: "Screen", result: "Analysis") -> None:
     calls = sum(kernel.calls for kernel in result.kernels)
     gpus = f" on {', '.join(result.gpus)}" if result.gpus else ""
     screen.say(
@@ -70,7 +95,7 @@ def _load_row(kernel: "Kernel") -> list[str]:
     )
     fits = kernel.occupancy
     return [
-        analysis.short_name(kernel.name),
+        short_name(kernel.name),
         str(kernel.calls),
         "?" if kernel.duration_ns is None else format_time(kernel.duration_ns / 1000),
         sm,
@@ -81,8 +106,6 @@ def _load_row(kernel: "Kernel") -> list[str]:
 
 
 def _roofline_row(kernel: "Kernel") -> list[str]:
-    from workbench.profiling.ncu.analysis import short_name
-
     point = kernel.roofline
     return [
         short_name(kernel.name),

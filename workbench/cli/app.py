@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from workbench import __version__
-from workbench.cli import analyze, doctor, driving, exporting, gpu_check, judging, reviewing, tuning
+from workbench.cli import analyze, doctor, driving, exporting, gpu_check, judging, profiling, reviewing, tuning
 from workbench.errors import UserError
 
 app = typer.Typer(
@@ -31,6 +31,7 @@ app.command()(reviewing.runs)
 app.command()(reviewing.show)
 app.command()(reviewing.diff)
 app.command()(exporting.export)
+app.command()(profiling.profile)
 app.command()(analyze.analyze)
 app.command()(doctor.doctor)
 app.command()(gpu_check.gpu_check)

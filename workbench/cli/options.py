@@ -27,3 +27,5 @@ Language = Annotated[str | None, Option(metavar="L", help="triton or cuda.  [def
 Start = Annotated[Path | None, Option(metavar="FILE", help="Begin from this kernel instead of start.py.")]
 Effort = Annotated[str | None, Option(metavar="LEVEL", help="quick, normal or thorough.  [default: normal]")]
 Rounds = Annotated[int | None, Option(min=0, metavar="N", help="The most rounds, in all.")]
+Against = Annotated[Path | None, Option(metavar="BEFORE", help="An earlier profile, to show what has changed since.")]
+Html = Annotated[Path | None, Option(metavar="FILE", help="Write a page with the timeline, its gaps and the ranking.")]

@@ -8,6 +8,7 @@ from typing import Any
 from rich import box
 from rich.console import Console, Group, JustifyMethod, RenderableType
 from rich.live import Live
+from rich.padding import Padding
 from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
@@ -18,7 +19,10 @@ from workbench.runs.reader import Run
 from workbench.text import one_line, printable
 
 _VERDICT_STYLES = {"pass, best": "bold green", "pass": "green", "unverified": "yellow"}
-_FIGURES = re.compile(r"rounds?|calls|variants|count|cost|registers|.*bytes|occupancy|(est. )?(time|roofline|vs .*)")
+_FIGURES = re.compile(
+    r"rounds?|calls|share|busy|in NCCL|[CG]PU time|variants|count|cost|registers|.*bytes|occupancy"
+    r"|(est. )?(time|roofline|vs .*)"
+)
 LIVE_ROUNDS = 12
 
 
@@ -50,9 +54,14 @@ class Screen:
         headings, rows = wording.rounds_table(self._run)
         return Group(_table((headings, rows[-LIVE_ROUNDS:])), self._spinner)
 
-    def say(self, text: str = "", style: str = "") -> None:
+    def say(self, text: str = "", style: str = "", indent: int = 0) -> None:
         """Prose, which a terminal wraps between words."""
-        self._console.print(Text(printable(text), style=style), soft_wrap=not self._console.is_terminal)
+        if indent and self._console.is_terminal:
+            self._console.print(Padding.indent(Text(printable(text), style=style), indent))
+        else:
+            self._console.print(
+                Text(" " * indent + printable(text), style=style), soft_wrap=not self._console.is_terminal
+            )
 
     def verbatim(self, text: str, style: str = "") -> None:
         """Code, paths and commands, which must survive being copied."""

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from workbench.errors import UserError
+from workbench.profiling.kernel_names import short_name
 from workbench.profiling.ncu import analysis
 from workbench.profiling.ncu.analysis import Analysis, Kernel
 from workbench.profiling.ncu.roofline import Point
@@ -84,7 +85,7 @@ def _load(axes: Axes, kernels: dict[int, Kernel]) -> None:
         if known:
             rows = [number + 0.16 * (place - 2) for number in known]
             axes.barh(rows, list(known.values()), height=0.16, label=unit, color=f"C{place}")
-    names = [f"{number}. {analysis.short_name(kernel.name)}" for number, kernel in kernels.items()]
+    names = [f"{number}. {short_name(kernel.name)}" for number, kernel in kernels.items()]
     axes.set_yticks(list(kernels), names, fontsize=8, parse_math=False)
     axes.set(xlim=(0, 100), ylim=(len(kernels) + 0.5, 0.5), xlabel="% of peak, longest kernel first")
     axes.grid(axis="x", alpha=0.2)

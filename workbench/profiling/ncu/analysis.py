@@ -1,6 +1,5 @@
 """A whole report: its kernels, longest first, and its findings, by the time at stake."""
 
-import re
 from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
@@ -11,10 +10,10 @@ import pandas as pd
 from workbench.errors import UserError
 from workbench.hardware.occupancy import Occupancy
 from workbench.profiling.findings import WORTH_SAYING
+from workbench.profiling.kernel_names import short_name
 from workbench.profiling.ncu import findings, metrics, reading, roofline
 from workbench.profiling.ncu.launch import Launch, launches
 from workbench.records import Finding, Record
-from workbench.text import one_line
 
 SM_BUSY, DRAM_BUSY, TENSOR_BUSY = "SM throughput (% of peak)", "DRAM throughput (% of peak)", "tensor pipe active (%)"
 L1_BUSY, L2_BUSY = "L1/TEX throughput (% of peak)", "L2 throughput (% of peak)"
@@ -52,13 +51,6 @@ def analyze_text(csv: str) -> Analysis:
         return _analyze(reading.read_text(csv))
     except UserError as error:
         raise UserError(f"Cannot read ncu's output: {error}") from None
-
-
-def short_name(name: str) -> str:
-    """Without the return type, the namespaces and the parameters. Template arguments often tell kernels apart."""
-    name = re.sub(r"^void |^\w*[\w:]*enable_if<.*?>::type |(?:\w+|<?unnamed>|\(anonymous namespace\))::", "", name)
-    name = re.sub(r"\((?:int|bool|unsigned \w+)\)", "", name)
-    return one_line(re.sub(r"(?<=.)\([^()]*\)$", "", name), 60)
 
 
 def _analyze(frame: pd.DataFrame) -> Analysis:

@@ -12,13 +12,11 @@ import pandas as pd
 from workbench.errors import UserError
 from workbench.profiling.ncu import csv_pages, frame, report_file, text_log, tool
 
-_WANTED = "Give an Nsight Compute report (.ncu-rep), or the CSV or the text that ncu prints."
+_WANTED = "Give a PyTorch trace, a report of Nsight Compute or Nsight Systems, or the CSV or the text that ncu prints."
 _COLOUR = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
-_TRACE = re.compile(r'\s*\{\s*"(?:traceEvents|schemaVersion|deviceProperties)"|SQLite format 3')
 _FOREIGN = {
-    r"\ASQLite format 3": "an SQLite database, as Nsight Systems exports, which is not supported",
-    r"\ANVIDIA Tegra|Total Time \(\w+\)|Start \(\w+\).*Duration": "Nsight Systems output, which is not supported",
-    r'"traceEvents"|"schemaVersion"|"ph": *"': "a PyTorch or Chrome trace, which is not supported",
+    r"Total Time \(\w+\)|Start \(\w+\).*Duration": "a table of Nsight Systems, which must be saved with --format csv",
+    r'"traceEvents"|"schemaVersion"|"ph": *"': "a PyTorch trace with other text before it, or without its start",
     r"==\d+== (?:NVPROF|Profiling)": "from nvprof, which is not supported",
     r"\Aversion https://git-lfs": "a Git LFS pointer, whose content `git lfs pull` fetches",
     r"\APK\x03\x04": "a workbook or a zip archive, which must be saved as CSV or unpacked",
@@ -46,8 +44,7 @@ def read(path: Path) -> pd.DataFrame:
 
 def read_text(text: str) -> pd.DataFrame:
     """The message of its UserError is the second half of a sentence that names the source."""
-    # A trace has millions of lines, too many to search for a table.
-    lines = [] if _TRACE.match(text) else re.split(r"\r*\n|\r", _COLOUR.sub("", text.replace("\ufeff", "")))
+    lines = re.split(r"\r*\n|\r", _COLOUR.sub("", text.replace("\ufeff", "")))
     if csv_pages.has_table(lines):
         return frame.tidy(csv_pages.cells(lines))
     if text_log.has_launch(lines):

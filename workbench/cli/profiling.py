@@ -1,0 +1,121 @@
+"""`profile`."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from workbench.cli import analyze, bottlenecks, options
+from workbench.errors import UserError
+
+if TYPE_CHECKING:
+    from workbench.cli.screen import Screen
+    from workbench.profiling.recording.launch import Script
+    from workbench.profiling.recording.plan import Outcome, Plan
+
+
+def profile(
+    script: Annotated[Path, Argument(help="A Python script that trains or runs a PyTorch model. It is not changed.")],
+    arguments: Annotated[list[str] | None, Argument(metavar="[-- ARGS]", help="For the script.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="For the traces.  [default: profiles/SCRIPT-DATE-TIME]")
+    ] = None,
+    problems: Annotated[
+        Path | None, Option(metavar="DIR", help="Write the hottest operators and fusable modules as problems.")
+    ] = None,
+    against: options.Against = None,
+    html: options.Html = None,
+    nsys: Annotated[bool, Option("--nsys", help="Record with Nsight Systems and NVTX ranges instead.")] = False,
+    ncu: Annotated[bool, Option("--ncu", help="Then run again, to put the top three kernels on the roofline.")] = False,
+    wait: Annotated[int, Option(min=0, metavar="N", help="Steps to let pass, in each round.")] = 1,
+    warmup: Annotated[int, Option(min=0, metavar="N", help="Then steps in which the profiler warms up.")] = 1,
+    active: Annotated[int, Option(min=1, metavar="N", help="Then steps to record.")] = 3,
+    repeat: Annotated[int, Option(min=1, metavar="N", help="Rounds.")] = 2,
+    stop: Annotated[bool, Option(help="End the script once there is enough, or let it finish.")] = True,
+    as_json: options.Json = False,
+) -> None:
+    """Run a script under the profiler, and rank its bottlenecks."""
+    from workbench.cli.screen import Screen
+    from workbench.hardware.detect import nvml_names
+    from workbench.profiling.recording import launch
+    from workbench.profiling.recording.plan import Plan
+    from workbench.profiling.timeline import reading
+    from workbench.text import read_source
+
+    screen = Screen(as_json)
+    read_source(script)
+    bottlenecks.check_page(html)
+    if against:
+        reading.files_of(against)
+    if (nsys or ncu) and not nvml_names():
+        screen.say("No NVIDIA GPU here, so --nsys and --ncu are left out, and PyTorch's profiler records.", "yellow")
+        nsys = ncu = False
+    out = out or Path("profiles", f"{script.stem}-{datetime.now():%Y%m%d-%H%M%S}")
+    plan = Plan(
+        out=out.absolute(),
+        tool="nsys" if nsys else "torch",
+        wait=wait,
+        warmup=warmup,
+        active=active,
+        repeat=repeat,
+        problems=problems.absolute() if problems else None,
+        stop=stop,
+    )
+    plan.check()
+    program = launch.Script(script, arguments or [], output_to_stderr=as_json)
+    outcome = launch.record(program, plan)
+
+    ending = f"A step ends with {outcome.step}." if outcome.step else "No step was found, so all of it is recorded."
+    screen.say(f"\n{ending}" + f" {script} was stopped after {outcome.steps_seen} steps." * outcome.stopped_early)
+    result = bottlenecks.report(screen, outcome.traces, against, html)
+    warnings = [*outcome.warnings, *filter(None, [outcome.failure])]
+    if ncu:
+        try:
+            result["ncu"] = _roofline(screen, program, plan, result["kernels"])
+        except UserError as error:
+            warnings.append(f"No roofline: {error}")
+    _conclude(screen, outcome, warnings, out, problems)
+    if as_json:
+        told = outcome.model_dump(mode="json", include={"traces", "problems", "step", "stopped_early"})
+        screen.print_json(result | told | {"profile": str(out), "warnings": result["warnings"] + warnings})
+    if outcome.failure:
+        raise SystemExit(1)
+
+
+def _roofline(screen: "Screen", script: "Script", plan: "Plan", kernels: list[dict[str, Any]]) -> dict[str, Any]:
+    import re
+
+    from workbench.hardware.detect import choose_target
+    from workbench.profiling import roofline_plot
+    from workbench.profiling.ncu import analysis
+    from workbench.profiling.recording import launch
+    from workbench.profiling.timeline.lane import COLLECTIVE
+
+    # A collective that is replayed alone waits for ever.
+    names = [each["name"] for each in kernels if not re.search(COLLECTIVE, each["name"])][: launch.KERNELS_FOR_NCU]
+    if not names:
+        raise UserError("the script ran no kernel on the GPU.")
+    screen.say(f"\nRunning {script.file} again, under ncu.")
+    report = launch.count_kernels(script, plan, names, choose_target(None).gpu.arch)
+    result = analysis.analyze(report)
+    if not screen.as_json:
+        analyze.show_kernels(screen, result)
+    roofline_plot.draw(result, report.with_suffix(".roofline.png"))
+    return result.model_dump(mode="json")
+
+
+def _conclude(screen: "Screen", outcome: "Outcome", warnings: list[str], out: Path, problems: Path | None) -> None:
+    import shlex
+
+    if outcome.problems:
+        rows = [
+            [each.file.parent.name, each.summary, str(each.calls), f"{each.weight:.1%}", each.location]
+            for each in outcome.problems
+        ]
+        screen.table((["problem", "of", "calls", "share", "from"], rows))
+    for warning in warnings:
+        screen.say(f"warning: {warning}", "yellow")
+    screen.verbatim(f"\nProfile: {out}")
+    if outcome.problems:
+        screen.verbatim(f"Next:    workbench tune {shlex.quote(str(problems))}")

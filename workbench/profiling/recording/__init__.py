@@ -1,0 +1,1 @@
+"""Records an unchanged PyTorch program: `workbench profile` and `workbench.profile`."""

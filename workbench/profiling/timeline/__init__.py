@@ -1,0 +1,1 @@
+"""Whole programs: PyTorch traces and Nsight Systems files, from events to ranked bottlenecks."""

@@ -1,0 +1,132 @@
+"""The form that every reader gives: columns of host and GPU events, in nanoseconds from the first."""
+
+import re
+from array import array
+from collections.abc import Hashable
+from dataclasses import dataclass, field, fields
+from typing import Literal, Self
+
+import numpy as np
+
+from workbench.records import Record
+
+OPERATOR, RANGE, PYTHON, API, STEP, LINE = range(6)
+KERNEL, COPY, FILL = range(3)
+LINE_MARK = "at line "
+"""Starts the name of an instant at which a thread reached a line of the user's code."""
+STEP_MARK = "ProfilerStep#"
+HAS_TELLING_SHAPES = re.compile(r"aten::(linear|addmm|mm|bmm|matmul|conv[123]d|scaled_dot_product_attention|lstm|gru)$")
+
+
+class Repeat(Record):
+    operator: str
+    location: str
+    calls: int
+    cost_ns: int
+
+
+class Notes(Record):
+    """What `workbench profile` saw in one step and a trace cannot hold. It is stored in the trace's metadata."""
+
+    repeats: list[Repeat] = []
+    padding: float = 0.0
+    padding_location: str | None = None
+    unfinished_step: int | None = None
+
+
+@dataclass
+class Columns:
+    start: np.ndarray
+    end: np.ndarray
+    name: np.ndarray
+    kind: np.ndarray
+    process: np.ndarray
+    correlation: np.ndarray
+    """Ties a launch to its work on the GPU, within a process. -1 for none."""
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    def __getitem__(self, rows: np.ndarray) -> Self:
+        return type(self)(*(getattr(self, each.name)[rows] for each in fields(self)))
+
+    @property
+    def duration(self) -> np.ndarray:
+        return self.end - self.start
+
+
+@dataclass
+class HostEvents(Columns):
+    thread: np.ndarray
+    shapes: np.ndarray
+    location: np.ndarray
+
+
+@dataclass
+class GpuEvents(Columns):
+    device: np.ndarray
+    stream: np.ndarray
+    bytes: np.ndarray
+
+
+class Numbering(dict):
+    """Gives each new key the next number."""
+
+    def __missing__(self, key: Hashable) -> int:
+        self[key] = len(self)
+        return len(self) - 1
+
+
+@dataclass
+class Timeline:
+    kind: Literal["torch", "nsys"]
+    texts: list[str]
+    """What `name`, `shapes` and `location` index. The first is empty."""
+    host: HostEvents
+    gpu: GpuEvents
+    gpu_names: dict[int, str] = field(default_factory=dict)
+    rank: int | None = None
+    peak_memory_bytes: int | None = None
+    notes: Notes = field(default_factory=Notes)
+    warnings: list[str] = field(default_factory=list)
+    _matches: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def named(self, events: Columns, pattern: str) -> np.ndarray:
+        """Which of the events have this in their names."""
+        if pattern not in self._matches:
+            search = re.compile(pattern).search
+            self._matches[pattern] = np.array([search(text) is not None for text in self.texts])
+        return self._matches[pattern][events.name]
+
+
+class Collector:
+    """Packs rows as they come, since a large trace does not fit in memory as objects.
+
+    A row has the fields of HostEvents or GpuEvents, with a duration in the place of `end`.
+    """
+
+    def __init__(self, unit_ns: int) -> None:
+        self.texts, self.places = Numbering({"": 0}), Numbering()
+        self.host, self.gpu = array("d"), array("d")
+        self._unit_ns = unit_ns
+
+    def timeline(self, kind: Literal["torch", "nsys"]) -> Timeline:
+        tables = [np.frombuffer(rows).reshape(-1, len(fields(HostEvents))) for rows in (self.host, self.gpu)]
+        longest = 2.0**62 / self._unit_ns
+        sound = [(abs(table[:, 0]) < longest) & (table[:, 1] >= 0) & (table[:, 1] < longest / 4) for table in tables]
+        origin = min(table[rows, 0].min(initial=np.inf) for table, rows in zip(tables, sound, strict=True))
+
+        def columns(table: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
+            start = np.rint((table[rows, 0] - origin) * self._unit_ns).astype(np.int64)
+            end = start + np.rint(table[rows, 1] * self._unit_ns).astype(np.int64)
+            return [start, end, *(column[rows].astype(np.int64) for column in table.T[2:])]
+
+        host, gpu = map(columns, tables, sound)
+        result = Timeline(kind, list(self.texts), HostEvents(*host), GpuEvents(*gpu))
+        if broken := sum(int((~rows).sum()) for rows in sound):
+            result.warnings.append(f"{broken} events have no possible start or duration, and are left out.")
+        return result
+
+
+def kind_of_range(name: str, otherwise: int) -> int:
+    return STEP if name.startswith(STEP_MARK) else LINE if name.startswith(LINE_MARK) else otherwise

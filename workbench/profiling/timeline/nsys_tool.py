@@ -1,0 +1,58 @@
+"""Runs the `nsys` program."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from workbench.errors import UserError
+from workbench.profiling.ncu import tool as ncu
+from workbench.text import one_line
+
+EXPORT_TIMEOUT_S = 1800
+
+
+def find() -> str | None:
+    """On PATH, in the CUDA toolkit, or inside Nsight Compute, which carries a copy."""
+    toolkit = Path(os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda")
+    if found := shutil.which("nsys") or shutil.which("nsys", path=toolkit / "bin"):
+        return found
+    homes = Path(compute).resolve().parents[:2] if (compute := ncu.find()) else ()
+    patterns = ("host/target-linux-*/nsys", "nsight-compute*/host/target-linux-*/nsys")
+    return next((str(each) for home in homes for pattern in patterns for each in home.glob(pattern)), None)
+
+
+def profile_command(nsys: str, report: Path) -> list[str]:
+    """The words before a program that brackets its steps with cudaProfilerStart and cudaProfilerStop."""
+    return [
+        nsys,
+        "profile",
+        "--trace=cuda,nvtx",
+        "--sample=none",
+        "--cpuctxsw=none",
+        "--cuda-graph-trace=node",
+        "--capture-range=cudaProfilerApi",
+        "--capture-range-end=stop",
+        f"--output={str(report).replace('%', '%%')}",
+    ]
+
+
+def export(report: Path, database: Path) -> None:
+    """The message of its UserError is the second half of a sentence that names the report."""
+    if not (nsys := find()):
+        raise UserError(
+            "only nsys reads its own reports, and it is not on PATH. Install Nsight Systems, or give the output of "
+            "`nsys export --type sqlite REPORT` from a machine that has it."
+        )
+    command = [nsys, "export", "--type=sqlite", f"--output={database}", str(report.absolute())]
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=EXPORT_TIMEOUT_S
+        )
+    except subprocess.TimeoutExpired:
+        raise UserError(f"nsys did not export it in {EXPORT_TIMEOUT_S} s. Record fewer steps.") from None
+    if done.returncode or not database.is_file():
+        raise UserError(
+            f"nsys could not export it ({one_line(done.stderr or done.stdout, 300)}). It may be truncated, or from "
+            "a newer Nsight Systems than this one."
+        )
