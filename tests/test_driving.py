@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from mcp import Client, StdioServerParameters
 from support import FAST, FIXTURES, SOFTMAX, changed, cli, environment
+from timelines import program
 
 import workbench
 from workbench.errors import UserError
@@ -110,6 +111,9 @@ def test_the_mcp_client_takes_a_run_from_start_to_plateau(tmp_path):
             listed = await call("list")
             assert [each["run"] for each in listed["runs"]] == [run] and "h100" in listed["gpus"]
             assert (await call("analyze", file=str(FIXTURES / "ncu" / "loop_profile.csv")))["kind"] == "ncu"
+            trace = program(lambda p: [p.launch(f"k{n}", 100 + n) for n in range(20)]).write(tmp_path / "trace.json")
+            read = await call("analyze", file=str(trace), against=str(trace))
+            assert (read["kernels"][0]["name"], read["kernels_left_out"], read["against"]["speedup"]) == ("k19", 5, 1)
 
     asyncio.run(drive())
     assert "testing the problem" in heard or any("compiling" in each for each in heard)

@@ -18,8 +18,8 @@ from pydantic import Field
 
 from workbench import __version__, content
 
-HEARTBEAT_S = 5
-_BULKY = {"samples_us", "trials", "instructions", "attachments"}
+HEARTBEAT_S, MOST_ROWS = 5, 15
+_BULKY = {"samples_us", "trials", "instructions", "attachments", "steps_ns"}
 """In the run's folder for whoever wants them. They would fill an agent's context."""
 _READS = ToolAnnotations(read_only_hint=True, open_world_hint=False)
 _RUNS_CODE = ToolAnnotations(read_only_hint=False, destructive_hint=False, open_world_hint=False)
@@ -134,10 +134,25 @@ async def diff(
 
 @server.tool(annotations=_READS)
 async def analyze(
-    context: Context, file: Annotated[str, Field(description="The path of an ncu, PyTorch or nsys profile.")]
+    context: Context,
+    file: Annotated[
+        str,
+        Field(
+            description="The path of a PyTorch trace (.json, .json.gz, or a folder of ranks), an nsys profile "
+            "(.nsys-rep, .sqlite, the CSV of `nsys stats`) or an ncu profile (.ncu-rep, CSV, text)."
+        ),
+    ],
+    against: Annotated[
+        str | None, Field(description="An earlier PyTorch or nsys profile, to show what has changed since.")
+    ] = None,
 ) -> dict[str, Any]:
-    """Read a profile, and give its kernels, longest first, and its findings, ranked by the time at stake."""
-    return await _command(context, "analyze", file)
+    """Read a profile, and give its longest kernels and its findings, ranked by the time at stake. For a PyTorch or nsys
+    profile, they say whether a kernel is the trouble at all, each with its location, fix and greatest gain."""
+    result = await _command(context, "analyze", file, against=against)
+    for name in result.keys() & {"kernels", "operators", "parts"}:
+        if len(result[name]) > MOST_ROWS:
+            result |= {name: result[name][:MOST_ROWS], f"{name}_left_out": len(result[name]) - MOST_ROWS}
+    return result
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ The test that installs it defines PERMITTED and RECORDING in front of this text.
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -27,6 +28,11 @@ if not PERMITTED:
 program = subprocess.Popen(words[words.index(sys.executable) :])
 assert program.wait() == 0
 events = map(json.loads, Path(os.environ["CUDA_STAND_IN_LOG"]).read_text().splitlines())
-launches = [each["profiled"] for each in events if each["pid"] == program.pid and each["event"] == "launch"]
-assert launches[-1] and len(launches) > 1 and not any(launches[:-1]), launches
+events = [each for each in events if each["pid"] == program.pid]
+if "--kernel-name" in words:  # A whole program's step.
+    assert re.search(value("--kernel-name").removeprefix("regex:"), "void strided_rows<(bool)1>(float *)")
+    assert [(each["is_on"], each["queued"]) for each in events if each["event"] == "profiler"] == [(1, 0), (0, 0)]
+else:
+    launches = [each["profiled"] for each in events if each["event"] == "launch"]
+    assert launches[-1] and len(launches) > 1 and not any(launches[:-1]), launches
 Path(value("-o", "--export")).write_text(Path(RECORDING).read_text())

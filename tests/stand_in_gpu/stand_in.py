@@ -236,6 +236,11 @@ def _stream(stream):
     state.stream = before
 
 
+def _set_profiling(is_on):
+    log("profiler", is_on=is_on, queued=len(state.queue))
+    state.profiling = is_on
+
+
 def _properties(*_):
     use()
     return PROPERTIES
@@ -256,10 +261,14 @@ def install():
         set_per_process_memory_fraction=lambda share: log("memory limit", bytes=share * PROPERTIES.total_memory),
         empty_cache=lambda: None,
         _sleep=lambda cycles: None,
+        is_initialized=lambda: state.owner is not None,
+        get_rng_state=torch.get_rng_state,
     )
-    vars(torch.cuda.profiler).update(
-        start=lambda: setattr(state, "profiling", True), stop=lambda: setattr(state, "profiling", False)
+    vars(torch.cuda.nvtx).update(
+        range_start=lambda text: {"text": text, "start": time.monotonic_ns()},
+        range_end=lambda begun: log("range", **begun, end=time.monotonic_ns(), profiled=state.profiling),
     )
+    vars(torch.cuda.profiler).update(start=lambda: _set_profiling(True), stop=lambda: _set_profiling(False))
     torch.compile = _compile
     vars(pynvml).update(
         nvmlInit=lambda: None,

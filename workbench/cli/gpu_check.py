@@ -25,6 +25,8 @@ TABLES = {
 def _steps(out: Path) -> list[tuple[str, list[str], float]]:
     """Each step's name, its arguments to Python, and its share of the time. What one leaves goes to the next."""
     from workbench import content
+    from workbench.profiling.ncu import tool as ncu_tool
+    from workbench.profiling.timeline import nsys_tool
 
     tests = content.SHIPPED / "tests"
     pytest = ["-m", "pytest", "-m", "gpu", "-q", "-p", "no:cacheprovider", str(tests)]
@@ -40,10 +42,12 @@ def _steps(out: Path) -> list[tuple[str, list[str], float]]:
         "--max-minutes",
         "1",
     ]
+    profile = ["profile", str(tests / "fixtures" / "train.py"), "--out", str(out / f"profile-{time.time():.0f}")]
+    profile += ["--nsys"] * bool(nsys_tool.find()) + ["--ncu"] * bool(ncu_tool.find())
     return [
-        *([("tests", pytest, 0.2)] if tests.is_dir() else []),
+        *([("tests", pytest, 0.2), ("profile", ["-m", "workbench", *profile], 0.15)] if tests.is_dir() else []),
         ("tune", ["-m", "workbench", *tune, "--out", str(out / "results")], 0.25),
-        ("kernels", ["-m", "workbench.cli.kernel_table", str(out), LIMIT], 0.55),
+        ("kernels", ["-m", "workbench.cli.kernel_table", str(out), LIMIT], 0.4),
     ]
 
 
@@ -51,7 +55,7 @@ def gpu_check(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = Path("gpu-check"),
     minutes: Annotated[int, typer.Option(metavar="N", min=1, help="With more, more variants are timed.")] = 8,
 ) -> None:
-    """Run the GPU tests, a short tuning, and the shipped kernels against their baselines and targets."""
+    """Run the GPU tests, a profile, a short tuning, and the shipped kernels against their baselines and targets."""
     from workbench.hardware.detect import choose_target
 
     target = choose_target(None)

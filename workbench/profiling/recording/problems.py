@@ -32,8 +32,11 @@ def write_problems(seen: Observed, folder: Path) -> tuple[list[WrittenProblem], 
         example, weight = seen.examples[signature], sum(times_ns) / seen.step_ns
         if len(written) == MOST_PROBLEMS or len(warnings) == MOST_PROBLEMS or weight < LEAST_WEIGHT:
             break
+        tensors = tensors_in((example.args, example.kwargs))
+        if not all(each.numel() for each in tensors):  # Such as the first append to a cache.
+            continue
         name = re.sub(r"\W", "", getattr(example.function, "__name__", type(example.function).__name__)).strip("_")
-        shapes = ", ".join("x".join(map(str, each.shape)) or "1" for each in tensors_in((example.args, example.kwargs)))
+        shapes = ", ".join("x".join(map(str, each.shape)) or "1" for each in tensors)
         summary = f"{name}({shapes})"
         try:
             file = _write(example, name, folder / f"{len(written) + 1}_{name}")

@@ -1,6 +1,7 @@
 """Watches the PyTorch calls of one unrecorded step, for what a trace lacks: which tensors they get, and the values."""
 
 import contextlib
+import os
 import sys
 import time
 from collections import defaultdict
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
+from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
 from workbench.profiling.recording import private
@@ -99,6 +101,7 @@ class Watcher(TorchFunctionMode):
         self._numbers, self._next_number = WeakIdKeyDictionary(), count()
         self._computed: set[Hashable] = set()
         self._open_modules: list[ModuleCall] = []
+        self._process = os.getpid()  # A DataLoader's workers inherit the mode.
         self._in_optimizer, self._stack = in_optimizer, contextlib.ExitStack()
         if keeps_examples:
             self._stack.enter_context(register_module_forward_pre_hook(self._before_module))
@@ -130,9 +133,11 @@ class Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         began_ns, kwargs = time.perf_counter_ns(), kwargs or {}
+        if self._process != os.getpid() or self._in_optimizer() or _in_loader():
+            return func(*args, **kwargs)
         name, tensors = getattr(func, "__name__", ""), tensors_in((args, kwargs))
         is_plain = tensors and all(map(_is_plain, tensors))
-        if self._in_optimizer() or not is_plain or any(word in name for word in _NO_COMPUTATION):
+        if not is_plain or any(word in name for word in _NO_COMPUTATION):
             return func(*args, **kwargs)
         on_gpu = any(each.is_cuda for each in tensors)
         identity, state = (func, _described((args, kwargs), self._identity)), _random_state(on_gpu)
@@ -175,6 +180,13 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, tuple | list | dict):
         return [each for part in (value.values() if isinstance(value, dict) else value) for each in tensors_in(part)]
     return [value] if isinstance(value, torch.Tensor) else []
+
+
+def _in_loader() -> bool:
+    frame: Any = sys._getframe()
+    while frame and frame.f_globals.get("__name__") != DataLoader.__module__:
+        frame = frame.f_back
+    return frame is not None
 
 
 def _described(value: Any, describe: Callable[[torch.Tensor], Hashable]) -> Hashable:

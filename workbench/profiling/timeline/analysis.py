@@ -91,7 +91,7 @@ def analyze_files(files: Sequence[Path], on_lane: Callable[[Part, Lane], None] =
         step_ns=round(median(steps)) if steps else None,
         kernels=_longest_first(kernels),
         operators=_longest_first(operators),
-        findings=_ranked([*_pooled(found), *_slow_rank(parts)], sum(part.wall_ns for part in parts)),
+        findings=_ranked([*_pooled(found), *_slow_rank(parts)]),
         parts=parts,
         warnings=[*warnings, *_warnings(parts, kind)],
     )
@@ -117,7 +117,7 @@ def _of_sums(sums: Sums) -> Analysis:
     return Analysis(
         kind="nsys",
         kernels=_longest_first([sums.kernels]),
-        findings=_ranked(device_rules.find_in_sums(sums, whole_ns), whole_ns),
+        findings=_ranked(_weighed(each, whole_ns) for each in device_rules.find_in_sums(sums, whole_ns)),
         warnings=[*sums.warnings, "Sums have no timeline: shares are of the GPU's work. The .sqlite shows idle time."],
     )
 
@@ -139,19 +139,26 @@ def _by_label(parts: list[Part]) -> dict[str, list[Part]]:
 
 
 def _pooled(found: list[tuple[Part, list[Bottleneck]]]) -> Iterable[Bottleneck]:
-    """One of each kind, with the cost in all parts and the words of the part where it costs most."""
+    """One of each kind, in the words of the part where it costs most.
+
+    Its share is of the time of the GPUs that have it, since in a synchronous job the others wait for those.
+    """
     alike = defaultdict(list)
     for part, bottlenecks in found:
         for each in bottlenecks:
             alike[each.id, each.location if each.cost_ns is None and each.id == "sync" else None].append((part, each))
-    several = len(_by_label([part for part, _ in found])) > 1
+    by_label = _by_label([part for part, _ in found])
     for group in alike.values():
         part, worst = max(group, key=lambda pair: pair[1].cost_ns or 0)
         summed = {
             name: None if getattr(worst, name) is None else sum(getattr(each, name) or 0 for _, each in group)
             for name in ("cost_ns", "saving_ns")
         }
-        yield worst.model_copy(update=summed | {"message": f"On {part.label}: " * several + worst.message})
+        pooled = worst.model_copy(
+            update=summed | {"message": f"On {part.label}: " * (len(by_label) > 1) + worst.message}
+        )
+        labels = {part.label for part, _ in group}
+        yield _weighed(pooled, sum(part.wall_ns for label in labels for part in by_label[label]))
 
 
 def _slow_rank(parts: list[Part]) -> Iterable[Bottleneck]:
@@ -165,25 +172,26 @@ def _slow_rank(parts: list[Part]) -> Iterable[Bottleneck]:
     slowest, *others = sorted(shares, key=shares.__getitem__)
     usual = median(shares[label] for label in others)
     if usual - shares[slowest] > device_rules.COLLECTIVE_SHARE:
-        yield bottleneck(
+        wall_ns = sum(part.wall_ns for part in parts)
+        found = bottleneck(
             "slow_rank",
-            (usual - shares[slowest]) * sum(part.wall_ns for part in parts),
+            (usual - shares[slowest]) * wall_ns,
             f"The slowest is {slowest}: it is in NCCL for {shares[slowest]:.0%} of the time, and the others for "
             f"{usual:.0%}.",
             cause="It comes last to the collectives, and the others wait for it there.",
             advice="Analyze that rank alone. Look for longer batches, logging or saving on it, and a throttled GPU.",
         )
+        yield _weighed(found, wall_ns)
 
 
-def _ranked(found: Iterable[Bottleneck], wall_ns: int) -> list[Bottleneck]:
-    def weighed(each: Bottleneck) -> Bottleneck:
-        left = None if each.saving_ns is None else 1 - each.saving_ns / wall_ns
-        speedup = round(1 / left, 3) if left and left > 0 else None
-        return each.model_copy(
-            update={"share": round(min(1, (each.cost_ns or 0) / wall_ns), 4), "max_speedup": speedup}
-        )
+def _weighed(found: Bottleneck, wall_ns: int) -> Bottleneck:
+    left = None if found.saving_ns is None else 1 - found.saving_ns / wall_ns
+    speedup = round(1 / left, 3) if left and left > 0 else None
+    return found.model_copy(update={"share": round(min(1, (found.cost_ns or 0) / wall_ns), 4), "max_speedup": speedup})
 
-    return sorted(map(weighed, found), key=lambda each: -each.share)
+
+def _ranked(found: Iterable[Bottleneck]) -> list[Bottleneck]:
+    return sorted(found, key=lambda each: -each.share)
 
 
 def _warnings(parts: list[Part], kind: str) -> Iterable[str]:

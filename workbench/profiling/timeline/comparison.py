@@ -92,8 +92,10 @@ def _cost(analysis: Analysis, id: str, by_step: bool) -> tuple[float | None, int
     found = next((each for each in analysis.findings if each.id == id), None)
     if found is None or found.cost_ns is None:
         return None if found is None else 0.0, None
-    lanes = len({part.label for part in analysis.parts}) or 1
-    return found.share, found.cost_ns // (sum(len(part.steps_ns) for part in analysis.parts) if by_step else lanes)
+    if not analysis.parts:
+        return found.share, found.cost_ns
+    steps = analysis.steps if by_step else 1
+    return found.share, round(found.share * _length_ns(analysis) / steps)
 
 
 def _change(id: str, before: tuple[float | None, int | None], after: tuple[float | None, int | None]) -> Change:

@@ -243,6 +243,6 @@ def _noted(lane: Lane) -> Iterator[Bottleneck]:
             notes.padding * work_ns,
             f"{notes.padding:.0%} of one batch's tokens are padding: runs of one token at the rows' ends.",
             cause="The model computes on padding as it does on text. The cost takes all work to grow with the tokens.",
-            advice="Pad to the batch's longest sample, group samples by length, or pack them into full rows.",
+            advice="Group samples by length or pack them into full rows, and pad only to the batch's longest.",
             location=notes.padding_location,
         )
