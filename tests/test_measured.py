@@ -14,6 +14,7 @@ from support import FAST, FIXTURES, ROOT, SOFTMAX, changed, cli, environment, in
 
 import workbench
 from workbench.evaluation.pipeline import evaluate_source
+from workbench.review.report import write_report
 
 STAND_IN = ROOT / "tests" / "stand_in_gpu"
 STORE = "tl.store(y_ptr + base + at, e / tl.sum(e, 0), mask=at < cols)"
@@ -111,6 +112,10 @@ def test_a_measured_run(gpu, tmp_path):
     assert first.counters and all(f"{name} {value:.4g}" in prompt for name, value in first.counters[0].values.items())
     assert "uncoalesced" in prompt and "from the counters" in prompt and "Measured on" in prompt
     assert run.file(0, "ncu.csv").exists() and not any("sanitizer" in warning for warning in first.warnings)
+
+    page = write_report(run).read_text()
+    assert page.count('class="interval"') == 1 + len(shape.baselines) and "Speedup by round (measured)" in page
+    assert "over the fastest PyTorch baseline" in page and "est. " not in page
 
     elsewhere = cli("tune", "--resume", run.folder)
     assert elsewhere.returncode == 2 and "cannot be compared" in elsewhere.stderr

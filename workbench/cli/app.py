@@ -8,7 +8,20 @@ from typing import Annotated
 import typer
 
 from workbench import __version__
-from workbench.cli import analyze, doctor, driving, exporting, gpu_check, judging, profiling, reviewing, tuning
+from workbench.cli import (
+    analyze,
+    diffing,
+    doctor,
+    driving,
+    exporting,
+    gpu_check,
+    judging,
+    profiling,
+    replaying,
+    reporting,
+    reviewing,
+    tuning,
+)
 from workbench.errors import UserError
 
 app = typer.Typer(
@@ -29,7 +42,9 @@ app.command()(judging.bench)
 app.command("list")(reviewing.list_content)
 app.command()(reviewing.runs)
 app.command()(reviewing.show)
-app.command()(reviewing.diff)
+app.command()(diffing.diff)
+app.command()(reporting.report)
+app.command()(replaying.replay)
 app.command()(exporting.export)
 app.command()(profiling.profile)
 app.command()(analyze.analyze)

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from workbench.errors import UserError
+
 PROBLEM_HELP = "A name under kernels/, a folder that holds problem.py, a problem file or a KernelBench task."
 Problem = Annotated[str, Argument(help=PROBLEM_HELP)]
 Run = Annotated[str, Argument(help="A run's folder, its name, or `latest`.")]
@@ -29,3 +31,16 @@ Effort = Annotated[str | None, Option(metavar="LEVEL", help="quick, normal or th
 Rounds = Annotated[int | None, Option(min=0, metavar="N", help="The most rounds, in all.")]
 Against = Annotated[Path | None, Option(metavar="BEFORE", help="An earlier profile, to show what has changed since.")]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Write a page with the timeline, its gaps and the ranking.")]
+OptionalRun = Annotated[str | None, Argument(help="A run's folder, its name, or `latest`. Or give --all.")]
+
+
+def chosen_runs(run: str | None, every: bool, out: Path) -> list[Path]:
+    from workbench.runs.reader import open_run, run_folders
+
+    if (run is not None) == every:
+        raise UserError("Name one run, such as `latest`, or give --all, but not both.")
+    if run is not None:
+        return [open_run(run, out).folder]
+    if not (folders := run_folders(out)):
+        raise UserError(f"No runs in {out}/. For another folder, add --out DIR.")
+    return folders

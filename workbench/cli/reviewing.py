@@ -1,4 +1,4 @@
-"""`list`, `runs`, `show` and `diff`. None of them imports PyTorch."""
+"""`list`, `runs` and `show`. None of them imports PyTorch."""
 
 from pathlib import Path
 from typing import Annotated
@@ -105,33 +105,3 @@ def show(
         if (result := opened.result) and result.shapes:
             screen.table(wording.shapes_table(result))
         screen.conclusion(opened)
-
-
-def diff(
-    run: options.Run,
-    a: Annotated[int | None, Argument(help="A round. Alone, it is compared with the best kernel before it.")] = None,
-    b: Annotated[int | None, Argument(help="The round to compare A with.")] = None,
-    out: options.Out = Path("results"),
-    as_json: options.Json = False,
-) -> None:
-    """Show the change from the start to the best kernel, or between two rounds."""
-    from workbench.cli.screen import Screen
-    from workbench.runs import changes, wording
-    from workbench.runs.reader import open_run
-
-    screen, opened = Screen(as_json), open_run(run, out)
-    if a is None:
-        if not (opened.best and opened.first_passing):
-            raise UserError("No kernel has passed in this run. Name two rounds to compare.")
-        a, b = opened.first_passing.number, opened.best.number
-    elif b is None:
-        if (parent := opened.round(a).proposed.parent) is None:
-            raise UserError(f"No kernel came before round {a}. Name two rounds to compare.")
-        a, b = parent, a
-    rows, patch = [wording.round_row(opened.round(number)) for number in (a, b)], changes.unified(opened, a, b)
-    if as_json:
-        screen.print_json({"run": str(opened.folder), "a": a, "b": b, "diff": patch})
-        return
-    screen.table((wording.round_headings(opened.info.evidence), rows))
-    for line in patch.splitlines() or ["The two kernels are the same."]:
-        screen.verbatim(line, {"+": "green", "-": "red", "@": "cyan"}.get(line[:1], ""))

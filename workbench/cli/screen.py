@@ -21,7 +21,7 @@ from workbench.text import one_line, printable
 _VERDICT_STYLES = {"pass, best": "bold green", "pass": "green", "unverified": "yellow"}
 _FIGURES = re.compile(
     r"rounds?|calls|share|busy|in NCCL|[CG]PU time|variants|count|cost|registers|.*bytes|occupancy"
-    r"|(est. )?(time|roofline|vs .*)"
+    r"|([AB] )?round \d+|change|rank|(est. )?(time|roofline|vs .*)"
 )
 LIVE_ROUNDS = 12
 
@@ -52,7 +52,7 @@ class Screen:
         if not (self._run and self._run.rounds):
             return self._spinner
         headings, rows = wording.rounds_table(self._run)
-        return Group(_table((headings, rows[-LIVE_ROUNDS:])), self._spinner)
+        return Group(drawn((headings, rows[-LIVE_ROUNDS:])), self._spinner)
 
     def say(self, text: str = "", style: str = "", indent: int = 0) -> None:
         """Prose, which a terminal wraps between words."""
@@ -68,7 +68,15 @@ class Screen:
         self._console.print(Text(printable(text), style=style), soft_wrap=True)
 
     def table(self, table: wording.Table) -> None:
-        self._console.print(_table(table))
+        self._console.print(drawn(table))
+
+    def draw(self, renderable: RenderableType) -> None:
+        self._console.print(renderable)
+
+    @property
+    def columns(self) -> int | None:
+        """None for a pipe."""
+        return self._console.width if self._console.is_terminal else None
 
     def print_json(self, value: dict[str, Any]) -> None:
         print(json.dumps(value, indent=2))
@@ -135,19 +143,19 @@ class Screen:
         self.warnings(run.result)
 
 
-def _table(table: wording.Table) -> Table:
+def drawn(table: wording.Table) -> Table:
     headings, rows = table
-    drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for place, heading in enumerate(headings):
         # In a narrow terminal, words wrap and short figures do not.
         widest = max([len(heading), *(len(row[place]) for row in rows)])
         rigid = widest <= 14 or heading == "run"
         justify: JustifyMethod = "right" if _FIGURES.fullmatch(heading) else "left"
-        drawn.add_column(heading, justify=justify, overflow="fold", width=widest if rigid else None)
+        grid.add_column(heading, justify=justify, overflow="fold", width=widest if rigid else None)
     for row in rows:
         styles = [
             _VERDICT_STYLES.get(cell, "red") if heading == "verdict" else ""
             for heading, cell in zip(headings, row, strict=True)
         ]
-        drawn.add_row(*(Text(printable(cell), style=style) for cell, style in zip(row, styles, strict=True)))
-    return drawn
+        grid.add_row(*(Text(printable(cell), style=style) for cell, style in zip(row, styles, strict=True)))
+    return grid

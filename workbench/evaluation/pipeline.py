@@ -15,11 +15,18 @@ from workbench.workers.worker import Failed
 
 
 def evaluate_source(
-    session: Session, source: str, *, timed: bool = True, earlier: Sequence[Config] = (), progress: Progress = quiet
+    session: Session,
+    source: str,
+    *,
+    timed: bool = True,
+    earlier: Sequence[Config] = (),
+    search: bool = True,
+    progress: Progress = quiet,
 ) -> Evaluation:
     """A failed candidate is a value with a verdict. Without `timed`, it stops after the first check.
 
-    `earlier` has for each shape the config that won in an earlier round, which the search tries early.
+    `earlier` has for each shape the config that won in an earlier round, which the search tries early. Without
+    `search`, those configs are the ones that are judged and timed.
     """
     blank = Evaluation(verdict="pass", reason="", evidence=session.target.evidence, gpu=session.target.gpu.name)
     try:
@@ -40,7 +47,7 @@ def evaluate_source(
             verifier.verify_autotuned({})
             for config in crew.loaded.winners:
                 verifier.verify(config, [])
-            outcome = _time(session, verifier, earlier, progress, warnings) if timed else {}
+            outcome = _time(session, verifier, earlier, search, progress, warnings) if timed else {}
             outcome = {"reason": _summary(verifier.coverage), "coverage": verifier.coverage} | outcome
         except Failed as failed:
             outcome = failed.failure.model_dump()
@@ -89,10 +96,17 @@ def totals(results: list[ShapeResult], session: Session) -> dict:
 
 
 def _time(
-    session: Session, verifier: Verifier, earlier: Sequence[Config], progress: Progress, warnings: list[str]
+    session: Session,
+    verifier: Verifier,
+    earlier: Sequence[Config],
+    search: bool,
+    progress: Progress,
+    warnings: list[str],
 ) -> dict:
     shapes, compiler = session.problem.shapes, verifier.compiler
-    found = winners.search(session, compiler, earlier, progress, warnings)
+    found = (
+        winners.search(session, compiler, earlier, progress, warnings) if search else [(each, []) for each in earlier]
+    )
     chosen: list[Config] = [config for config, _ in found]
     for config in {repr(config): config for config in chosen}.values():
         progress(f"checking the winner {format_config(config)}")

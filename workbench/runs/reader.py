@@ -22,8 +22,14 @@ class Run:
         self.folder = folder
         self.info = _read_info(folder)
         self.settings, self.agent_description = self.info.settings, self.info.agent_description
+        self.agents = [self.settings.agent]
+        """More than one if the run was resumed with another."""
         self.rounds: list[Round] = []
         """Round 0 is the starting kernel, if there is one."""
+        self._by_number: dict[int, Round] = {}
+        self.best: Round | None = None
+        self.first_passing: Round | None = None
+        """What an estimated speedup is over."""
         self.pending: Proposed | None = None
         """A reply that has not been judged yet."""
         self.stopped: Stopped | None = None
@@ -55,25 +61,25 @@ class Run:
             case Judged():
                 if self.pending is None or self.pending.round != event.round:
                     raise ValueError("a verdict without a proposal")
-                self.rounds.append(Round(proposed=self.pending, judged=event))
+                each = self._by_number[event.round] = Round(proposed=self.pending, judged=event)
+                self.rounds.append(each)
+                if event.improved:
+                    self.best, self.first_passing = each, self.first_passing or each
                 self.pending = None
             case Retimed():
                 self.retimed = event.round
             case Resumed():
                 if (self.stopped and self.stopped.reason == "plateau") or event.settings.hint != self.settings.hint:
                     self.fresh_from = len(self.rounds)
+                self.agents += [event.settings.agent] * (event.settings.agent != self.settings.agent)
                 self.settings, self.agent_description, self.stopped = event.settings, event.agent_description, None
             case Stopped():
                 self.stopped = event
 
     @property
-    def best(self) -> Round | None:
-        return next((each for each in reversed(self.rounds) if each.judged.improved), None)
-
-    @property
-    def first_passing(self) -> Round | None:
-        """What an estimated speedup is over."""
-        return next((each for each in self.rounds if each.judged.improved), None)
+    def name(self) -> str:
+        """Its folder's, also where that was given as `.`."""
+        return self.folder.resolve().name
 
     @property
     def agent_rounds(self) -> int:
@@ -93,7 +99,7 @@ class Run:
         return sum(each.proposed.seconds + each.judged.seconds for each in self.rounds) / 60
 
     def round(self, number: int) -> Round:
-        found = next((each for each in self.rounds if each.number == number), None)
+        found = self._by_number.get(number)
         if found is None:
             has = f"rounds {self.rounds[0].number} to {self.rounds[-1].number}" if self.rounds else "no finished round"
             raise UserError(f"The run has no round {number}. It has {has}.")

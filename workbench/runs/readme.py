@@ -1,65 +1,93 @@
-"""A run's README.md: the result, the rounds, and how to check it again."""
+"""A run's README.md, a short chapter: the result, the pair of kernels, how it came about, and how to reproduce it."""
 
 import re
+from collections.abc import Sequence
 
-from workbench.runs import wording
+from workbench.runs import changes, wording
+from workbench.runs.charts import charts
+from workbench.runs.comparison import Side, compare
 from workbench.runs.reader import Run
-from workbench.text import fenced, printable
+from workbench.runs.schema import Round
+from workbench.text import fenced, printable, shorten
+
+DIFF_CHARACTERS = 12_000
+_MARKUP = re.compile(r"[\\`*\[\]<>|&#~$!@]|(?<!\w)_|_(?!\w)|:(?=//)|(?<=www)\.")
+ROUND_FILES = ("kernel.py", "change.diff", "prompt.md", "reply.md", "evaluation.json", "machine_code.txt", "ncu.csv")
 
 
 def escaped(value: str) -> str:
     """Words from a model or a user, as one line in which Markdown finds no markup."""
-    return re.sub(
-        r"[\\`*\[\]<>|&#~$!@]|(?<!\w)_|_(?!\w)|:(?=//)|(?<=www)\.", r"\\\g<0>", " ".join(printable(value).split())
-    )
+    return _MARKUP.sub(r"\\\g<0>", " ".join(printable(value).split()))
 
 
-def markdown_table(table: wording.Table) -> str:
+def _prose(paragraph: str) -> str:
+    """As `escaped`, but for `code`, which Markdown shows as it is written."""
+    parts = re.split(r"(?<![^\s(])(`[^`<>]+`)(?![^\s.,;:)])", " ".join(printable(paragraph).split()))
+    return "".join(part if place % 2 else _MARKUP.sub(r"\\\g<0>", part) for place, part in enumerate(parts))
+
+
+def markdown_table(table: wording.Table, first_column: Sequence[str] = ()) -> str:
+    """`first_column` is Markdown that takes the place of the rows' first cells."""
     headings, rows = table
     lines = [[escaped(cell) for cell in row] for row in (headings, *rows)]
+    for line, cell in zip(lines[1:], first_column, strict=False):
+        line[0] = cell
     return "\n".join("| " + " | ".join(line) + " |" for line in (lines[0], ["---"] * len(headings), *lines[1:]))
 
 
-def render(run: Run) -> str:
-    info, result = run.info, run.result
+def files(run: Run) -> dict[str, str]:
+    """The README and its charts, by their paths in the run's folder."""
+    drawn = {f"charts/{name}.svg": str(chart) for name, chart in charts(run, inline=False).items()}
+    info, (ending, outcome, *cost) = run.info, wording.conclusion(run)
     parts = [
         f"# {escaped(info.problem)} on the {escaped(info.gpu.name)} ({info.evidence})",
-        *map(escaped, wording.conclusion(run)),
-        f"Proposed by {escaped(run.agent_description)}.",
+        escaped(outcome),
+        escaped(" ".join([f"Proposed by {run.agent_description}.", ending, *cost])),
+        "\n".join(f"![Chart: {path.removeprefix('charts/').removesuffix('.svg')}]({path})" for path in drawn),
+        *_pair(run),
+        "## Reproduce it",
+        "From this folder, with no model and no key. On a GPU, the kernels are measured there and ranked again.",
+        fenced("workbench replay .", "sh"),
+        "## Round by round",
+        markdown_table(wording.rounds_table(run)),
+        *(part for each in run.rounds for part in _round(run, each)),
+        "## Environment",
+        markdown_table(wording.environment_table(run)),
     ]
-    if result and result.verdict == "pass":
-        parts += [
-            "## The best kernel",
-            f"[best.py](best.py). {escaped(result.reason)}",
-            markdown_table(wording.shapes_table(result)),
-        ]
-        parts += [f"Warning: {escaped(warning)}" for warning in result.warnings]
-        check = (
-            f"workbench bench problem best.py --gpu {info.gpu.key}"
-            if info.evidence == "estimated"
-            else "workbench bench problem best.py"
-        )
-        parts += ["To judge and time it again, from this folder:", fenced(check, "sh")]
-    parts += ["## Rounds", markdown_table(wording.rounds_table(run))]
-    for each in run.rounds:
-        files = [
-            name
-            for name in (
-                "kernel.py",
-                "change.diff",
-                "prompt.md",
-                "reply.md",
-                "evaluation.json",
-                "machine_code.txt",
-                "ncu.csv",
-            )
-            if run.file(each.number, name).exists()
-        ]
-        parts.append(f"### Round {each.number}: {escaped(each.proposed.idea)}")
-        parts += [escaped(paragraph) for paragraph in each.proposed.plan.split("\n\n") if paragraph.strip()]
-        if each.outcome != "pass" and (evaluation := run.evaluation(each.number)):
-            parts.append(fenced(f"{evaluation.verdict}: {evaluation.reason}", "text"))
-        parts.append(" · ".join(f"[{name}](rounds/{each.number:03d}/{name})" for name in files))
-    versions = ", ".join(f"{name} {version}" for name, version in info.versions.items())
-    parts += ["## Environment", escaped(f"{versions}. Seed {info.settings.seed}. Started {info.started[:10]}.")]
-    return "\n\n".join(parts) + "\n"
+    return drawn | {"README.md": "\n\n".join(filter(None, parts)) + "\n"}
+
+
+def _pair(run: Run) -> list[str]:
+    first, best, result = run.first_passing, run.best, run.result
+    if not (first and best and result and result.verdict == "pass"):
+        return []
+    about = [
+        f"[best.py](best.py) is round {best.number}'s kernel with its winning configs. {escaped(result.reason)}",
+        markdown_table(wording.shapes_table(result)),
+        *(f"Warning: {escaped(warning)}" for warning in result.warnings),
+    ]
+    if first is best:
+        return ["## The best kernel", *about]
+    comparison, start = compare(Side(run, first), Side(run, best)), f"rounds/{first.number:03d}/kernel.py"
+    difference = changes.patch(run.kernel(first.number) or "", run.kernel(best.number) or "", start, "best.py")
+    return [
+        "## Baseline and optimised",
+        f"The operator is in [problem.py](problem/problem.py). The baseline kernel is [{start}]({start}), and the "
+        "optimised one is [best.py](best.py).",
+        markdown_table((["", "baseline", "optimised", "change"], [each.row for each in comparison.figures])),
+        "<details><summary>The change in the code</summary>",
+        fenced(shorten(printable(difference), DIFF_CHARACTERS), "diff"),
+        "</details>",
+        *about,
+    ]
+
+
+def _round(run: Run, each: Round) -> list[str]:
+    parts = [f"### Round {each.number}: {escaped(each.proposed.idea)}"]
+    parts += [_prose(paragraph) for paragraph in each.proposed.plan.split("\n\n")]
+    if each.outcome != "pass" and (evaluation := run.evaluation(each.number)):
+        parts.append(fenced(f"{evaluation.verdict}: {printable(evaluation.reason)}", "text"))
+    else:
+        parts.append(f"**{escaped(wording.round_result(run, each))}**")
+    names = [name for name in ROUND_FILES if run.file(each.number, name).exists()]
+    return [*parts, " · ".join(f"[{name}](rounds/{each.number:03d}/{name})" for name in names)]

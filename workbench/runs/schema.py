@@ -79,6 +79,7 @@ class Judged(Record):
     improved: bool = False
     same_as: int | None = None
     """An earlier round with the very same kernel, whose evaluation was reused."""
+    kernel_sha256: str | None = None
     seconds: float = 0.0
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from workbench.records import Evaluation, Evidence, Fit, Interval, Roofline
+from workbench.records import Evaluation, Evidence, Fit, Interval, Roofline, Shape
 from workbench.runs.reader import Run
 from workbench.runs.schema import Round
 from workbench.text import format_config, format_cost, format_shape, format_time, one_line
@@ -14,6 +14,12 @@ def time_with_interval(time_us: float | None, interval_us: Interval | None) -> s
     if time_us is None:
         return ""
     return format_time(time_us) + (f" ±{(interval_us[1] - interval_us[0]) / 2 / time_us:.1%}" if interval_us else "")
+
+
+def shape_names(shapes: list[Shape]) -> list[str]:
+    """By the axes in which they differ."""
+    axes = [axis for axis in shapes[0] if len({shape.get(axis) for shape in shapes}) > 1] if shapes else []
+    return [format_shape({axis: size for axis, size in shape.items() if axis in axes} or shape) for shape in shapes]
 
 
 def round_headings(evidence: Evidence) -> list[str]:
@@ -40,6 +46,38 @@ def round_row(each: Round) -> list[str]:
 
 def rounds_table(run: Run) -> Table:
     return round_headings(run.info.evidence), [round_row(each) for each in run.rounds]
+
+
+def yardstick(run: Run) -> str:
+    """What the run's speedups are over."""
+    if run.info.evidence == "measured":
+        return "PyTorch"
+    return f"round {run.first_passing.number}" if run.first_passing and run.first_passing.number else "the start"
+
+
+def round_result(run: Run, each: Round) -> str:
+    """One sentence."""
+    judged = each.judged
+    if judged.verdict is None:
+        return f"The reply held no kernel ({each.outcome})."
+    if judged.same_as is not None:
+        return f"The same code as in round {judged.same_as}."
+    if judged.verdict != "pass":
+        return f"The verdict is {judged.verdict}."
+    time = f"{judged.evidence.capitalize()}: {time_with_interval(judged.time_us, judged.interval_us)}"
+    if each is run.first_passing and judged.evidence == "estimated":
+        return f"{time}."
+    standing = "the best so far" if judged.improved else "no gain"
+    return f"{time}, {judged.speedup or 0:.2f}x {yardstick(run)}, {standing}."
+
+
+def environment_table(run: Run) -> Table:
+    info, settings = run.info, run.settings
+    facts = {"GPU": info.gpu.name + " (the target; not present)" * (info.evidence == "estimated"), **info.gpu_state}
+    facts |= {"agent": settings.agent, "language": settings.language, "effort": settings.effort, "seed": settings.seed}
+    facts |= {"hint": settings.hint or "", "started": info.started[:10], **info.versions}
+    facts |= {"git commit": (info.git_commit or "")[:12], "problem's hash": info.problem_sha256[:12]}
+    return ["what", "value"], [[name, str(value)] for name, value in facts.items() if value != ""]
 
 
 def roofline(place: Roofline) -> str:

@@ -24,12 +24,17 @@ def problem_hash(folder: Path) -> str:
 
 def write_file(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")  # `report` may write beside a running `tune`.
     with partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
         file.write(without_secrets(text))
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
+
+
+def write_readme(run: Run) -> None:
+    for name, text in readme.files(run).items():
+        write_file(run.folder / name, text)
 
 
 def create(out: Path, info: RunInfo, problem_files: dict[str, str]) -> Path:
@@ -90,4 +95,4 @@ class Writer:
         run = self.run
         if run.best and (result := run.evaluation(run.best.number)):
             write_file(run.folder / "best.py", best_file.compose(run.kernel(run.best.number) or "", result.shapes))
-        write_file(run.folder / "README.md", readme.render(run))
+        write_readme(run)

@@ -9,7 +9,7 @@ from workbench.evaluation.session import Session
 from workbench.problems.locate import start_of
 from workbench.proposers.protocol import Proposer
 from workbench.records import Evaluation, Progress
-from workbench.runs import changes
+from workbench.runs import changes, edits
 from workbench.runs.reader import Run
 from workbench.runs.schema import Judged, Proposed, Retimed, Stopped
 from workbench.runs.writer import Writer
@@ -98,7 +98,7 @@ class Loop:
         for name, text in evaluation.attachments.items():
             self._writer.write(number, name, text)
         figures = evaluation.model_dump(include=set(Judged.model_fields))
-        seconds = round(time.monotonic() - began, 1)
+        figures["kernel_sha256"], seconds = edits.digest(source), round(time.monotonic() - began, 1)
         self._writer.append(
             Judged(round=number, improved=is_better(evaluation, best), same_as=twin, seconds=seconds, **figures)
         )

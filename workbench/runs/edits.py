@@ -1,0 +1,60 @@
+"""Finds the kernels in a run's folder that are no longer the ones that were judged."""
+
+import hashlib
+from pathlib import Path
+
+from workbench.errors import UserError
+from workbench.proposers.reply import parse_reply
+from workbench.runs import best_file
+from workbench.runs.reader import Run
+from workbench.runs.schema import Round
+from workbench.text import read_source
+
+
+def digest(source: str) -> str:
+    return hashlib.sha256(source.encode()).hexdigest()
+
+
+def edited_files(run: Run, each: Round) -> list[Path]:
+    """The round's own kernel if it is edited or gone, and else those of its copies that differ from it."""
+    if each.judged.verdict is None:
+        return []
+    own = run.file(each.number, "kernel.py")
+    source = _read(own)
+    if source is None or not _was_judged(run, each, source):
+        return [own]
+    copies = {}
+    if each.number == 0:
+        copies["problem/start.py"] = source
+    elif (origin := each.proposed.origin or "").startswith("variants/"):
+        copies[f"problem/{origin}"] = source
+    if each is run.best and (evaluation := run.evaluation(each.number)):
+        copies["best.py"] = best_file.compose(source, evaluation.shapes)
+    paths = {run.folder / name: text for name, text in copies.items()}
+    return [path for path, text in paths.items() if path.exists() and _read(path) != text]
+
+
+def notices(run: Run, rounds: list[Round]) -> list[str]:
+    return [
+        f"{path.relative_to(run.folder)} is not the kernel that round {each.number} judged: it was edited or removed."
+        for each in rounds
+        for path in edited_files(run, each)
+    ]
+
+
+def _was_judged(run: Run, each: Round, source: str) -> bool:
+    if each.judged.kernel_sha256:
+        return digest(source) == each.judged.kernel_sha256
+    # Before the log held digests, the folder's other copy of the kernel is the witness.
+    if each.number == 0:
+        return _read(run.folder / "problem" / "start.py") in (source, None)
+    reply = _read(run.file(each.number, "reply.md"))
+    sent = reply and parse_reply(reply).kernel
+    return not sent or sent.strip() == source.strip()
+
+
+def _read(path: Path) -> str | None:
+    try:
+        return read_source(path)
+    except UserError:
+        return None
