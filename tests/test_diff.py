@@ -4,13 +4,14 @@ import json
 import random
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 from support import FAST, FIXTURES, ROOT, SLOW, cli
 
 from workbench.records import Counters
 from workbench.review.listing import hunks
-from workbench.runs import changes
+from workbench.runs import changes, wording
 from workbench.runs.comparison import Side, compare
 from workbench.runs.reader import Run
 
@@ -31,6 +32,12 @@ def test_the_reason_and_the_figures_stand_beside_the_code():
     assert {each["what"]: each["after"] for each in data["instructions"]}["FMUL"] == "26"
     wide = cli("diff", FORMAT_1, FORCE_COLOR="1", TERM="xterm", COLUMNS="180").stdout
     assert "35mfor\x1b" in wide and "Estimated, not measured: 5.91x" in wide.splitlines()[0].partition(".jit")[2]
+
+
+def test_a_wrapped_plan_is_joined_and_its_list_is_kept():
+    each, line = Run(FORMAT_1).best, "word " * 15 + "end"
+    proposed = each.proposed.model_copy(update={"plan": f"{line}\n{line}\n- one\nshort\n\nNext"})
+    assert wording.plan(SimpleNamespace(proposed=proposed)) == f"{line} {line}\n- one\nshort\n\nNext"
 
 
 def test_git_applies_the_patch_in_a_folder_of_a_repository(tmp_path):

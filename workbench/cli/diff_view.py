@@ -6,6 +6,7 @@ from rich.text import Text
 
 from workbench.cli.screen import Screen, drawn
 from workbench.review.listing import Line, hunks
+from workbench.runs import wording
 from workbench.runs.comparison import Side, compare, lineage
 from workbench.text import printable
 
@@ -64,7 +65,7 @@ def _notes(before: Side, after: Side) -> Group:
     for each in lineage(before, after):
         say(f"\nRound {each.number}: {each.proposed.idea}", "bold")
         if each.proposed.plan:
-            say(each.proposed.plan)
+            say(wording.plan(each))
     if (result := after.evaluation) and result.verdict != "pass":
         say(f"\n{result.verdict}: {result.reason}", "red")
     parts += map(drawn, comparison.tables())

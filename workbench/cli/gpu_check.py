@@ -42,12 +42,14 @@ def _steps(out: Path) -> list[tuple[str, list[str], float]]:
         "--max-minutes",
         "1",
     ]
+    replay = ["replay", "latest", "--best", "--require-gpu"]
     profile = ["profile", str(tests / "fixtures" / "train.py"), "--out", str(out / f"profile-{time.time():.0f}")]
     profile += ["--nsys"] * bool(nsys_tool.find()) + ["--ncu"] * bool(ncu_tool.find())
     return [
         *([("tests", pytest, 0.2), ("profile", ["-m", "workbench", *profile], 0.15)] if tests.is_dir() else []),
         ("tune", ["-m", "workbench", *tune, "--out", str(out / "results")], 0.25),
-        ("kernels", ["-m", "workbench.cli.kernel_table", str(out), LIMIT], 0.4),
+        ("replay", ["-m", "workbench", *replay, "--out", str(out / "results")], 0.12),
+        ("kernels", ["-m", "workbench.cli.kernel_table", str(out), LIMIT], 0.28),
     ]
 
 
@@ -55,7 +57,7 @@ def gpu_check(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = Path("gpu-check"),
     minutes: Annotated[int, typer.Option(metavar="N", min=1, help="With more, more variants are timed.")] = 8,
 ) -> None:
-    """Run the GPU tests, a profile, a short tuning, and the shipped kernels against their baselines and targets."""
+    """Run the GPU tests, a profile, a short tuning and its replay, and the shipped kernels against their targets."""
     from workbench.hardware.detect import choose_target
 
     target = choose_target(None)

@@ -9,8 +9,8 @@ from markupsafe import Markup
 
 from workbench.pages.frame import HERE, render
 
-WIDTH, LEFT, RIGHT, TOP, BOTTOM = 480, 50, 466, 34, 240
-LEGEND_TOP, LEGEND_ROW, LETTER_WIDTH = 292, 17, 6.6
+WIDTH, LEFT, RIGHT, TOP, BOTTOM = 480, 60, 466, 34, 240
+LEGEND_TOP, LEGEND_ROW, LETTER_WIDTH = 292, 17, 7.2
 MARGIN = 0.06
 """Of an axis, left empty at each end."""
 

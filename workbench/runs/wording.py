@@ -48,6 +48,11 @@ def rounds_table(run: Run) -> Table:
     return round_headings(run.info.evidence), [round_row(each) for each in run.rounds]
 
 
+def plan(each: Round) -> str:
+    """Long lines that were wrapped by hand are joined, to be wrapped at the reader's width. Lists and code stay."""
+    return re.sub(r"(?<=[^\n]{70})\n(?=[A-Za-z])", " ", each.proposed.plan)
+
+
 def yardstick(run: Run) -> str:
     """What the run's speedups are over."""
     if run.info.evidence == "measured":
