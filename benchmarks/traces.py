@@ -14,12 +14,13 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median_low
 from typing import NamedTuple
 
 SHARED = Path(__file__).parents[2] / "shared" / "profiles" / "torch"
 # Both end by printing the CPU time of their work, without the imports.
 OURS = """
-import sys, time
+import sys, time, numpy.ma
 from workbench.cli import app, bottlenecks, screen
 from workbench.profiling.timeline import analysis, comparison, page
 began, sys.argv[1:] = time.process_time(), ["analyze", sys.argv[1], "--json"]
@@ -83,10 +84,11 @@ def repeat(trace: Path, size_bytes: float, out: Path) -> int:
 
 
 def against_hta(python: str, traces: list[Path]) -> list[tuple[str, float, float]]:
-    print(f"{'ours / theirs, in seconds':34}{'CPU':>14}{'without imports':>18}{'wall':>16}")
+    print(f"{'ours / theirs, median seconds':34}{'CPU':>14}{'without imports':>18}{'wall':>16}")
     pairs = []
     for trace in traces:
-        ours, theirs = run(sys.executable, OURS, trace), run(python, THEIRS, trace)
+        turns = [(run(sys.executable, OURS, trace), run(python, THEIRS, trace)) for _ in range(3)]
+        ours, theirs = (Cost(*map(median_low, zip(*side, strict=True))) for side in zip(*turns, strict=True))
         assert ours.status == 0, ours.output
         if theirs.status:
             print(f"{trace.name:34}  Holistic Trace Analysis fails on it", flush=True)

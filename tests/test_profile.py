@@ -194,6 +194,15 @@ def test_a_script_that_fails_or_is_too_short_gets_one_message(tmp_path, monkeypa
         launch.record(launch.Script(tmp_path / "run.py", ["--size"], False), Plan(out=tmp_path / "out"))
 
 
+def test_a_stopped_script_cleans_up_and_its_waiting_thread_does_not_hang_the_command(tmp_path):
+    (tmp_path / "run.py").write_text(
+        "import sys, threading, torch\nthreading.Thread(target=threading.Event().wait).start()\n"
+        "model = torch.nn.Linear(1, 1)\ntry:\n    while True: model(torch.ones(1))\nfinally:\n    print(sys.argv[1:])"
+    )
+    done = cli("profile", "run.py", "--repeat", "1", "--", "--json-log", "a b", cwd=tmp_path)
+    assert done.returncode == 0 and "['--json-log', 'a b']" in done.stdout and "stopped after 5 steps" in done.stdout
+
+
 def test_nsys_records_the_steps_and_ncu_puts_the_top_kernel_on_the_roofline(tmp_path, gpu):  # noqa: F811
     install_ncu(tmp_path)
     install_tool(tmp_path, "nsys", (STAND_IN / "nsys.py").read_text())

@@ -103,6 +103,18 @@ def test_a_folder_of_ranks_names_the_slowest(tmp_path):
     assert (result.steps, len(result.parts), result.kernels[0].calls) == (4, 4, 16)
 
 
+def test_one_slow_rank_is_not_diluted_by_the_healthy_ones(tmp_path):
+    for rank in range(4):
+        program(healthy if rank else starved, rank=rank).write(tmp_path / f"{rank}.json")
+    found = next(each for each in analyze(tmp_path).findings if each.id == "dataloader")
+    assert found.message.startswith("On rank 0") and found.share == pytest.approx(0.6, abs=0.01)
+
+
+def test_a_busy_fraction_that_misses_most_of_the_step_is_explained(tmp_path):
+    result = analyze(program(starved, steps=1).write(tmp_path / "trace.json"))
+    assert result.gpu_busy_fraction == 1 and "idle ends" in result.warnings[0]
+
+
 def test_spans_agree_with_counting():
     draw = random.Random(0)
     for _ in range(200):

@@ -83,6 +83,8 @@ def test_a_cut_anywhere_is_called_truncated(analyzed):
         ('{"traceEvents": []}', "without the PyTorch profiler's events"),
         (SUMS[:-10], "line 3 does not fit"),
         (SUMS.replace("3000", "many"), "line 2 has 'many'"),
+        (SUMS.replace("3000", ""), "line 2 has '' where"),
+        ("Name,Strm,Duration (ns),Start (ns)\nk,7,5,0\n,7,5,9\n", "has no name"),
         (SUMS.replace("Instances", "Num Calls"), "no work on the GPU"),
         (b"SQLite format 3\0" + b"\1" * 200, "damaged database"),
     ],

@@ -61,7 +61,7 @@ class Recorder:
 
             written, warnings = write_problems(self._observed, self._plan.problems)
         elif self._plan.problems and self._steps >= self._plan.lead_in:
-            warnings = ["No problems are written: the step ran no eager operator. Turn torch.compile off for them."]
+            warnings = ["No problems are written: they need a step in eager mode. Set TORCH_COMPILE_DISABLE=1."]
         self._observed = Observed()
         self.outcome = Outcome(
             traces=self._capture.files,

@@ -1,8 +1,11 @@
 """Runs in the script's own process: python -m workbench.profiling.recording.script PLAN OUTCOME SCRIPT [ARGS]."""
 
+import multiprocessing
+import os
 import runpy
 import signal
 import sys
+import threading
 from pathlib import Path
 
 from workbench.errors import UserError
@@ -11,8 +14,11 @@ from workbench.profiling.recording.plan import Plan
 from workbench.profiling.recording.recorder import Enough, Recorder
 from workbench.text import one_line
 
+EXIT_GRACE_S = 10.0
 
-def main(plan: str, outcome: str, script: str, *arguments: str) -> None:
+
+def main(plan: str, outcome: str, script: str, *arguments: str) -> bool:
+    """Gives whether the script ran to its own end."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.argv = [script, *arguments]
     sys.path.insert(0, str(Path(script).resolve().parent))
@@ -35,7 +41,22 @@ def main(plan: str, outcome: str, script: str, *arguments: str) -> None:
             f"{one_line(str(error), 500).rstrip('.')}. Run it with python alone to see more."
         )
     Path(outcome).write_text(recorder.outcome.model_copy(update={"failure": failure}).model_dump_json())
+    return not failure and not recorder.outcome.stopped_early
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def leave_soon() -> None:
+    """Python waits at exit for the threads and processes of a script, which may wait for a loop that was cut short."""
+
+    def leave() -> None:
+        for child in multiprocessing.active_children():
+            child.terminate()
+        sys.stdout.flush()
+        os._exit(0)
+
+    timer = threading.Timer(EXIT_GRACE_S, leave)
+    timer.daemon = True
+    timer.start()
+
+
+if __name__ == "__main__" and not main(*sys.argv[1:]):
+    leave_soon()

@@ -30,6 +30,7 @@ class Part(Record):
     gpu: str | None
     busy_fraction: float | None
     wall_ns: int
+    busy_ns: int
     start_up_ns: int
     communication_ns: int
     steps_ns: list[int]
@@ -105,6 +106,7 @@ def _part(file: Path, lane: Lane) -> Part:
         gpu=lane.gpu_name,
         busy_fraction=None if lane.device is None else lane.busy_fraction,
         wall_ns=lane.wall_ns,
+        busy_ns=lane.busy.total,
         start_up_ns=lane.start_up.total,
         communication_ns=lane.spans(lane.named(COLLECTIVE)).total,
         steps_ns=lane.steps.duration.tolist(),
@@ -198,6 +200,12 @@ def _warnings(parts: list[Part], kind: str) -> Iterable[str]:
     if all(part.device is None for part in parts):
         yield "No work on a GPU was recorded: all times are the CPU's, and a GPU's would differ."
     start_up_ns = sum(part.start_up_ns for part in parts)
+    on_gpus = [part for part in parts if part.busy_fraction is not None]
+    if on_gpus and fmean((part.busy_fraction or 0) - part.busy_ns / part.wall_ns for part in on_gpus) > 0.1:
+        yield (
+            "The busy fraction runs from the GPU's first work to its last. The findings also count the idle ends of "
+            "the steps, which are long here. Record more steps."
+        )
     if (share := start_up_ns / (start_up_ns + sum(part.wall_ns for part in parts))) > 0.05:
         yield (
             f"{duration(start_up_ns)} ({share:.0%}) is start-up: allocation and loading before kernels' first runs. "

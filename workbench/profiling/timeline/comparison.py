@@ -53,6 +53,8 @@ def compare(after: Analysis, before: Analysis) -> Comparison:
     if before.gpus and after.gpus and before.gpus != after.gpus:
         summary.append(f"The GPUs differ: {', '.join(before.gpus)} before and {', '.join(after.gpus)} after.")
     ids = dict.fromkeys(each.id for each in (*before.findings, *after.findings))
+    if "gpu_idle" in ids and len(ids) > 1:
+        summary.append("gpu_idle is only the idle time that no other finding explains, so it can grow when one goes.")
     return Comparison(
         basis="step" if by_step else "recording",
         before_ns=old,
@@ -66,7 +68,9 @@ def compare(after: Analysis, before: Analysis) -> Comparison:
 
 def table(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
     def cell(share: float | None, time_ns: int | None) -> str:
-        return "-" if share is None else "unknown cost" if time_ns is None else f"{duration(time_ns)} ({share:.0%})"
+        if share is None:
+            return "under threshold"
+        return "unknown cost" if time_ns is None else f"{duration(time_ns)} ({share:.0%})"
 
     rows = [
         [each.id, cell(each.share_before, each.before_ns), cell(each.share_after, each.after_ns), each.status]

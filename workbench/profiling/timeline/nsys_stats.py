@@ -11,7 +11,7 @@ from workbench.profiling.timeline import events
 from workbench.profiling.timeline.events import Collector, Timeline
 
 HEADER = re.compile(
-    r"(?im)^(?=.*(?:name|operation|range))(?=.*(?:total[ _]?time|\bstart\b.*\bduration\b))"
+    r"(?im)^(?=.*(?:name|operation|range))(?=.*total[ _]?time|(?=.*\bstart\b).*\bduration\b)"
     r"(?=.*(?:instances|calls|count|operations|corr[ _]?id|strm))(?!.*(?:kernel name|metric name)).*[,;\t|]"
 )
 _HEADING = re.compile(r"(.*?)\s*(?:[(\[](.*)[)\]]|_(ns|us|ms))?")
@@ -41,10 +41,10 @@ class _Table:
         return ["" if place is None else cells[place].strip() for _, cells in self.rows]
 
     def numbers(self, *headings: str) -> list[float]:
-        """In base units. Empty cells are 0."""
+        """In base units. A kernel has no bytes, so those may be empty."""
         unit, texts = next((self.units[each] for each in headings if each in self.units), ""), self.texts(*headings)
-        factor = quantities.base_unit(unit)[1]
-        readings = [[quantities.number(text or "0", mark) for text in texts] for mark in quantities.DECIMAL_MARKS]
+        factor, empty = quantities.base_unit(unit)[1], "0" if "bytes" in headings or not self.has(*headings) else ""
+        readings = [[quantities.number(text or empty, mark) for text in texts] for mark in quantities.DECIMAL_MARKS]
         whole = factor == 1  # Counts and nanoseconds, in which 1.234 and 1,234 can only be grouped digits.
         fitting = [each for each in readings if all(n is not None and n >= 0 and not (whole and n % 1) for n in each)]
         fitting = fitting or [each for each in readings if all(n is not None and n >= 0 for n in each)]
@@ -124,6 +124,8 @@ def _timeline(table: _Table) -> Timeline:
     for start, duration, size, text, gpu, stream, source, target in zip(
         *(column(heading) for column, heading in zip(columns, headings, strict=True)), strict=True
     ):
+        if not text:
+            raise UserError(f"one of its rows has no name. {_AGAIN}")
         kind, name = _classified(text)
         name += f" ({source} -> {target})" if kind == events.COPY and source else ""
         numbered = re.fullmatch(r"(.*) \((\d+)\)", gpu)

@@ -106,6 +106,6 @@ def _during(lane: Lane, gap: Spans) -> tuple[str, str]:
     covers = 2 * gap.within(calls.events.start, calls.events.end) > gap.total
     rows = np.flatnonzero(covers & (calls.events.thread == thread))[-1:]
     if not len(rows):
-        return "no one recorded call", ""
+        return "no single recorded call", ""
     name = "the DataLoader" if calls.loader[rows[0]] >= 0 else one_line(calls.name(rows[0]), 80)
     return name, calls.location(rows) or ""

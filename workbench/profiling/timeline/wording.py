@@ -18,7 +18,7 @@ def headline(analysis: Analysis) -> str:
         facts.append(f"{counted(analysis.steps, 'step')} of {duration(analysis.step_ns)}")
     if analysis.gpu_busy_fraction is not None:
         facts.append(f"GPU {analysis.gpu_busy_fraction:.1%} busy")
-    if peak := max((part.peak_memory_bytes or 0 for part in analysis.parts), default=0):
+    if (peak := max((part.peak_memory_bytes or 0 for part in analysis.parts), default=0)) >= 2**20:
         facts.append(f"tensors' peak {peak / 2**20:,.1f} MiB")
     return "; ".join(facts) + "."
 
