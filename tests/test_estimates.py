@@ -13,9 +13,9 @@ from workbench.hardware import roofline
 from workbench.hardware.cost_model import LAUNCH_US, Section, Workload, estimate
 from workbench.hardware.detect import describe
 from workbench.hardware.gpus import GPUS
-from workbench.profiling import sass
+from workbench.profiling import findings, sass
 from workbench.profiling.machine_code import split_loops
-from workbench.records import quiet
+from workbench.records import Finding, KernelInfo, Work, quiet
 from workbench.runs import wording
 
 H100 = GPUS["h100"]
@@ -72,6 +72,22 @@ def test_one_table_shows_where_a_kernel_fits(open_session, monkeypatch):
     headings, (h100, mi300x) = wording.fits_table(portability.survey(session, source, quiet))
     assert h100[:2] == ["h100", "yes"] and int(h100[headings.index("shared bytes")]) > 65536
     assert mi300x[:2] == ["mi300x", "no"] and "the GPU allows 65536" in mi300x[-1]
+
+
+@pytest.mark.parametrize(("kilobytes", "limit"), [(64, "by registers:"), (160, "by both registers and shared memory:")])
+def test_the_occupancy_finding_names_every_limit_that_binds(kilobytes, limit):
+    kernel = KernelInfo(
+        name="k", language="triton", registers=200, spill_bytes=0, shared_bytes=1024 * kilobytes, tensor_cores=False,
+        warps=8, occupancy=0.125, occupancy_limit="registers", instructions={},
+    )  # fmt: skip
+    work = Workload(1320, 8, 1, 1e6, [Section(np.full(1320, 100), {"fma": 10}, load_bytes=64)])
+    found = findings.diagnose(H100, Work(flops=0, bytes=1e6, matrix_bits=None), [(kernel, work)])
+    assert limit in next(each.message for each in found if each.id == "occupancy")
+
+
+def test_a_finding_that_is_worth_nothing_over_all_shapes_is_left_out():
+    small, large = (Finding(id=str(share), message="", advice="", share=share) for share in (0.012, 0.3))
+    assert [(each.id, each.share) for each in findings.rank([[small, large], []], [1, 2])] == [("0.3", 0.3 / 3)]
 
 
 def test_programs_are_scheduled_in_launch_order():

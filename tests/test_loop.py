@@ -132,6 +132,7 @@ def test_the_builtin_agent_follows_the_findings_and_its_best_file_is_a_candidate
     assert [each.proposed.idea for each in run.rounds[1:]] == ["Idea c.", "Idea b.", "Idea a."]
     assert (run.stopped.reason, run.best.number) == ("plateau", 1) and "nothing left" in run.stopped.detail
     assert [trial.config["BLOCK"] for trial in run.result.shapes[0].trials if trial.failure] == [48]
+    assert "with BLOCK=256: " in run.file(2, "prompt.md").read_text()
     (folder / "sizes.py").unlink()  # The run needs nothing outside itself.
     again = workbench.evaluate(run.folder / "problem", run.folder / "best.py")
     assert (again.verdict, again.time_us, again.shapes[0].config) == ("pass", run.result.time_us, {"BLOCK": 256})

@@ -52,6 +52,8 @@ class KernelInfo(Record):
     occupancy: float
     occupancy_limit: str
     instructions: dict[str, int]
+    config: Config | None = None
+    """In a timed evaluation, the first winning config that launches it."""
 
 
 class Timing(Record):

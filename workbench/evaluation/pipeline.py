@@ -134,8 +134,12 @@ def _profile(
         for each in inspected
         for kernel, listing in zip(each.kernels, each.listings, strict=True)
     }
+    launches = list(zip(results, inspected, strict=True))
     outcome: dict = {
-        "kernels": distinct_kernels(inspected),
+        "kernels": [
+            kernel.model_copy(update={"config": next(won.config for won, each in launches if kernel in each.kernels)})
+            for kernel in distinct_kernels(inspected)
+        ],
         "findings": ranked,
         "attachments": {"machine_code.txt": "\n".join(listings)},
     }

@@ -6,6 +6,7 @@ from dataclasses import replace
 from workbench.hardware import cost_model
 from workbench.hardware.cost_model import Section, Workload
 from workbench.hardware.gpus import Gpu
+from workbench.hardware.occupancy import occupancy
 from workbench.records import Finding, KernelInfo, Work
 
 WORTH_SAYING = 0.01
@@ -43,7 +44,8 @@ def rank(per_shape: list[list[Finding]], weights: list[float]) -> list[Finding]:
         ]
         share = min(1.0, sum(finding.share * weight for finding, weight in each) / sum(weights))
         ranked.append(max(each, key=lambda pair: pair[0].share)[0].model_copy(update={"share": share}))
-    return sorted(ranked, key=lambda finding: (-finding.share, finding.id))
+    shown = [finding for finding in ranked if finding.share > WORTH_SAYING / 2]  # The rest would read as 0%.
+    return sorted(shown, key=lambda finding: (-finding.share, finding.id))
 
 
 def _of_the_whole(gpu: Gpu, needed: Work, launches: list[Workload], total_us: float) -> Iterator[Finding]:
@@ -153,10 +155,14 @@ def _of_a_kernel(gpu: Gpu, kernel: KernelInfo, work: Workload, total_us: float) 
         share=gain_from(lambda s: replace(s, load_bytes=min(s.load_bytes, 1), store_bytes=0.0)),
     )
     if kernel.occupancy < 1:
+        limit = kernel.occupancy_limit
+        by_shared = occupancy(gpu, warps=kernel.warps, registers=1, shared_bytes=kernel.shared_bytes)
+        if limit == "registers" and by_shared.blocks <= work.blocks_per_sm:
+            limit = "both registers and shared memory"
         yield Finding(
             id="occupancy",
             message=f"An SM holds {work.blocks_per_sm} of {kernel.name}'s programs ({kernel.occupancy:.0%} of its "
-            f"warps), limited by {kernel.occupancy_limit}: {kernel.registers} registers, "
+            f"warps), limited by {limit}: {kernel.registers} registers, "
             f"{kernel.shared_bytes} bytes shared.",
             advice="Fewer stages or smaller tiles would fit another program, whose work fills this one's waits.",
             share=gain(replace(work, blocks_per_sm=work.blocks_per_sm + 1)),
