@@ -10,6 +10,7 @@ from workbench.evaluation.session import Session
 def pytest_configure(config):
     """Only `pytest -m gpu` sees a GPU, so that every other test behaves the same on all machines."""
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Idle threads would spin on the cores that workers need.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # As for users. Hundreds of processes would compile the package.
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -76,9 +76,10 @@ def test_tf32_passes_where_the_problem_allows_it(tmp_path, open_session):
 
 
 @pytest.mark.parametrize("problem", ["rmsnorm", "softmax"])
-def test_shipped_kernels_of_both_languages_pass_in_full(problem, open_session):
+def test_the_last_shipped_variant_of_each_language_passes_in_full(problem, open_session):
+    """benchmarks/library.py judges the others."""
     session = open_session(problem)
-    kernels = locate.kernels_of(locate.locate(problem))
+    kernels = [locate.variants_of(locate.locate(problem), language)[-1] for language in ("triton", "cuda")]
     evaluations = {path.name: evaluate_source(session, path.read_text(), timed=False) for path in kernels}
     assert len(evaluations) > 1
     assert {name: each.reason for name, each in evaluations.items() if each.verdict != "pass" or each.warnings} == {}

@@ -7,6 +7,7 @@ import time
 
 import pytest
 import torch
+import torch._dynamo
 from support import FIXTURES, changed, cli
 from test_measured import STAND_IN, gpu, install_ncu, install_tool  # noqa: F401
 from torch import nn
@@ -19,6 +20,12 @@ from workbench.profiling.recording import launch, script
 from workbench.profiling.recording.plan import Outcome, Plan
 
 TRAIN = FIXTURES / "train.py"
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    """A process that has compiled is not watched, and other files' tests compile in this one."""
+    torch._dynamo.utils.counters.clear()
 
 
 def place(file, text):

@@ -302,7 +302,7 @@ def test_a_proxy_is_not_used_for_loopback(serve, monkeypatch, provider):
 @pytest.mark.parametrize(
     ("agent", "base_url", "expected"),
     [
-        ("gemini:pro", None, "no agent named 'gemini:pro'.*builtin, claude-opus"),
+        ("gemini:pro", None, "no agent named 'gemini:pro'.*builtin, claude-code, claude-opus"),
         ("", None, "no agent named"),
         ("openai", None, "names no model"),
         ("anthropic: ", None, "names no model"),

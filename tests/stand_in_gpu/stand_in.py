@@ -262,7 +262,9 @@ def install():
         empty_cache=lambda: None,
         _sleep=lambda cycles: None,
         is_initialized=lambda: state.owner is not None,
-        get_rng_state=torch.get_rng_state,
+        is_current_stream_capturing=lambda: False,
+        get_rng_state=lambda device=0: torch.get_rng_state(),
+        set_rng_state=lambda saved, device=0: torch.set_rng_state(saved),
     )
     vars(torch.cuda.nvtx).update(
         range_start=lambda text: {"text": text, "start": time.monotonic_ns()},
