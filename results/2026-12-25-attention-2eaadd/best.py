@@ -12,18 +12,21 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 SPACE = {"BLOCK_M": [64, 128], "BLOCK_N": [64, 128], "num_stages": [2, 3], "ROWS_PER_WARP": [16, 32]}
+L2_BYTES = 16 * 2**20
 
 
 @triton.jit
 def _attention_kernel(
-    q_tiles, k_tiles, v_tiles, out_tiles, group, seq, scale,
+    q_tiles, k_tiles, v_tiles, out_tiles, heads, band, group, seq, scale,
     HEAD_DIM: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ):  # fmt: skip
     tiles = tl.cdiv(seq, BLOCK_M)
-    # Longest first within each head of keys: neighbours share their keys in L2, and short programs fill the tail.
-    kv_head, place = tl.program_id(0) // (tiles * group), tl.program_id(0) % (tiles * group)
-    head = kv_head * group + place % group
-    first = (tiles - 1 - place // group) * BLOCK_M
+    # Longest first within a band of heads whose keys fit in L2 together, so that short programs fill the tail.
+    start_head, place = tl.program_id(0) // (tiles * band) * band, tl.program_id(0) % (tiles * band)
+    width = tl.minimum(band, heads - start_head)
+    head = start_head + place % width
+    kv_head = head // group
+    first = (tiles - 1 - place // width) * BLOCK_M
     rows = first + tl.arange(0, BLOCK_M)
     q = q_tiles.load([head, first, 0]).reshape(BLOCK_M, HEAD_DIM)
 
@@ -54,10 +57,12 @@ def _tiles(x, height):
 def run(q, k, v, *, BLOCK_M=128, BLOCK_N=64, num_stages=2, ROWS_PER_WARP=16):
     batch, kv_heads, group, seq, head_dim = q.shape
     out = torch.empty_like(q)
-    grid = (batch * kv_heads * group * triton.cdiv(seq, BLOCK_M),)
+    heads = batch * kv_heads * group
+    band = group * max(1, L2_BYTES // (2 * seq * head_dim * k.element_size()))
+    grid = (heads * triton.cdiv(seq, BLOCK_M),)
     _attention_kernel[grid](
         _tiles(q, BLOCK_M), _tiles(k, BLOCK_N), _tiles(v, BLOCK_N), _tiles(out, BLOCK_M),
-        group, seq, head_dim**-0.5 * math.log2(math.e), head_dim, BLOCK_M, BLOCK_N,
+        heads, min(band, heads), group, seq, head_dim**-0.5 * math.log2(math.e), head_dim, BLOCK_M, BLOCK_N,
         num_warps=max(4, BLOCK_M // ROWS_PER_WARP), num_stages=num_stages,
     )  # fmt: skip
     return out
