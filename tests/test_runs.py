@@ -46,6 +46,23 @@ def test_the_published_runs_open():
     assert runs and all(run.result.verdict == "pass" and (run.folder / "best.py").exists() for run in runs)
 
 
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_log_that_an_editor_saved_loses_no_event(folder, newline):
+    log = folder / "log.jsonl"
+    log.write_bytes(newline.join(log.read_text().splitlines()).encode())
+    with Writer(folder) as writer:
+        assert writer.run.stopped.reason == "rounds"
+        add_round(writer, "one more")
+    assert [each.number for each in Run(folder).rounds] == [0, 1, 2, 3, 4] and Run(folder).stopped
+
+
+def test_an_ascii_locale_shows_other_letters_as_escapes(folder):
+    with Writer(folder) as writer:
+        add_round(writer, "d\xe9j\xe0 vu")
+    shown = cli("show", folder, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0")
+    assert shown.returncode == 0 and r"d\xe9j\xe0 vu" in shown.stdout
+
+
 def test_the_review_commands(folder):
     def review(*arguments):
         return cli(*arguments, cwd=folder.parents[1])

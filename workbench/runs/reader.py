@@ -39,16 +39,17 @@ class Run:
         self.whole_bytes = 0
         """The length of the log without a last line that a crash cut short."""
         log = folder / "log.jsonl"
-        *lines, _ = (log.read_bytes() if log.exists() else b"").split(b"\n")
-        for number, line in enumerate(lines, 1):
-            self.whole_bytes += len(line) + 1
+        for number, line in enumerate((log.read_bytes() if log.exists() else b"").splitlines(keepends=True), 1):
             try:
                 if text := line.decode("utf-8-sig").strip():
                     self.apply(EVENT.validate_json(text))
             except ValueError:
+                if not line.endswith((b"\n", b"\r")):
+                    break
                 raise UserError(
                     f"{log}, line {number}, is damaged. Restore it, or delete it and the lines after it."
                 ) from None
+            self.whole_bytes += len(line)
 
     def __repr__(self) -> str:
         best = f"round {self.best.number} is the best" if self.best else "no kernel has passed"

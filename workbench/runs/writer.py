@@ -55,7 +55,7 @@ class Writer:
     """The one process that may append to a run. `run` always reflects what has been written."""
 
     def __init__(self, folder: Path) -> None:
-        self._log = (folder / "log.jsonl").open("ab", buffering=0)
+        self._log = (folder / "log.jsonl").open("a+b", buffering=0)
         try:
             fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self.run = Run(folder)
@@ -64,7 +64,13 @@ class Writer:
             if isinstance(error, BlockingIOError):
                 raise UserError(f"Another workbench process is writing to {folder}. Wait for it, or stop it.") from None
             raise
-        self._log.truncate(self.run.whole_bytes)
+        self._end_on_a_line()
+
+    def _end_on_a_line(self) -> None:
+        """A crash may have torn the last line, and an editor may have taken only its newline."""
+        size = self._log.truncate(self.run.whole_bytes)
+        if size and os.pread(self._log.fileno(), 1, size - 1) != b"\n":
+            self._log.write(b"\n")
 
     def __enter__(self) -> "Writer":
         return self
@@ -82,7 +88,7 @@ class Writer:
     def reload(self) -> None:
         """After an interrupt, which may have come between writing an event and applying it."""
         self.run = Run(self.run.folder)
-        self._log.truncate(self.run.whole_bytes)
+        self._end_on_a_line()
 
     def write(self, number: int, name: str, text: str | None) -> None:
         """None removes what an earlier, interrupted attempt at this round may have left."""
