@@ -7,6 +7,7 @@ from operators import OPERATORS
 from support import IMPORTS, ROOT, SHARED, changed, needs_shared, write_problem
 
 from workbench.evaluation.pipeline import evaluate_source
+from workbench.judge.numerics import Trials
 from workbench.problems import locate
 
 
@@ -103,6 +104,7 @@ def test_the_shared_cases_get_their_verdicts(problem, open_session):
     "fault",
     [
         ("tl.exp(top - new_top)", "tl.exp2(top - new_top)"),
+        ("range(BLOCK, cols, ", "range(BLOCK, cols - 1, "),
         ('mask=at < cols, other=float("-inf")', "mask=at < cols, other=-1e4"),
         ("        top = new_top\n", "        top, total = new_top, total.to(tl.bfloat16).to(tl.float32)\n"),
     ],
@@ -110,3 +112,15 @@ def test_the_shared_cases_get_their_verdicts(problem, open_session):
 def test_a_fault_in_the_path_for_rows_longer_than_any_timed_one(fault, open_session):
     source = changed((ROOT / "kernels/softmax/variants/2_row_on_chip.py").read_text(), *fault)
     assert evaluate_source(open_session("softmax"), source, timed=False).verdict == "wrong"
+
+
+def test_an_accumulator_that_is_rounded_once_a_tile_is_refused(open_session):
+    """On random values, 32 roundings to bfloat16 mostly cancel, and stay within the budget."""
+    product = "tl.dot(pending, v, acc * shrink[:, None])"
+    source = (ROOT / "kernels/attention/variants/6_overlap.py").read_text()
+    session = open_session("attention")
+    session.prepare()
+    case = max((case for case in session.cases.long if case.values == "alike"), key=lambda case: case.shape["seq"])
+    with session.crew(changed(source, product, f"{product}.to(tl.bfloat16).to(tl.float32)")) as crew:
+        (outcome,) = Trials(crew, session.oracle, "interpreter", {}).run([case])
+    assert outcome.failure.verdict == "wrong"

@@ -72,7 +72,7 @@ class Yardstick:
         factor = tolerance * (6 if eps < 2**-11 else 3 if eps < 2**-4 else 1)
         # Over many elements, PyTorch's own error is known well enough for a lower floor.
         floor = (
-            Error(1.25 * eps, eps / 3) if self.own.itemsize == 2 and self.own.numel() >= MANY else Error(2 * eps, eps)
+            Error(1.25 * eps, eps / 4) if self.own.itemsize == 2 and self.own.numel() >= MANY else Error(2 * eps, eps)
         )
         errors = [
             self.own_error,

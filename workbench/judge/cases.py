@@ -141,6 +141,8 @@ class Cases:
                 yield fit(sizes), ("given", "redrawn")
 
     def _long(self) -> Iterator[tuple[Shape | None, tuple[str, ...]]]:
+        # A 16-bit result has room for float32's errors adding up. A float32 result of an honest long sum has not.
+        summed = "alike" if self.problem.dtype.itemsize == 2 else "positive"
         for shape in self.problem.check_shapes:
             yield shape, ("given", "redrawn")
         for base in self._bases:
@@ -150,7 +152,7 @@ class Cases:
                 longest = fit(others | {axis: self.timed_sizes[axis]})
                 if longest:
                     yield fit(others | {axis: int(longest[axis] * 0.3) | 1}), ("outliers", "rising")
-                    yield longest, ("given", "positive")
+                    yield longest, ("given", summed)
                     yield fit(longest | {axis: longest[axis] + 1}), ("small",)
         for shape in self.problem.shapes:
             if self.affordable(shape, LONG):
@@ -162,10 +164,12 @@ class Cases:
             few = self.legal(base | dict.fromkeys(self._free, 3))
             for axis in self._free if few else []:
                 timed = self.timed_sizes[axis]
-                size = int(1.13 * times * max(2 * timed, min(8 * timed, LONGEST_ROW))) | 1
-                shape = few and self.legal(few | {axis: size})
-                if few and shape and self._widths(shape) != self._widths(few) and self.affordable(shape, LONG):
-                    yield shape, kinds
+                ragged = int(1.13 * times * max(2 * timed, min(8 * timed, LONGEST_ROW))) | 1
+                one_in_the_last_tile = 2 ** int(math.log2(ragged)) + 1
+                for size, values in ((ragged, kinds), (one_in_the_last_tile, ("outliers",))):
+                    shape = few and self.legal(few | {axis: size})
+                    if few and shape and self._widths(shape) != self._widths(few) and self.affordable(shape, LONG):
+                        yield shape, values
 
     def _widths(self, shape: Shape) -> list[int]:
         tensors = [each for each in self.outline(shape).inputs if isinstance(each, torch.Tensor)]

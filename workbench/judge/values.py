@@ -44,6 +44,11 @@ def _outliers(x: torch.Tensor) -> torch.Tensor:
     return fresh.scatter(-1, (places * x.shape[-1]).long().clamp(max=x.shape[-1] - 1), max(30.0, x.shape[-1] ** 0.5))
 
 
+def _alike(x: torch.Tensor) -> torch.Tensor:
+    """Nearly equal terms round the same way at each step of a narrow sum, so their errors add up and do not cancel."""
+    return (torch.rand(x.shape[-1:], device=x.device) + 1) * (0.99 + 0.02 * torch.rand_like(x))
+
+
 _ASSUMED = "The kernel assumes something about the values, such as a sign or a weight of ones."
 _SMALL = "Look for a missing or misplaced epsilon, or an underflow."
 _LARGE = "Look for an overflow, a maximum that is not subtracted, or a finite stand-in for -inf."
@@ -51,6 +56,7 @@ KINDS = {
     "given": Values("values as `inputs` gives them", lambda x: x),
     "redrawn": Values("every argument redrawn from a normal distribution", torch.randn_like, _ASSUMED),
     "positive": Values("positive values", lambda x: torch.rand_like(x) + 0.25, "Look for a sum that loses precision."),
+    "alike": Values("positive rows that are nearly alike", _alike, "Look for a sum that loses precision."),
     "negative": Values("negative values", lambda x: -torch.rand_like(x) - 0.25, _ASSUMED),
     "tiny": Values("every argument scaled by 0.001", lambda x: x * 1e-3, _SMALL),
     "small": Values("every argument scaled by 0.01", lambda x: x * 1e-2),
