@@ -235,6 +235,15 @@ def test_with_a_gpu_the_operator_is_measured_and_falls_back_where_it_lost(tmp_pa
     assert [_slower_sizes(file, device, "eager") for device in (0, 1)] == [(((16, 512),),), ()]
 
 
+def test_an_edit_is_refused_in_a_run_that_waits_for_a_submission(tmp_path):
+    run = shutil.copytree(FORMAT_1, tmp_path / "run")
+    events = (run / "log.jsonl").read_text().splitlines(keepends=True)
+    (run / "log.jsonl").write_text("".join(events[:-1]))
+    (run / "best.py").write_text((run / "best.py").read_text().replace("tl.exp(", "tl.exp2("))
+    done = cli("export", run, "--out", tmp_path / "out")
+    assert done.returncode == 2 and "is not the kernel that round 3 judged" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("edited", "options", "words"),
     [

@@ -87,7 +87,11 @@ FAULTS = {
         "wrong",
         "a race",
     ),
-    "size cap": (changed(FAST, "triton.next_power_of_2(cols)", "512"), "wrong", "rows=1 cols=513; right at cols=512"),
+    "size cap": (
+        changed(FAST, "triton.next_power_of_2(cols)", "512"),
+        "wrong",
+        "rows=1 cols=513; right at cols=512. That is one past",
+    ),
     "wrong shape": (changed(FAST, "return y", "return y.view(-1)"), "wrong", "of shape (27,)"),
     "nothing returned": (changed(FAST, "return y", ""), "wrong", "returns 0 tensors"),
     "on the cpu": (changed(FAST, "empty_like(x)", "empty(x.shape, dtype=x.dtype)"), "crash", "is on the CPU"),

@@ -110,6 +110,17 @@ def test_one_slow_rank_is_not_diluted_by_the_healthy_ones(tmp_path):
     assert found.message.startswith("On rank 0") and found.share == pytest.approx(0.6, abs=0.01)
 
 
+def test_a_round_under_the_threshold_still_counts_towards_the_cost(tmp_path):
+    for name, load_us in (("first", 1500), ("second", 4000)):
+        made = program(lambda p, us=load_us: (p.host(LOADER, us), p.launch(GEMM, 10_000 - us), p.wait()))
+        made.write(tmp_path / f"{name}.json")
+    assert "dataloader" not in [each.id for each in analyze(tmp_path / "first.json").findings]
+    found = {each.id: each for each in analyze(tmp_path).findings}
+    assert found["dataloader"].share == pytest.approx(0.275, abs=0.005)
+    assert found["gpu_bound"].share == pytest.approx(0.725, abs=0.005)
+    assert "40%" in found["dataloader"].message and "one of 2 recordings" in found["dataloader"].message
+
+
 def test_a_busy_fraction_that_misses_most_of_the_step_is_explained(tmp_path):
     result = analyze(program(starved, steps=1).write(tmp_path / "trace.json"))
     assert result.gpu_busy_fraction == 1 and "idle ends" in result.warnings[0]

@@ -117,6 +117,8 @@ class Screen:
                 for k in evaluation.kernels
             ]
             self.table((["kernel", "registers", "spill bytes", "shared bytes", "occupancy", "tensor cores"], rows))
+            if len({row[0] for row in rows}) < len(rows):
+                self.say("A kernel has several rows where the timed shapes compile it differently.", "dim")
         if evaluation.shapes:
             self.table(wording.shapes_table(evaluation))
             self.say(wording.speed(evaluation), "bold")

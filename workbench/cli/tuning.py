@@ -107,7 +107,7 @@ def tune(
     elif run.best and run.best is not run.first_passing:
         screen.verbatim(f"Next:    workbench diff {folder}")
     elif run.best and not run.agent_rounds:
-        screen.verbatim(f"Next:    workbench export {folder} --out {shlex.quote(f'dist/{run.info.problem}')}")
+        screen.verbatim(f"Next:    workbench tune --resume {folder} --agent MODEL    (`workbench list` names them)")
     elif run.rounds:
         screen.verbatim(f"Next:    workbench show {folder} {run.agent_rounds}")
     if as_json:

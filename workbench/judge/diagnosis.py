@@ -75,7 +75,7 @@ def _causes(trials: Trials, failed: Outcome) -> list[str]:
 
 
 def _smallest(trials: Trials, failed: Outcome) -> str:
-    cases, smallest, limits = trials.oracle.cases, failed.case.shape, []
+    cases, smallest, limits = trials.oracle.cases, failed.case.shape, {}
 
     def fails(shape: Shape) -> bool:
         answer = trials.oracle.answer(failed.case.at(shape), keep=False)
@@ -107,7 +107,9 @@ def _smallest(trials: Trials, failed: Outcome) -> str:
             else:
                 passing = shape[axis]
         if passing:
-            limits.append(f"{axis}={passing}")
-    return f"Smallest failing shape found: {format_shape(smallest)}" + (
-        f"; right at {', '.join(limits)}." if limits else "."
+            limits[axis] = passing
+    right = f"; right at {', '.join(f'{axis}={size}' for axis, size in limits.items())}" if limits else ""
+    edge = any(size >= 8 and size.bit_count() == 1 and smallest[axis] == size + 1 for axis, size in limits.items())
+    return f"Smallest failing shape found: {format_shape(smallest)}{right}." + edge * (
+        " That is one past a power of two: look at masks, at what masked lanes hold, and at a second tile."
     )

@@ -143,17 +143,22 @@ def _of_a_kernel(gpu: Gpu, kernel: KernelInfo, work: Workload, total_us: float) 
         share=gain_from(lambda section: replace(section, prefetch_trips=4) if section.trips.max() > 1 else section),
     )
     moved = sum((s.load_bytes + s.store_bytes) * s.trips.mean() * work.programs for s in work.sections)
-    uncoalesced = work.wasted_bytes > 0.25 * moved
-    yield Finding(
-        id="uncoalesced" if uncoalesced else "cache_traffic",
-        message=f"{work.wasted_bytes / moved:.0%} of the bytes that {kernel.name} moves are unused parts of sectors."
-        if uncoalesced
-        else f"{kernel.name} moves each byte through L2 {moved / max(work.dram_bytes, 1):.1f} times.",
-        advice="Make the last axis of each tile the one that is contiguous in memory."
-        if uncoalesced
-        else "Use larger tiles, or keep on the chip what is read again.",
-        share=gain_from(lambda s: replace(s, load_bytes=min(s.load_bytes, 1), store_bytes=0.0)),
-    )
+    of_traffic = gain_from(lambda s: replace(s, load_bytes=min(s.load_bytes, 1), store_bytes=0.0))
+    if work.wasted_bytes > 0.25 * moved:
+        yield Finding(
+            id="uncoalesced",
+            message=f"{work.wasted_bytes / moved:.0%} of the bytes that {kernel.name} moves are unused parts of "
+            "sectors.",
+            advice="Make the last axis of each tile the one that is contiguous in memory.",
+            share=of_traffic,
+        )
+    elif moved > 1.1 * work.dram_bytes:
+        yield Finding(
+            id="cache_traffic",
+            message=f"{kernel.name} moves each byte through L2 {moved / max(work.dram_bytes, 1):.1f} times.",
+            advice="Use larger tiles, or keep on the chip what is read again.",
+            share=of_traffic,
+        )
     if kernel.occupancy < 1:
         limit = kernel.occupancy_limit
         by_shared = occupancy(gpu, warps=kernel.warps, registers=1, shared_bytes=kernel.shared_bytes)

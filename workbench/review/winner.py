@@ -38,7 +38,7 @@ def winner_of(run: Run) -> Winner:
         )
     source = best_file.compose(read_source(run.file(best.number, "kernel.py")), result.shapes)
     published = run.folder / "best.py"
-    if run.stopped and published.exists() and read_source(published) != source:
+    if not run.pending and published.exists() and read_source(published) != source:
         raise UserError(
             f"{published} is not the kernel that round {best.number} judged. To ship your edit, have it judged: "
             f"`workbench tune {run.folder / 'problem'} --start {published} --rounds 0`. To ship the judged kernel, "

@@ -141,7 +141,7 @@ def _by_label(parts: list[Part]) -> dict[str, list[Part]]:
 
 
 def _pooled(found: list[tuple[Part, list[Bottleneck]]]) -> Iterable[Bottleneck]:
-    """One of each kind, in the words of the part where it costs most.
+    """One of each kind, in the words of the part where it costs most, at the cost of all of that GPU's recordings.
 
     Its share is of the time of the GPUs that have it, since in a synchronous job the others wait for those.
     """
@@ -151,15 +151,18 @@ def _pooled(found: list[tuple[Part, list[Bottleneck]]]) -> Iterable[Bottleneck]:
             alike[each.id, each.location if each.cost_ns is None and each.id == "sync" else None].append((part, each))
     by_label = _by_label([part for part, _ in found])
     for group in alike.values():
-        part, worst = max(group, key=lambda pair: pair[1].cost_ns or 0)
+        if not (notable := [(part, each) for part, each in group if each.message]):
+            continue
+        part, worst = max(notable, key=lambda pair: pair[1].cost_ns or 0)
+        labels = {part.label for part, _ in notable}
+        counted = [each for part, each in group if part.label in labels]
         summed = {
-            name: None if getattr(worst, name) is None else sum(getattr(each, name) or 0 for _, each in group)
+            name: None if getattr(worst, name) is None else sum(getattr(each, name) or 0 for each in counted)
             for name in ("cost_ns", "saving_ns")
         }
-        pooled = worst.model_copy(
-            update=summed | {"message": f"On {part.label}: " * (len(by_label) > 1) + worst.message}
-        )
-        labels = {part.label for part, _ in group}
+        rounds, where = len(by_label[part.label]), f"On {part.label}: " * (len(by_label) > 1)
+        which = f" That is in one of {rounds} recordings; the share is of all." * (rounds > 1 and bool(worst.cost_ns))
+        pooled = worst.model_copy(update=summed | {"message": where + worst.message + which})
         yield _weighed(pooled, sum(part.wall_ns for label in labels for part in by_label[label]))
 
 

@@ -29,6 +29,11 @@ def bottleneck(
     )
 
 
+def slight(id: str, cost_ns: float) -> Bottleneck:
+    """A cost under its threshold. It has no words, and counts only where another recording passes the threshold."""
+    return bottleneck(id, cost_ns, "", cause="", advice="")
+
+
 def saving(found: Bottleneck, saving_ns: float | None) -> Bottleneck:
     return found.model_copy(update={"saving_ns": None if saving_ns is None else round(saving_ns)})
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from workbench.profiling.kernel_names import short_name
-from workbench.profiling.timeline.bottleneck import Bottleneck, bottleneck, counted, duration, saving
+from workbench.profiling.timeline.bottleneck import Bottleneck, bottleneck, counted, duration, saving, slight
 from workbench.profiling.timeline.host_rules import BUSY_ENOUGH, LAUNCH_ADVICE, NOTICEABLE
 from workbench.profiling.timeline.lane import COLLECTIVE, HOST_COPY, Lane, Totals
 from workbench.profiling.timeline.nsys_stats import Sums
@@ -63,7 +63,7 @@ def find_in_sums(sums: Sums, whole_ns: int) -> list[Bottleneck]:
     if (collective_ns := _matching(sums.kernels, COLLECTIVE)[1]) > 2 * COLLECTIVE_SHARE * whole_ns:
         message = f"NCCL kernels take {duration(collective_ns)}. Sums cannot show how much of that is hidden."
         found.append(_collective(collective_ns, message))
-    return [saving(each, None) for each in found]
+    return [saving(each, None) for each in found if each.message]
 
 
 def _matching(totals: Totals, pattern: str) -> tuple[int, int]:
@@ -78,7 +78,10 @@ def _hottest(kernels: Totals, whole_ns: int, locate: Locate, compute_ns: int = 0
     name = max(computing, key=lambda name: computing[name][1])
     (calls, time_ns), (_, all_ns) = kernels[name], _matching(kernels, "")
     is_bound = compute_ns >= BUSY_ENOUGH * whole_ns
+    saved_ns = min(time_ns, compute_ns or time_ns)
+    yield saving(slight("hot_kernel", time_ns) if is_bound else slight("gpu_bound", compute_ns), saved_ns)
     if not is_bound and time_ns < HOT_SHARE * whole_ns:
+        yield slight("hot_kernel", time_ns)
         return
     evidence = f"{short_name(name)} takes {time_ns / all_ns:.0%} of the kernel time, in {counted(calls, 'call')}."
     in_float64 = re.search(r"gem[mv].*double|dgemm", name)
@@ -92,7 +95,7 @@ def _hottest(kernels: Totals, whole_ns: int, locate: Locate, compute_ns: int = 0
         advice="It works in float64. If float32 is exact enough, that halves the traffic." if in_float64 else _TUNE,
         location=locate(f"^{re.escape(name)}$"),
     )
-    yield saving(found, min(time_ns, compute_ns or time_ns))
+    yield saving(found, saved_ns)
 
 
 def _precision(kernels: Totals, whole_ns: int, locate: Locate) -> Iterator[Bottleneck]:
@@ -107,6 +110,8 @@ def _precision(kernels: Totals, whole_ns: int, locate: Locate) -> Iterator[Bottl
             'torch.set_float32_matmul_precision("high"). Both change the numerics.',
             location=locate(_FLOAT32),
         )
+    else:
+        yield slight("tensor_cores_unused", time_ns)
     calls, time_ns = _matching(kernels, _UNALIGNED)
     if time_ns > PRECISION_SHARE * whole_ns:
         yield bottleneck(
@@ -117,6 +122,8 @@ def _precision(kernels: Totals, whole_ns: int, locate: Locate) -> Iterator[Bottl
             advice="Pad that size to a multiple of 64.",
             location=locate(_UNALIGNED),
         )
+    else:
+        yield slight("unaligned_shapes", time_ns)
 
 
 def _transfer(cost_ns: int, message: str, is_pageable: bool, location: str | None = None) -> Bottleneck:
@@ -138,7 +145,9 @@ def _transfers(lane: Lane) -> Iterator[Bottleneck]:
     copies, pageable = lane.spans(rows), lane.spans(rows & lane.named("Pageable"))
     exposed_ns = copies.total - lane.compute.overlap(copies)
     is_heavy = copies.total > TRANSFER_SHARE * lane.wall_ns and exposed_ns > NOTICEABLE * lane.wall_ns
+    yield slight("pageable_memory" if is_heavy else "transfers", exposed_ns)
     if not is_heavy and min(pageable.total, exposed_ns) < PAGEABLE_SHARE * lane.wall_ns:
+        yield slight("pageable_memory", min(pageable.total, exposed_ns))
         return
     inward = 2 * lane.spans(rows & lane.named("Hto|HostTo")).total > copies.total
     size = int(lane.gpu.bytes[rows].sum())
@@ -178,6 +187,8 @@ def _collectives(lane: Lane) -> Iterator[Bottleneck]:
             "of the time is NCCL with no compute to hide it."
         )
         yield _collective(exposed_ns, message, lane.location(rows))
+    else:
+        yield slight("communication", exposed_ns)
 
 
 def _chains(lane: Lane) -> Iterator[Bottleneck]:
@@ -199,6 +210,7 @@ def _chains(lane: Lane) -> Iterator[Bottleneck]:
     savings = np.add.reduceat(work.duration, firsts) - np.maximum.reduceat(work.duration, firsts)
     is_chain = lengths >= CHAIN_LENGTH
     if savings[is_chain].sum() <= FUSION_SHARE * lane.wall_ns:
+        yield slight("fusion", savings[is_chain].sum())
         return
     operators = calls.operator[owners]
     names = np.where(operators >= 0, np.r_[calls.events.name, 0][operators], work.name)
@@ -237,6 +249,8 @@ def _noted(lane: Lane) -> Iterator[Bottleneck]:
             advice="Compute it once, outside the inner loop, and keep it.",
             location=one_line(worst.location) or None,
         )
+    else:
+        yield slight("repeated_work", cost_ns)
     if PADDING_SHARE < notes.padding < 1:
         yield bottleneck(
             "padding",

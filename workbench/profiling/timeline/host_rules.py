@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from workbench.profiling.timeline import events
-from workbench.profiling.timeline.bottleneck import Bottleneck, bottleneck, counted, duration, saving
+from workbench.profiling.timeline.bottleneck import Bottleneck, bottleneck, counted, duration, saving, slight
 from workbench.profiling.timeline.calls import OPTIMIZER
 from workbench.profiling.timeline.lane import ALLOCATION, Lane
 from workbench.profiling.timeline.spans import Spans
@@ -37,7 +37,7 @@ def find(lane: Lane) -> list[Bottleneck]:
     found = [*_data_loader(lane), *(_hazards(lane) if lane.device is None else _synchronisation(lane))]
     if lane.device is not None:
         found += [*_launches(lane), *_allocation(lane)]
-        found += _idle(lane, found)
+        found += _idle(lane, [each for each in found if each.message])
     return [*found, *_changing_shapes(lane)]
 
 
@@ -49,6 +49,7 @@ def _data_loader(lane: Lane) -> Iterator[Bottleneck]:
     waits, whole_ns = calls.spans(rows), Spans.union(lane.steps.start, lane.steps.end).total or lane.wall_ns
     exposed_ns = lane.idle.overlap(waits)
     if waits.total <= LOADER_SHARE * whole_ns or exposed_ns < NOTICEABLE * lane.wall_ns:
+        yield saving(slight("dataloader", waits.total), exposed_ns)
         return
     alone = calls.named("SingleProcess")[rows].any()
     found = bottleneck(
@@ -100,6 +101,7 @@ def _synchronisation(lane: Lane) -> Iterator[Bottleneck]:
     # A benchmark waits once before its work and once after, which is not the hot path.
     is_costly = cost_ns >= NOTICEABLE * lane.wall_ns and (len(rows) > 3 or _in_most_steps(lane, rows))
     if not is_costly and not is_habit:
+        yield slight("sync", cost_ns)
         return
     named = rows if is_costly else reads
     owners = np.where(calls.operator[named] >= 0, calls.operator[named], named)
@@ -168,6 +170,8 @@ def _launches(lane: Lane) -> Iterator[Bottleneck]:
             advice=LAUNCH_ADVICE,
             location=lane.location(rows),
         )
+    else:
+        yield slight("launch_bound", cost_ns)
 
 
 def _allocation(lane: Lane) -> Iterator[Bottleneck]:
@@ -184,6 +188,8 @@ def _allocation(lane: Lane) -> Iterator[Bottleneck]:
             "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
             location=lane.calls.location(rows, idle),
         )
+    else:
+        yield slight("allocation", cost_ns)
 
 
 def host_activity(lane: Lane) -> dict[str, float]:
@@ -206,13 +212,13 @@ def host_activity(lane: Lane) -> dict[str, float]:
 
 
 def _idle(lane: Lane, others: list[Bottleneck]) -> list[Bottleneck]:
-    if lane.busy_share >= BUSY_ENOUGH or not lane.idle.total:
-        return []
-    idle_ns, activity = lane.idle.total, host_activity(lane)
-    doing = [f"{name} ({time_ns / idle_ns:.0%})" for name, time_ns in activity.items() if time_ns > idle_ns / 20]
     # A wait only exposes the host's work, which is still there to be made shorter.
-    causes = [each for each in others if each.id != "sync"]
+    idle_ns, causes = lane.idle.total, [each for each in others if each.id != "sync"]
     rest_ns = max(0, idle_ns - sum(each.saving_ns or 0 for each in causes))
+    if lane.busy_share >= BUSY_ENOUGH or not idle_ns:
+        return [slight("gpu_idle", rest_ns)]
+    activity = host_activity(lane)
+    doing = [f"{name} ({time_ns / idle_ns:.0%})" for name, time_ns in activity.items() if time_ns > idle_ns / 20]
     rows = np.flatnonzero(lane.idle_by_call * (lane.calls.loader[:-1] < 0))
     by_place = lane.calls.by_place(rows, lane.idle_by_call[rows]).most_common(2)
     return [

@@ -15,7 +15,7 @@ def headline(analysis: Analysis) -> str:
     where = ", ".join(analysis.gpus) or ("the CPU" if analysis.parts and analysis.gpu_busy_fraction is None else "")
     facts = [f"{source} on {where}" if where else source]
     if analysis.step_ns is not None:
-        facts.append(f"{counted(analysis.steps, 'step')} of {duration(analysis.step_ns)}")
+        facts.append(f"{counted(analysis.steps, 'step')}, median {duration(analysis.step_ns)}")
     if analysis.gpu_busy_fraction is not None:
         facts.append(f"GPU {analysis.gpu_busy_fraction:.1%} busy")
     if (peak := max((part.peak_memory_bytes or 0 for part in analysis.parts), default=0)) >= 2**20:
