@@ -7,6 +7,8 @@ from operators import OPERATORS
 from support import IMPORTS, ROOT, SHARED, changed, needs_shared, write_problem
 
 from workbench.evaluation.pipeline import evaluate_source
+from workbench.judge import compare
+from workbench.judge.cases import Case
 from workbench.judge.numerics import Trials
 from workbench.problems import locate
 
@@ -124,3 +126,15 @@ def test_an_accumulator_that_is_rounded_once_a_tile_is_refused(open_session):
     with session.crew(changed(source, product, f"{product}.to(tl.bfloat16).to(tl.float32)")) as crew:
         (outcome,) = Trials(crew, session.oracle, "interpreter", {}).run([case])
     assert outcome.failure.verdict == "wrong"
+
+
+def test_the_budget_of_a_scalar_does_not_rest_on_pytorchs_luck(tmp_path, open_session):
+    """Two large distances cancel. Whatever the draw, the same float32 sums in another order are within the budget."""
+    reference = "lambda a, b, c: ((a - b).norm(dim=1) - (a - c).norm(dim=1) + 1).mean()"
+    inputs = "lambda rows, cols, dtype, device: [torch.rand(rows, cols, device=device) for _ in range(3)]"
+    session = open_session(write_problem(tmp_path, reference, inputs, shapes='[{"rows": 64, "cols": 64}]'))
+    session.prepare()
+    for draw in range(100):
+        answer = session.oracle.answer(Case((("rows", 39), ("cols", 23)), "far below", draw))
+        reordered = session.problem.reference(*(each.flip(1) for each in answer.inputs))
+        assert compare.excess(reordered, answer.expected[0]) <= 1

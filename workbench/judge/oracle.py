@@ -124,6 +124,14 @@ class Oracle:
         with _InFloat64():
             return self.own(wide)
 
+    def _own_nearby(self, inputs: list[Any]) -> list[torch.Tensor]:
+        """PyTorch on float32 inputs a last place or two away, where its intermediate values round differently."""
+        moved = list(inputs)
+        for position in self.varied(inputs):
+            if (x := inputs[position]).dtype == torch.float32:
+                moved[position] = x * (1 + 2 * FLOAT32_EPS * (2 * torch.rand_like(x) - 1))
+        return self.own(moved)
+
     def _work_out(self, case: Case) -> Answer | str:
         try:
             inputs = self.draw(case)
@@ -155,6 +163,7 @@ class Oracle:
             input_eps = max([2 * eps, *(torch.finfo(inputs[position].dtype).eps for position in self.varied(inputs))])
             unlucky = [each for _ in range(3) for each in self._jittered(case, inputs, input_eps)]
             unlucky.append(self.run(functools.partial(self.exact, shift=2 * eps), case, inputs))
+            unlucky += [self.run(self._own_nearby, case, inputs) for _ in range(3)]
         ordinary = owns if case.values == "given" else self.run(self.own, case, self.draw(Case(case.sizes)))
         largest_input = max(each.numel() for each in inputs if isinstance(each, torch.Tensor))
         most_terms = max(largest_input, self.cases.outline(case.shape).counted_flops / 2)
