@@ -178,6 +178,19 @@ def test_problems_have_the_models_shapes_and_dtypes(tmp_path):
     torch.testing.assert_close(problem.reference(arguments[0], model[0].weight), model[0](arguments[0]))
 
 
+@pytest.mark.parametrize("step", [lambda x: x + x.t(), lambda x: 2 - x, lambda x: x.softmax(-1), lambda x: x**3])
+def test_a_tensors_method_or_operator_becomes_a_problem(tmp_path, step):
+    x = torch.randn(512, 512)
+    with workbench.profile(tmp_path / "traces", active=1, repeat=1, problems=tmp_path) as recorder:
+        for _ in range(4):
+            step(x)
+            recorder.step()
+    (written,) = recorder.outcome.problems
+    problem = load_file(written.file)
+    count = len(problem.inputs(**problem.shapes[0], dtype=problem.dtype, device="cpu"))
+    torch.testing.assert_close(problem.reference(*[x, x.t()][:count]), step(x))
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [

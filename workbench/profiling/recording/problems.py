@@ -120,4 +120,8 @@ class _OfTensors:
                 return (list if isinstance(value, list) else tuple)(map(filled, value))
             return next(left) if isinstance(value, torch.Tensor) else value
 
-        return self._example.function(*filled(self._example.args), **filled(self._example.kwargs))
+        function, args = self._example.function, filled(self._example.args)
+        name = getattr(function, "__name__", "")
+        if getattr(torch.Tensor, name, None) is function:  # A tracer's proxies have the methods, and are no tensors.
+            function, args = getattr(args[0], name), args[1:]
+        return function(*args, **filled(self._example.kwargs))
