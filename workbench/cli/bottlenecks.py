@@ -17,11 +17,14 @@ def check_page(html: Path | None) -> None:
 
 def report(screen: "Screen", files: list[Path], against: Path | None, html: Path | None) -> dict[str, Any]:
     """Gives what --json prints."""
-    from workbench.profiling.timeline import analysis, comparison, page
+    from workbench.profiling.timeline import analysis, comparison
 
     check_page(html)
     before = analysis.analyze(against) if against else None
-    charts = page.Charts()
+    if html:
+        from workbench.profiling.timeline import page  # Loading templates takes longer than reading a small trace.
+
+        charts = page.Charts()
     result = analysis.analyze_files(files, charts.add) if html else analysis.analyze_files(files)
     change = comparison.compare(result, before) if before else None
     if not screen.as_json:
