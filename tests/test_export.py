@@ -244,10 +244,20 @@ def test_an_edit_is_refused_in_a_run_that_waits_for_a_submission(tmp_path):
     assert done.returncode == 2 and "is not the kernel that round 3 judged" in done.stderr
 
 
+def test_a_rounds_edited_kernel_is_refused_where_there_is_no_best_file(tmp_path):
+    run = shutil.copytree(FORMAT_1, tmp_path / "run")
+    (run / "best.py").unlink()
+    kernel = run / "rounds" / "003" / "kernel.py"
+    kernel.write_text(kernel.read_text().replace("tl.exp(", "tl.exp2("))
+    done = cli("export", run, "--out", tmp_path / "out")
+    assert done.returncode == 2 and "kernel.py is not the kernel" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("edited", "options", "words"),
     [
         ("run/best.py", {}, "is not the kernel that round 3 judged"),
+        ("run/rounds/003/kernel.py", {}, "kernel.py is not the kernel that round 3 judged"),
         ("run/problem/problem.py", {}, "has been edited"),
         ("out/mine.txt", {}, "is not empty"),
         (None, {"name": "a-b"}, "cannot name a Python package"),
@@ -271,6 +281,7 @@ def test_refusals_write_nothing(tmp_path, edited, options, words):
 def test_a_package_that_does_not_import_is_not_written(tmp_path):
     (kernel := shutil.copytree(FORMAT_1, tmp_path / "run") / "rounds" / "003" / "kernel.py").write_text("import absent")
     (kernel.parents[2] / "best.py").unlink()
+    kernel.with_name("reply.md").unlink()  # This log has no digests, so nothing else shows the edit.
     done = cli("export", "run", "--out", "out", cwd=tmp_path)
     assert (done.returncode, "No module named 'absent'" in done.stderr) == (2, True)
     assert [each.name for each in tmp_path.iterdir()] == ["run"]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from workbench.errors import UserError
 from workbench.records import Evaluation, Language
-from workbench.runs import best_file
+from workbench.runs import best_file, edits
 from workbench.runs.reader import Run
 from workbench.runs.writer import problem_hash
 from workbench.text import one_line, read_source
@@ -36,12 +36,13 @@ def winner_of(run: Run) -> Winner:
         raise UserError(
             f"The problem in {run.folder} has been edited since the kernel was judged. Undo that, or start a new run."
         )
-    source = best_file.compose(read_source(run.file(best.number, "kernel.py")), result.shapes)
-    published = run.folder / "best.py"
-    if not run.pending and published.exists() and read_source(published) != source:
+    own, published, edited = run.file(best.number, "kernel.py"), run.folder / "best.py", edits.edited_files(run, best)
+    if own in edited:
+        raise UserError(f"{own} is not the kernel that round {best.number} judged. Restore it from a copy of the run.")
+    if published in edited:
         raise UserError(
             f"{published} is not the kernel that round {best.number} judged. To ship your edit, have it judged: "
             f"`workbench tune {run.folder / 'problem'} --start {published} --rounds 0`. To ship the judged kernel, "
             "move best.py away."
         )
-    return Winner(run, best.number, result, source)
+    return Winner(run, best.number, result, best_file.compose(read_source(own), result.shapes))
