@@ -14,7 +14,7 @@ from workbench.review.replayed import Difference, Replay, Replayed
 from workbench.runs import edits, environment
 from workbench.runs.reader import Run
 from workbench.runs.schema import Round
-from workbench.runs.writer import problem_hash
+from workbench.runs.writer import problem_is_edited
 from workbench.text import read_source
 from workbench.workers.forks import ForkServer
 
@@ -47,7 +47,7 @@ class Replayer:
                     f"The replay given to --against is {earlier.evidence} on the {earlier.gpu}, and this one is "
                     f"{target.evidence} on the {target.gpu.name}. Make a new one here, with --json."
                 )
-            is_whole = problem_hash(run.folder) == run.info.problem_sha256
+            is_whole = not problem_is_edited(run)
             references = earlier.timed if earlier else {}
             kernels = [
                 self._kernel(session, run, each, file, references.get(each.number), is_edited=is_edited)

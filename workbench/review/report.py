@@ -12,7 +12,7 @@ from workbench.runs.charts import charts
 from workbench.runs.comparison import Comparison, Side, compare
 from workbench.runs.reader import Run
 from workbench.runs.schema import Round
-from workbench.runs.writer import problem_hash, write_file, write_readme
+from workbench.runs.writer import problem_is_edited, write_file, write_readme
 from workbench.text import format_config, format_cost, format_shape, format_time, shorten
 
 TEMPLATES = Path(__file__).parent / "pages"
@@ -48,8 +48,7 @@ def write_report(run: Run) -> Path:
 
 def notices(run: Run) -> list[str]:
     """Where the folder no longer holds what was judged."""
-    is_edited = problem_hash(run.folder) != run.info.problem_sha256
-    return ["The problem has been edited since the run."] * is_edited + edits.notices(run, run.rounds)
+    return ["The problem has been edited since the run."] * problem_is_edited(run) + edits.notices(run, run.rounds)
 
 
 def page(run: Run) -> str:

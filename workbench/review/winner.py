@@ -6,7 +6,7 @@ from workbench.errors import UserError
 from workbench.records import Evaluation, Language
 from workbench.runs import best_file, edits
 from workbench.runs.reader import Run
-from workbench.runs.writer import problem_hash
+from workbench.runs.writer import problem_is_edited
 from workbench.text import one_line, read_source
 
 
@@ -32,7 +32,7 @@ def winner_of(run: Run) -> Winner:
             f"The best kernel of {run.folder} got the verdict {result.verdict} when it was timed again, and is not "
             f"exported: {one_line(result.reason)}"
         )
-    if problem_hash(run.folder) != run.info.problem_sha256:
+    if problem_is_edited(run):
         raise UserError(
             f"The problem in {run.folder} has been edited since the kernel was judged. Undo that, or start a new run."
         )

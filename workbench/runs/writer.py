@@ -22,6 +22,10 @@ def problem_hash(folder: Path) -> str:
     return hashlib.sha256("\0".join(read_source(files[name]) for name in judged).encode()).hexdigest()
 
 
+def problem_is_edited(run: Run) -> bool:
+    return problem_hash(run.folder) != run.info.problem_sha256
+
+
 def write_file(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")  # `report` may write beside a running `tune`.

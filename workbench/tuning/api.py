@@ -186,7 +186,7 @@ def _check_resumable(run: Run, problem: str | Path | None, start: str | Path | N
         raise UserError("A resumed run keeps its start and its seed. Leave out --start and --seed, or start a new run.")
     if any(given[name] != getattr(run.settings, name) for name in given.keys() & {"shapes", "dtype"}):
         raise UserError("A resumed run keeps its shapes and dtype. Leave out --shape and --dtype, or start a new run.")
-    if writer.problem_hash(run.folder) != run.info.problem_sha256:
+    if writer.problem_is_edited(run):
         raise UserError(
             f"The problem in {run.folder} has been edited, so its rounds no longer compare. Undo that, or "
             "start a new run."

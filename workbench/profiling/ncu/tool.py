@@ -4,11 +4,11 @@ import csv
 import io
 import os
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
 from workbench.errors import UserError
+from workbench.profiling import toolkit
 from workbench.profiling.ncu import metrics
 from workbench.text import one_line, publishable
 
@@ -41,9 +41,7 @@ _FAILURES = {
 
 
 def find() -> str | None:
-    """On PATH, or else in the CUDA toolkit, whose folder is often not on it."""
-    toolkit = Path(os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda")
-    return shutil.which("ncu") or shutil.which("ncu", path=toolkit / "bin")
+    return toolkit.find("ncu")
 
 
 def profile_command(ncu: str, arch: int, report: Path) -> list[str]:

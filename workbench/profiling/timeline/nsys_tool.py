@@ -1,11 +1,10 @@
 """Runs the `nsys` program."""
 
-import os
-import shutil
 import subprocess
 from pathlib import Path
 
 from workbench.errors import UserError
+from workbench.profiling import toolkit
 from workbench.profiling.ncu import tool as ncu
 from workbench.text import one_line
 
@@ -14,8 +13,7 @@ EXPORT_TIMEOUT_S = 1800
 
 def find() -> str | None:
     """On PATH, in the CUDA toolkit, or inside Nsight Compute, which carries a copy."""
-    toolkit = Path(os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda")
-    if found := shutil.which("nsys") or shutil.which("nsys", path=toolkit / "bin"):
+    if found := toolkit.find("nsys"):
         return found
     homes = Path(compute).resolve().parents[:2] if (compute := ncu.find()) else ()
     patterns = ("host/target-linux-*/nsys", "nsight-compute*/host/target-linux-*/nsys")
