@@ -1,5 +1,6 @@
 import functools
 import os
+import tempfile
 
 import pytest
 from support import SOFTMAX
@@ -13,6 +14,9 @@ def pytest_configure(config):
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # As for users. Hundreds of processes would compile the package.
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        locks = tempfile.TemporaryDirectory(prefix="workbench-locks-")  # Each of xdist's workers has GPUs of its own.
+        os.environ["WORKBENCH_LOCK_DIR"] = locks.name
+        config.add_cleanup(locks.cleanup)
 
 
 def pytest_runtest_setup(item):

@@ -24,13 +24,14 @@ def same_speed(number):
 
 
 @pytest.fixture
-def tune(tmp_path, monkeypatch):
+def tune(tmp_path, monkeypatch, softmax):
     """Tunes the small softmax in this process, with a scripted model."""
     isolate(monkeypatch)
 
     def tune(script, problem=SOFTMAX, agent="openai:scripted", **settings):
         with ModelServer(script) as server:
-            return workbench.tune(problem, agent=agent, base_url=server.url, out=tmp_path, **settings), server.requests
+            settings |= {"agent": agent, "base_url": server.url, "out": tmp_path, "server": softmax.server}
+            return workbench.tune(problem, **settings), server.requests
 
     return tune
 
@@ -112,7 +113,7 @@ def test_a_broken_start_can_be_repaired_and_an_edited_problem_is_noticed(tune, t
         tune([], problem=None, resume=run.folder)
 
 
-def test_the_builtin_agent_follows_the_findings_and_its_best_file_is_a_candidate(tmp_path):
+def test_the_builtin_agent_follows_the_findings_and_its_best_file_is_a_candidate(tmp_path, softmax):
     folder = tmp_path / "mÿ problem"
     (folder / "variants").mkdir(parents=True)
     (folder / "sizes.py").write_text("COLS = 512\n")
@@ -128,7 +129,7 @@ def test_the_builtin_agent_follows_the_findings_and_its_best_file_is_a_candidate
     }
     for name, header in variants.items():
         (folder / "variants" / f"{name}.py").write_text(f'"""Idea {name}."""\n{searched}{header}\n')
-    run = workbench.tune(folder, out=tmp_path / "out")
+    run = workbench.tune(folder, out=tmp_path / "out", server=softmax.server)
     assert [each.proposed.idea for each in run.rounds[1:]] == ["Idea c.", "Idea b.", "Idea a."]
     assert (run.stopped.reason, run.best.number) == ("plateau", 1) and "nothing left" in run.stopped.detail
     assert [trial.config["BLOCK"] for trial in run.result.shapes[0].trials if trial.failure] == [48]

@@ -89,6 +89,7 @@ def test_a_measured_run(gpu, tmp_path):
     run = workbench.open_run(result.data["run"])
     first, (shape,) = run.evaluation(0), run.result.shapes
     assert run.info.gpu_state["sm_clock_mhz"] == 1000
+    assert (shape.health.throttled_by, shape.health.attempts, run.result.disturbed) == (["power cap"], 1, False)
 
     # The speedup is over the fastest baseline that works and is right, and the others are named.
     assert shape.baseline == "fast" and shape.baselines["eager"].time_us > 2 * shape.baselines["fast"].time_us
@@ -121,7 +122,8 @@ def test_a_measured_run(gpu, tmp_path):
     assert elsewhere.returncode == 2 and "cannot be compared" in elsewhere.stderr
 
 
-def test_faults_that_only_the_device_shows_and_a_refused_ncu(gpu, tmp_path):
+def test_faults_that_only_the_device_shows_on_two_jobs_with_a_broken_card_and_a_refused_ncu(gpu, tmp_path):
+    gpu |= {"CUDA_VISIBLE_DEVICES": "3,1", "CUDA_STAND_IN_BROKEN": "1"}
     overrun = changed(
         FAST,
         STORE,
@@ -143,7 +145,7 @@ def test_faults_that_only_the_device_shows_and_a_refused_ncu(gpu, tmp_path):
     script = [reply("overrun", overrun), reply("lazy", lazy), reply("stray", FAST + "# stray\n")]
     with ModelServer(script) as server:
         arguments = ["--agent", "openai:scripted", "--base-url", server.url, "--rounds", 3, "--out", tmp_path / "out"]
-        result = cli("tune", SOFTMAX, *arguments, "--json", **gpu)
+        result = cli("tune", SOFTMAX, *arguments, "--jobs", 2, "--json", **gpu)
     run = workbench.open_run(result.data["run"])
     assert [each.outcome for each in run.rounds] == ["pass", "wrong", "wrong", "wrong"]
     reasons = [run.evaluation(number).reason for number in (1, 2, 3)]
@@ -152,15 +154,26 @@ def test_faults_that_only_the_device_shows_and_a_refused_ncu(gpu, tmp_path):
     assert "compute-sanitizer does not work here" in result.stderr
     assert "from the cost model" in server.requests[0].prompt and "ncu," not in server.requests[0].prompt
 
+    # The broken card got a job and no verdict. Both jobs then shared the other, and took turns.
+    assert result.stderr.count("set aside. The GPU GPU-stand-in-1 fails a known-good kernel") == 1
+    assert run.result.shapes[0].health.sm_clock_mhz == (1003, 1003) and "waiting for the GPU" in result.stderr
+    launches = [each for each in events(tmp_path, "launch") if each["card"] == "3"]
+    stretches = [len(list(each)) for _, each in groupby(launches, key=lambda each: each["pid"])]
+    assert len(stretches) < 30 and sum(stretches) > 3000
 
-def test_a_backward_pass_is_timed_on_both_sides(gpu, tmp_path):
+
+def test_a_backward_pass_is_timed_on_both_sides_and_a_hot_card_marks_the_time(gpu, tmp_path):
     (tmp_path / "kernel.py").write_text(
         changed(test_backward.KERNEL, "assert x.is_cuda", "", "empty(x.shape, device=x.device)", "empty_like(x)")
     )
-    result = cli("bench", test_backward.problem(tmp_path), tmp_path / "kernel.py", "--json", **gpu)
+    result = cli(
+        "bench", test_backward.problem(tmp_path), tmp_path / "kernel.py", "--json", **gpu, CUDA_STAND_IN_HOT="0"
+    )
     assert (result.data["verdict"], result.data["evidence"]) == ("pass", "measured"), result.data["reason"]
     (shape,) = result.data["shapes"]  # A baseline that gave no gradients would have been skipped as wrong.
     assert (set(shape["baselines"]), shape["skipped_baselines"]) == ({"eager", "torch.compile"}, {})
+    assert (result.data["disturbed"], shape["health"]["attempts"]) == (True, 3)
+    assert "clocks were cut (heat)" in result.data["warnings"][-1]
 
 
 def test_a_time_below_the_roofline_is_rejected(gpu):
@@ -224,6 +237,7 @@ def test_on_a_gpu_a_softmax_is_timed_near_the_bandwidth(tmp_path):
     assert shape.skipped_baselines == {} and not any("waited for the CPU" in each for each in evaluation.warnings)
     assert 0.4 < shape.roofline.achieved / shape.roofline.measured_ceiling < 1.1
     assert shape.interval_us[1] < 1.1 * shape.interval_us[0]
+    assert shape.health.sm_clock_mhz[0] > 0 and shape.health.disturbances == []
 
 
 @pytest.mark.gpu
@@ -231,5 +245,5 @@ def test_on_a_gpu_an_illegal_access_costs_one_verdict(softmax):
     wild = changed(
         FAST, STORE, f"{STORE}\n    if cols == 513:\n        tl.store(y_ptr + (tl.max(e) * 1e13).to(tl.int64), 0.0)"
     )
-    assert evaluate_source(softmax, wild, timed=False).verdict == "crash"
+    assert evaluate_source(softmax, wild, timed=False).verdict == "crash"  # So the device has passed its probe.
     assert evaluate_source(softmax, FAST, timed=False).verdict == "pass"

@@ -3,7 +3,6 @@
 import json
 import random
 import shutil
-from types import SimpleNamespace
 
 import pytest
 from support import FAST, FIXTURES, ROOT, SLOW, SOFTMAX, changed, cli
@@ -147,7 +146,7 @@ class Nights:
         self.recorded = self.time(1.0)
 
     def totals(self, shapes):
-        return totals(shapes, SimpleNamespace(problem=SimpleNamespace(weights=[1.0])))
+        return totals(shapes, [1.0])
 
     def time(self, slowdown):
         clock = self.chance.lognormvariate(0, 0.1)

@@ -13,5 +13,13 @@ class NoStart(UserError):
     """The problem is sound, and the built-in agent has no kernel to start from."""
 
 
+class DeviceError(UserError):
+    """The GPU or its machine is at fault, so the same work may succeed on another."""
+
+
 class AgentError(Exception):
     """The agent cannot go on: a bad key, an unknown model, or a server that keeps failing."""
+
+
+def describe_os_error(error: OSError) -> str:
+    return f"Cannot use {error.filename or 'a file'}: {error.strerror or error}"

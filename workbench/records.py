@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field
 Verdict = Literal["pass", "wrong", "rejected", "compile_error", "crash", "timeout", "unverified", "error"]
 Language = Literal["triton", "cuda"]
 Evidence = Literal["measured", "estimated"]
+Flaw = Literal["truncated", "refused", "no_kernel", "too_long"]
+"""Why a reply gives no kernel."""
 Shape = dict[str, int]
 Config = dict[str, bool | int | float | str | None]
 Interval = tuple[float, float]
@@ -19,6 +21,11 @@ AUTOTUNE = "@autotune"
 
 def quiet(message: str) -> None:
     """The progress callback of a caller that wants none."""
+
+
+def labelled(label: str, progress: Progress) -> Progress:
+    """For one of several things that go on at once. An empty message says that it is over."""
+    return lambda message: progress(f"{label}: {message}")
 
 
 class Record(BaseModel):
@@ -102,6 +109,20 @@ class Roofline(Record):
         return self.tflops if self.bound == "compute" else self.bandwidth_gbps
 
 
+class Health(Record):
+    """The GPU during one timing, as NVML read it after each block of samples."""
+
+    sm_clock_mhz: tuple[int, int] | None
+    """The lowest and the highest."""
+    memory_clock_mhz: int | None
+    power_w: float | None
+    temperature_c: int | None
+    throttled_by: list[str]
+    disturbances: list[str]
+    """Those of the last attempt, whose samples are the ones kept."""
+    attempts: int
+
+
 class ShapeResult(Record):
     shape: Shape
     sizes: list[list[int]]
@@ -119,6 +140,11 @@ class ShapeResult(Record):
     baselines: dict[str, Timing] = {}
     skipped_baselines: dict[str, str] = {}
     trials: list[Trial] = []
+    health: Health | None = None
+
+    @property
+    def disturbances(self) -> list[str]:
+        return self.health.disturbances if self.health else []
 
 
 class Coverage(Record):
@@ -162,6 +188,8 @@ class Evaluation(Record):
     speedup: float | None = None
     speedup_interval: Interval | None = None
     roofline_share: float | None = None
+    disturbed: bool = False
+    """Whether the GPU was disturbed in every attempt to time some shape."""
     shapes: list[ShapeResult] = []
     findings: list[Finding] = []
     counters: list[Counters] = []

@@ -1,5 +1,6 @@
 """Text from users, models and compilers: read from files, cut to size, and cleared of what must not be published."""
 
+import io
 import os
 import re
 import tokenize
@@ -13,19 +14,23 @@ _ABSOLUTE_PATH = re.compile(r"(?<![\w./:)\]>-])/(?:[\w.+@~-]+/)+([\w.+@~-]*)")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def read_source(path: Path) -> str:
-    """A Python file's text with plain newlines, whichever way an editor saved it."""
+def read_source(path: Path, kind: str = "Python") -> str:
+    """A file's text with plain newlines, whichever way an editor saved it."""
     try:
-        if path.stat().st_size > MAX_SOURCE_BYTES:
-            raise UserError(f"{path} is over {MAX_SOURCE_BYTES:,} bytes. Give a Python source file.")
-        if path.read_bytes().startswith((b"\xff\xfe", b"\xfe\xff")):
-            return path.read_text(encoding="utf-16")
-        with tokenize.open(path) as file:
-            return file.read()
+        with path.open("rb") as file:
+            data = file.read(MAX_SOURCE_BYTES + 1)
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Give the path of a Python file.") from None
-    except (UnicodeError, SyntaxError):
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise UserError(f"Cannot read {path}: {error.strerror}. Give the path of a {kind} file.") from None
+    if len(data) > MAX_SOURCE_BYTES:
+        raise UserError(f"{path} is over {MAX_SOURCE_BYTES:,} bytes. Give a {kind} source file.")
+    try:
+        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    except UnicodeError:
+        try:  # Only now by its `coding:` line, which stays in the copies that are written as UTF-8.
+            text = data.decode(tokenize.detect_encoding(io.BytesIO(data).readline)[0])
+        except (UnicodeError, SyntaxError, LookupError):
+            raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def shorten(text: str, limit: int) -> str:

@@ -5,7 +5,9 @@ something synchronises. It fails in a child forked after its first use, and stay
 Its clock is the CPU time spent on its work.
 
 CUDA_STAND_IN_LOG names a file that gets one JSON line for each event. CUDA_STAND_IN_FLAW is `driver` for a GPU
-that PyTorch cannot use, or `clock` for one whose clock does not see kernels.
+that PyTorch cannot use, or `clock` for one whose clock does not see kernels. The machine has four cards, which
+CUDA_VISIBLE_DEVICES picks among. CUDA_STAND_IN_BROKEN names one that fails every kernel, and CUDA_STAND_IN_HOT one
+that is always throttled.
 """
 
 import contextlib
@@ -33,9 +35,10 @@ from workbench.problems.outline import Mode
 
 FLAW = os.environ.get("CUDA_STAND_IN_FLAW")
 CUDA = torch.device("cuda", 0)
+CARDS = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3").split(",")
 PROPERTIES = SimpleNamespace(
     name="NVIDIA Stand-in",
-    uuid="0",
+    uuid=f"stand-in-{CARDS[0]}",
     major=9,
     minor=0,
     multi_processor_count=2,
@@ -54,7 +57,7 @@ state = SimpleNamespace(owner=None, broken=False, queue=[], clock_s=0.0, epoch=0
 def log(event, **details):
     if path := os.environ.get("CUDA_STAND_IN_LOG"):
         with Path(path).open("a") as file:
-            file.write(json.dumps({"event": event, "pid": os.getpid(), **details}) + "\n")
+            file.write(json.dumps({"event": event, "pid": os.getpid(), "card": CARDS[0], **details}) + "\n")
 
 
 def use():
@@ -178,6 +181,7 @@ def execute(launch):
         buffers = {s.data_ptr(): Buffer("", s.data_ptr(), getattr(s, "room", s.nbytes()), True) for s in storages}
         try:
             launch.simulate(buffers, Schedule())
+            state.broken = CARDS[0] == os.environ.get("CUDA_STAND_IN_BROKEN")
         except LaunchFault:
             log("illegal access")
             state.broken = True
@@ -258,6 +262,7 @@ def install():
         current_stream=lambda *_: SimpleNamespace(cuda_stream=state.stream),
         get_device_properties=_properties,
         current_device=lambda: 0,
+        device_count=lambda: len(CARDS),
         set_per_process_memory_fraction=lambda share: log("memory limit", bytes=share * PROPERTIES.total_memory),
         empty_cache=lambda: None,
         _sleep=lambda cycles: None,
@@ -274,14 +279,22 @@ def install():
     torch.compile = _compile
     vars(pynvml).update(
         nvmlInit=lambda: None,
-        nvmlDeviceGetCount=lambda: 1,
+        nvmlDeviceGetCount=lambda: 4,
         nvmlDeviceGetHandleByIndex=lambda index: index,
-        nvmlDeviceGetHandleByUUID={"GPU-0": 0}.__getitem__,
+        nvmlDeviceGetHandleByUUID={f"GPU-stand-in-{card}": card for card in range(4)}.__getitem__,
         nvmlDeviceGetName=lambda handle: PROPERTIES.name,
         nvmlSystemGetDriverVersion=lambda: "580.0",
-        nvmlDeviceGetClockInfo=lambda handle, clock: 1000,
+        nvmlDeviceGetClockInfo=lambda handle, clock: 1000 + handle,
         nvmlDeviceGetMaxClockInfo=lambda handle, clock: 2000,
         nvmlDeviceGetEnforcedPowerLimit=lambda handle: 700_000,
+        nvmlDeviceGetPowerUsage=lambda handle: 650_000,
+        nvmlDeviceGetTemperature=lambda handle, sensor: 60,
+        nvmlDeviceGetCurrentClocksEventReasons=lambda handle: (
+            pynvml.nvmlClocksEventReasonSwPowerCap
+            | pynvml.nvmlClocksEventReasonHwThermalSlowdown * (str(handle) == os.environ.get("CUDA_STAND_IN_HOT"))
+        ),
+        nvmlDeviceGetComputeRunningProcesses=lambda handle: [],
+        nvmlDeviceGetUtilizationRates=lambda handle: SimpleNamespace(gpu=0),
     )
     triton.runtime.driver.set_active(Driver(describe(PROPERTIES, rocm=False)))
     Memory().__enter__()

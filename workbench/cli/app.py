@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is instant."""
 
+import gc
 import io
 import json
 import signal
@@ -11,6 +12,7 @@ import typer
 from workbench import __version__
 from workbench.cli import (
     analyze,
+    config,
     diffing,
     doctor,
     driving,
@@ -23,13 +25,12 @@ from workbench.cli import (
     reviewing,
     tuning,
 )
-from workbench.errors import UserError
+from workbench.errors import UserError, describe_os_error
 
 app = typer.Typer(
     help="Makes GPU kernels faster: an agent proposes them, and a judge checks, times and logs them.\n\n"
     "Start with: workbench tune attention",
     no_args_is_help=True,
-    add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
@@ -61,12 +62,15 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
 ) -> None:
-    pass
+    if command := context.invoked_subcommand:
+        context.default_map = {command: config.defaults_for(command)}
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # At the default, a fifth of the time to import PyTorch goes into looking for garbage.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a letter that a name has.
@@ -77,8 +81,9 @@ def main() -> None:
     except ModuleNotFoundError as error:
         _fail(f"The package {error.name} is not installed for {sys.executable}. Run `make install`, or pip install it.")
     except OSError as error:
-        place = f" {error.filename}" if error.filename else " a file"
-        _fail(f"Cannot use{place}: {error.strerror or error}. What was already written is kept.")
+        _fail(f"{describe_os_error(error)}. What was already written is kept.")
+    finally:
+        gc.freeze()  # Spares the collections at exit.
 
 
 def _fail(message: str) -> None:

@@ -78,9 +78,9 @@ def _checks() -> Iterator[Check]:
 
 def _device() -> Iterator[Check]:
     from workbench import content
-    from workbench.evaluation import sanitizer
     from workbench.evaluation.evaluate import evaluate
     from workbench.hardware.detect import choose_target
+    from workbench.profiling import toolkit
     from workbench.profiling.ncu import tool as ncu_tool
 
     try:
@@ -101,7 +101,7 @@ def _device() -> Iterator[Check]:
         yield Check(
             "c compiler", "ok" if compiler else "broken", compiler or "Triton's launcher needs one. Install gcc."
         )
-        tool = sanitizer.find()
+        tool = toolkit.find("compute-sanitizer")
         yield Check(
             "compute-sanitizer",
             "ok" if tool else "absent",

@@ -10,7 +10,7 @@ import pandas
 
 from workbench import content
 from workbench.cli import targets
-from workbench.errors import ProblemError
+from workbench.errors import UserError
 from workbench.evaluation.pipeline import timed_afresh
 from workbench.evaluation.session import Session
 from workbench.problems import locate
@@ -41,7 +41,7 @@ def _measure(file: Path, server: ForkServer, deadline: float) -> Iterator[tuple[
                 one_is_right |= evaluation.verdict == "pass"
                 if one_is_right and time.monotonic() > deadline:
                     return
-        except ProblemError as error:
+        except UserError as error:
             yield "problem", blank.model_copy(update={"verdict": "error", "reason": str(error)})
 
 

@@ -5,16 +5,21 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from workbench.cli import completion
 from workbench.errors import UserError
 
 PROBLEM_HELP = "A name under kernels/, a folder that holds problem.py, a problem file or a KernelBench task."
-Problem = Annotated[str, Argument(help=PROBLEM_HELP)]
-Run = Annotated[str, Argument(help="A run's folder, its name, or `latest`.")]
+Problem = Annotated[str, Argument(help=PROBLEM_HELP, autocompletion=completion.problems)]
+Run = Annotated[str, Argument(help="A run's folder, its name, or `latest`.", autocompletion=completion.runs)]
 Json = Annotated[bool, Option("--json", help="Print one JSON object; progress goes to standard error.")]
 Out = Annotated[Path, Option(metavar="DIR", help="The folder that holds the runs.")]
 Gpu = Annotated[
     str | None,
-    Option(metavar="NAME", help="The target GPU. One that is not here gives estimates. `check` also takes `all`."),
+    Option(
+        metavar="NAME",
+        help="The target GPU. One that is not here gives estimates. `check` also takes `all`.",
+        autocompletion=completion.gpus,
+    ),
 ]
 Shapes = Annotated[
     list[str] | None,
@@ -25,13 +30,25 @@ Shapes = Annotated[
 Dtype = Annotated[str | None, Option(metavar="NAME", help="Instead of the problem's: float32, float16, bfloat16, ...")]
 Seed = Annotated[int | None, Option(metavar="N", help="For the judge's cases and the search.  [default: 0]")]
 Timeout = Annotated[float | None, Option(min=0.001, metavar="SECONDS", help="For each candidate.  [default: 300]")]
-Language = Annotated[str | None, Option(metavar="L", help="triton or cuda.  [default: the start's]")]
+Language = Annotated[
+    str | None,
+    Option(metavar="L", help="triton or cuda.  [default: the start's]", autocompletion=lambda: ["triton", "cuda"]),
+]
 Start = Annotated[Path | None, Option(metavar="FILE", help="Begin from this kernel instead of start.py.")]
-Effort = Annotated[str | None, Option(metavar="LEVEL", help="quick, normal or thorough.  [default: normal]")]
+Effort = Annotated[
+    str | None,
+    Option(
+        metavar="LEVEL",
+        help="quick, normal or thorough.  [default: normal]",
+        autocompletion=lambda: ["quick", "normal", "thorough"],
+    ),
+]
 Rounds = Annotated[int | None, Option(min=0, metavar="N", help="The most rounds, in all.")]
 Against = Annotated[Path | None, Option(metavar="BEFORE", help="An earlier profile, to show what has changed since.")]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Write a page with the timeline, its gaps and the ranking.")]
-OptionalRun = Annotated[str | None, Argument(help="A run's folder, its name, or `latest`. Or give --all.")]
+OptionalRun = Annotated[
+    str | None, Argument(help="A run's folder, its name, or `latest`. Or give --all.", autocompletion=completion.runs)
+]
 
 
 def chosen_runs(run: str | None, every: bool, out: Path) -> list[Path]:

@@ -37,7 +37,7 @@ def profile(
 ) -> None:
     """Run a script under the profiler, and rank its bottlenecks."""
     from workbench.cli.screen import Screen
-    from workbench.hardware.detect import nvml_names
+    from workbench.hardware import nvml
     from workbench.profiling.recording import launch
     from workbench.profiling.recording.plan import Plan
     from workbench.profiling.timeline import reading
@@ -48,7 +48,7 @@ def profile(
     bottlenecks.check_page(html)
     if against:
         reading.files_of(against)
-    if (nsys or ncu) and not nvml_names():
+    if (nsys or ncu) and not nvml.names():
         screen.say("No NVIDIA GPU here, so --nsys and --ncu are left out, and PyTorch's profiler records.", "yellow")
         nsys = ncu = False
     out = out or Path("profiles", f"{script.stem}-{datetime.now():%Y%m%d-%H%M%S}")

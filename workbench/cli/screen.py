@@ -23,6 +23,7 @@ _FIGURES = re.compile(
     r"rounds?|calls|share|busy|in NCCL|[CG]PU time|variants|count|cost|registers|.*bytes|occupancy"
     r"|([AB] )?round \d+|change|rank|(est. )?(time|roofline|vs .*)"
 )
+_LABEL = re.compile(r"(round|request) \d+: ")
 LIVE_ROUNDS = 12
 
 
@@ -35,7 +36,9 @@ class Screen:
         self._live: Live | None = None
         self._spinner = Spinner("dots")
         self._run: Run | None = None
-        self._stage = ""
+        self._stages: dict[str, str] = {}
+        self._under_way: dict[str, str] = {}
+        """With --jobs, the latest message of each round and request."""
         self._rounds_printed = 0
 
     def __enter__(self) -> "Screen":
@@ -49,10 +52,11 @@ class Screen:
             self._live.stop()
 
     def _now(self) -> RenderableType:
+        lines = [_dim(f"  {message}") for message in list(self._under_way.values())]
         if not (self._run and self._run.rounds):
-            return self._spinner
-        headings, rows = wording.rounds_table(self._run)
-        return Group(drawn((headings, rows[-LIVE_ROUNDS:])), self._spinner)
+            return Group(self._spinner, *lines)
+        rows = [wording.round_row(each) for each in self._run.rounds[-LIVE_ROUNDS:]]
+        return Group(drawn((wording.round_headings(self._run.info.evidence), rows)), self._spinner, *lines)
 
     def say(self, text: str = "", style: str = "", indent: int = 0) -> None:
         """Prose, which a terminal wraps between words."""
@@ -82,21 +86,28 @@ class Screen:
         print(json.dumps(value, indent=2))
 
     def progress(self, message: str) -> None:
-        if self._live:
-            self._spinner.update(text=Text(one_line(message), style="dim", no_wrap=True, overflow="ellipsis"))
-        elif (stage := message.partition(" ")[0]) != self._stage:  # A log wants each stage once, not each config.
-            self._stage = stage
-            print(f"... {one_line(message)}", file=sys.stderr, flush=True)
+        label = found[0] if (found := _LABEL.match(message)) else ""
+        stage = message.removeprefix(label).partition(" ")[0]
+        if not stage:
+            self._under_way.pop(label, None)
+        elif self._live and label:
+            self._under_way[label] = one_line(message)
+        elif self._live:
+            self._spinner.update(text=_dim(one_line(message)))
+        elif stage != self._stages.get(label):  # A log wants each stage once, not each config.
+            print(f"... {one_line(message)}\n", end="", file=sys.stderr, flush=True)
+        self._stages[label] = stage
 
     def on_round(self, run: Run) -> None:
         self._run = run
+        self.progress(f"round {run.agent_rounds}: ")
         if self._live:
             return
-        headings, rows = wording.rounds_table(run)
-        for number, idea, verdict, *figures in rows[self._rounds_printed :]:
+        headings = wording.round_headings(run.info.evidence)
+        for number, idea, verdict, *figures in map(wording.round_row, run.rounds[self._rounds_printed :]):
             named = [f"{heading} {value}" for heading, value in zip(headings[3:], figures, strict=True) if value]
             self.say(f"round {number}: {verdict} | {' | '.join([idea, *named])}")
-        self._rounds_printed = len(rows)
+        self._rounds_printed = len(run.rounds)
 
     @property
     def is_live(self) -> bool:
@@ -145,6 +156,10 @@ class Screen:
         self.warnings(run.result)
 
 
+def _dim(line: str) -> Text:
+    return Text(line, style="dim", no_wrap=True, overflow="ellipsis")
+
+
 def drawn(table: wording.Table) -> Table:
     headings, rows = table
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
@@ -156,7 +171,7 @@ def drawn(table: wording.Table) -> Table:
         grid.add_column(heading, justify=justify, overflow="fold", width=widest if rigid else None)
     for row in rows:
         styles = [
-            _VERDICT_STYLES.get(cell, "red") if heading == "verdict" else ""
+            _VERDICT_STYLES.get(cell, "yellow" if cell.startswith("pass") else "red") if heading == "verdict" else ""
             for heading, cell in zip(headings, row, strict=True)
         ]
         grid.add_row(*(Text(printable(cell), style=style) for cell, style in zip(row, styles, strict=True)))

@@ -8,20 +8,23 @@ if TYPE_CHECKING:
     from workbench.tuning.suite import Outcome
 
 
-def tune_all(files: list[Path], out: Path, settings: dict[str, Any], as_json: bool) -> int:
+def tune_all(files: list[Path], out: Path, settings: dict[str, Any], ray: str | None, as_json: bool) -> int:
     """Gives the exit status."""
     from workbench.cli.screen import Screen
     from workbench.text import format_cost, format_time, one_line
     from workbench.tuning.suite import Suite, totals
 
-    suite = Suite(files, out, settings)
     outcomes: list[Outcome] = []
-    with Screen(as_json) as screen, contextlib.suppress(KeyboardInterrupt):
+    with (
+        Screen(as_json) as screen,
+        contextlib.closing(Suite(files, out, settings, ray, screen.say, screen.progress)) as suite,
+        contextlib.suppress(KeyboardInterrupt),
+    ):
         screen.say(suite.target.announcement)
         screen.say(f"Agent: {suite.agent_description}.")
         if (limit := suite.settings.max_cost_usd) is not None:
             screen.say(f"--max-cost is for each task: {format_cost(limit * len(files))} for all {len(files)}.")
-        for each in suite.outcomes(screen.progress):
+        for each in suite.outcomes():
             outcomes.append(each)
             verdict, why = _verdict(each)
             screen.say(f"{len(outcomes)}/{len(files)} {each.name}: {verdict}. {one_line(why, 600)}".rstrip())

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from workbench.cli import options, suite
+from workbench.cli import completion, config, options, suite
 from workbench.errors import UserError
 
 
@@ -27,10 +27,18 @@ def new(
 
 
 def tune(
-    problem: Annotated[str | None, typer.Argument(help=f"{options.PROBLEM_HELP} Or a folder of them.")] = None,
+    context: typer.Context,
+    problem: Annotated[
+        str | None,
+        typer.Argument(help=f"{options.PROBLEM_HELP} Or a folder of them.", autocompletion=completion.problems),
+    ] = None,
     agent: Annotated[
         str | None,
-        Option(metavar="A", help="A profile, openai:MODEL, anthropic:MODEL or command:WORDS.  [default: builtin]"),
+        Option(
+            metavar="A",
+            help="A profile, openai:MODEL, anthropic:MODEL or command:WORDS.  [default: builtin]",
+            autocompletion=completion.agents,
+        ),
     ] = None,
     language: options.Language = None,
     base_url: Annotated[str | None, Option(metavar="URL", help="Another server for the agent's API.")] = None,
@@ -40,7 +48,15 @@ def tune(
     rounds: options.Rounds = None,
     max_cost: Annotated[float | None, Option(min=0, metavar="USD", help="Start no round once this is spent.")] = None,
     max_minutes: Annotated[float | None, Option(min=0, metavar="N", help="Start no round after this long.")] = None,
-    resume: Annotated[str | None, Option(metavar="RUN", help="Go on with this run, or with `latest`.")] = None,
+    jobs: Annotated[
+        int | None, Option(min=1, max=64, metavar="N", help="Candidates at once, on this machine's GPUs.  [default: 1]")
+    ] = None,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Evaluate on this Ray cluster. `local` starts one.")
+    ] = None,
+    resume: Annotated[
+        str | None, Option(metavar="RUN", help="Go on with this run, or with `latest`.", autocompletion=completion.runs)
+    ] = None,
     out: options.Out = Path("results"),
     shape: options.Shapes = None,
     dtype: options.Dtype = None,
@@ -66,6 +82,7 @@ def tune(
         "hint": hint,
         "effort": effort,
         "rounds": rounds,
+        "jobs": jobs,
         "max_cost_usd": max_cost,
         "max_minutes": max_minutes,
         "shapes": shape and [parse_shape(each) for each in shape],
@@ -75,18 +92,22 @@ def tune(
         "timeout_s": timeout,
         "agent_timeout_s": agent_timeout,
     }
-    if problem and (files := problems_in(problem)):
+    files = problems_in(problem) if problem else []
+    for name in config.overruled(context, resuming=bool(resume and not files)):
+        settings.pop(name, None)
+    if files:
         if start or resume not in (None, "latest"):
             raise UserError(
                 "A folder takes neither --start nor a run to resume. To go on, give the same command again."
             )
-        raise typer.Exit(suite.tune_all(files, out, settings, as_json))
+        raise typer.Exit(suite.tune_all(files, out, settings, ray, as_json))
     with Screen(as_json) as screen:
         run = api.tune(
             problem,
             start=start,
             out=out,
             resume=resume,
+            ray=ray,
             announce=screen.say,
             progress=screen.progress,
             on_round=screen.on_round,
@@ -96,6 +117,7 @@ def tune(
         screen.table(wording.rounds_table(run))
     screen.conclusion(run)
     reason, folder = run.stopped.reason if run.stopped else None, shlex.quote(str(run.folder))
+    resuming = f"workbench tune --resume {folder}" + (f" --ray {shlex.quote(ray)}" if ray else "")
     screen.say()
     if run.best:
         screen.verbatim(f"Kernel:  {run.folder / 'best.py'}")
@@ -103,11 +125,11 @@ def tune(
     if run.result and run.result.verdict == "pass":
         screen.verbatim(f"Ship:    workbench export {folder} --out {shlex.quote(f'dist/{run.info.problem}')}")
     if reason in ("interrupted", "agent_error"):
-        screen.verbatim(f"Next:    workbench tune --resume {folder}")
+        screen.verbatim(f"Next:    {resuming}")
     elif run.best and run.best is not run.first_passing:
         screen.verbatim(f"Next:    workbench diff {folder}")
     elif run.best and not run.agent_rounds:
-        screen.verbatim(f"Next:    workbench tune --resume {folder} --agent MODEL    (`workbench list` names them)")
+        screen.verbatim(f"Next:    {resuming} --agent MODEL    (`workbench list` names them)")
     elif run.rounds:
         screen.verbatim(f"Next:    workbench show {folder} {run.agent_rounds}")
     if as_json:

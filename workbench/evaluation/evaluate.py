@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from workbench.errors import DeviceError
 from workbench.evaluation.session import DEFAULT_TIMEOUT_S, Session
 from workbench.problems.overrides import Overrides
 from workbench.records import Evaluation, Progress, Shape, quiet
@@ -41,7 +42,12 @@ def evaluate(
         from workbench.evaluation.portability import survey
 
         announce(session.target.announcement)
-        evaluation = evaluate_source(session, source, timed=timed, progress=progress)
+        try:
+            evaluation = evaluate_source(session, source, timed=timed, progress=progress)
+        except DeviceError as error:
+            return Evaluation(
+                verdict="error", reason=str(error), evidence=session.target.evidence, gpu=session.target.gpu.name
+            )
         if gpu == "all" and evaluation.verdict != "error":
             return evaluation.model_copy(update={"gpus": survey(session, source, progress)})
         return evaluation

@@ -1,6 +1,7 @@
 """Times from the GPU: the candidate and its baselines in turn, on the same inputs, with their outputs checked."""
 
 import contextlib
+import functools
 import random
 import time
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any
 from workbench.errors import ProblemError
 from workbench.evaluation.compiler import Compiler
 from workbench.evaluation.counters import Profile, Profiler
-from workbench.hardware import roofline
+from workbench.hardware import health, nvml, roofline
 from workbench.hardware.gpus import Gpu
 from workbench.judge import mismatch, statistics
 from workbench.judge.cases import Case
@@ -36,9 +37,9 @@ IMPOSSIBLE = 0.5
 class Measured:
     evidence: Evidence = "measured"
 
-    def __init__(self, server: ForkServer, oracle: Oracle, gpu: Gpu) -> None:
+    def __init__(self, server: ForkServer, oracle: Oracle, gpu: Gpu, uuid: str) -> None:
         self._server, self._oracle, self._gpu = server, oracle, gpu
-        self._problem = oracle.problem
+        self._problem, self._lock, self._card = oracle.problem, oracle.gpu_lock, nvml.Card(uuid)
         self._profiler = Profiler(gpu)
         self._ceilings: dict[tuple[str, int | None], float | None] = {}
         self._rivals: Worker | None = None
@@ -58,18 +59,22 @@ class Measured:
             for name in ("eager", "torch.compile", *self._problem.baselines):
                 progress(f"timing the baseline {name} at {format_shape(shape)}")
                 try:
-                    self._block(self._baselines(), shape, name, 2, checked=True)
-                    times[name] = statistics.timing(
-                        [self._block(self._baselines(), shape, name, 3).samples_us for _ in range(3)]
-                    )
+                    with self._lock:
+                        self._block(self._baselines(), shape, name, 2, checked=True)
+                        times[name] = health.watched(self._card, functools.partial(self._screen, shape, name))[0]
                 except Failed as failed:
                     skipped[name] = one_line(failed.failure.reason)
             if not times:
                 raise ProblemError(f"No baseline runs at {format_shape(shape)}. Eager PyTorch gave: {skipped['eager']}")
             self._screened[repr(shape)] = times, skipped
 
+    def _screen(self, shape: Shape, name: str, read_health: Callable[[], None]) -> Timing:
+        blocks = [self._block(self._baselines(), shape, name, 3).samples_us for _ in range(3)]
+        read_health()
+        return statistics.timing(blocks)
+
     def trial(self, compiler: Compiler, shape: Shape, config: Config, to_beat_us: float) -> float:
-        with compiler.crew.borrow("gpu") as worker:
+        with self._lock, compiler.crew.borrow("gpu") as worker:
             patience_s = compiler.crew.patience_s("gpu")
             rough_us = min(self._block(worker, shape, config, 3, patience_s=patience_s).samples_us)
             if rough_us > OUT_OF_THE_RACE * to_beat_us:
@@ -80,13 +85,14 @@ class Measured:
         screened, skipped = self._screened[repr(shape)]
         fastest_us = min(timing.time_us for timing in screened.values())
         names = [name for name, timing in screened.items() if timing.time_us < OUT_OF_THE_RACE * fastest_us]
-        with compiler.crew.borrow("gpu") as worker:
+        with self._lock, compiler.crew.borrow("gpu") as worker:
             count = _samples(max(fastest_us, self._block(worker, shape, config, 2, checked=True).samples_us[-1]))
             rivals: dict[str | None, Callable[[bool], Timed]] = {
                 None: lambda last: self._block(worker, shape, config, count, checked=last)
             }
             rivals |= {name: lambda _, name=name: self._baseline_block(shape, name, count) for name in names}  # type: ignore[misc]
-            blocks = self._alternate(rivals, warnings)
+            (blocks, doubts), state = health.watched(self._card, functools.partial(self._alternate, rivals))
+        warnings += doubts
         ours = statistics.timing(blocks.pop(None))
         theirs = {name: statistics.timing(blocks[name]) for name in names}
         baseline = min(theirs, key=lambda name: theirs[name].time_us)
@@ -118,17 +124,19 @@ class Measured:
             estimate_us=compiler.inspect(shape, config).estimate_us,
             baselines=screened | theirs,
             skipped_baselines=skipped,
+            health=state,
         )
 
     def profile(self, compiler: Compiler, result: ShapeResult, warnings: list[str]) -> Profile | None:
-        return self._profiler.profile(compiler.crew, result, self._answers(result.shape)[0].inputs, warnings)
+        with self._lock:
+            return self._profiler.profile(compiler.crew, result, self._answers(result.shape)[0].inputs, warnings)
 
     def _ceiling(self, bound: str, matrix_bits: int | None) -> float | None:
         key = (bound, matrix_bits if bound == "compute" else None)
         if key not in self._ceilings:
             self._ceilings[key] = None
             if key[1] != 8:  # PyTorch has no plain product of 8-bit matrices.
-                with contextlib.suppress(Failed):
+                with self._lock, contextlib.suppress(Failed):
                     request = {"do": "ceiling", "bound": bound, "matrix_bits": matrix_bits}
                     self._ceilings[key] = (
                         self._baselines().ask(Ceiling, request, patience_s=BASELINE_PATIENCE_S)[0].rate
@@ -136,9 +144,10 @@ class Measured:
         return self._ceilings[key]
 
     def _alternate(
-        self, rivals: dict[str | None, Callable[[bool], Timed]], warnings: list[str]
-    ) -> dict[str | None, list[list[float]]]:
-        """Warms up until every rival's time has settled, then takes the blocks that count."""
+        self, rivals: dict[str | None, Callable[[bool], Timed]], read_health: Callable[[], None]
+    ) -> tuple[dict[str | None, list[list[float]]], list[str]]:
+        """Warms up until every rival's time has settled, then takes the blocks that count. Gives them, and warnings."""
+        warnings: list[str] = []
         blocks: dict[str | None, list[list[float]]] = {name: [] for name in rivals}
 
         def take_turns(number: int, *, checked: bool) -> None:
@@ -162,7 +171,8 @@ class Measured:
         spot_check = self._random.randrange(BLOCKS)
         for number in range(BLOCKS):
             take_turns(number, checked=number in (spot_check, BLOCKS - 1))
-        return blocks
+            read_health()
+        return blocks, warnings
 
     def _answers(self, shape: Shape) -> list[Answer]:
         answers = [self._oracle.answer(Case(tuple(shape.items()), draw=draw)) for draw in (0, 1)]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from workbench.errors import ProblemError
-from workbench.evaluation import sanitizer, winners
+from workbench.evaluation import probe, sanitizer, winners
 from workbench.evaluation.compiler import Compiler
 from workbench.evaluation.session import Session
 from workbench.evaluation.verification import Verifier, distinct_kernels
@@ -12,6 +12,15 @@ from workbench.profiling import findings
 from workbench.records import Config, Coverage, Evaluation, Progress, ShapeResult, quiet
 from workbench.text import format_config, format_shape, publishable
 from workbench.workers.worker import Failed
+
+
+def prepare(session: Session, progress: Progress, *, timed: bool = True) -> None:
+    """The work that is done once for a problem. Raises ProblemError, or DeviceError."""
+    session.lock.progress = progress
+    with probe.doubting_the_device(session):
+        session.prepare(progress)
+        if timed:
+            session.device.get_ready(progress)
 
 
 def evaluate_source(
@@ -26,19 +35,16 @@ def evaluate_source(
     """A failed candidate is a value with a verdict. Without `timed`, it stops after the first check.
 
     `earlier` has for each shape the config that won in an earlier round, which the search tries early. Without
-    `search`, those configs are the ones that are judged and timed.
+    `search`, those configs are the ones that are judged and timed. Raises DeviceError.
     """
     blank = Evaluation(verdict="pass", reason="", evidence=session.target.evidence, gpu=session.target.gpu.name)
     try:
-        progress("testing the problem")
-        session.prepare()
-        if timed:
-            session.device.get_ready(progress)
+        prepare(session, progress, timed=timed)
     except ProblemError as error:
         return blank.model_copy(update={"verdict": "error", "reason": publishable(str(error))})
 
     shapes, warnings = session.problem.shapes, list(session.warnings)
-    with session.crew(source) as crew:
+    with probe.doubting_the_device(session), session.crew(source) as crew:
         compiler = Compiler(crew, session.cases)
         verifier = Verifier(compiler, session.oracle, on_gpu=session.target.evidence == "measured")
         try:
@@ -51,19 +57,21 @@ def evaluate_source(
             outcome = {"reason": _summary(verifier.coverage), "coverage": verifier.coverage} | outcome
         except Failed as failed:
             outcome = failed.failure.model_dump()
+    probe.check_disks()  # Also after a pass, whose search may have lost configs to it.
+    if "verdict" in outcome:
+        probe.check_device(session, str(outcome["reason"]))
     return blank.model_copy(update={"kernels": verifier.kernels, "warnings": list(dict.fromkeys(warnings))} | outcome)
 
 
-def sanitized(session: Session, source: str, evaluation: Evaluation) -> Evaluation:
+def sanitized(session: Session, source: str, evaluation: Evaluation, progress: Progress = quiet) -> Evaluation:
     """The last hurdle for a measured candidate that is about to become the best."""
+    progress("running compute-sanitizer")
     configs = list({repr(result.config): result.config for result in evaluation.shapes}.values())
     try:
         with session.crew(source) as crew:
             warning = sanitizer.sanitize(crew, session.oracle, configs)
     except Failed as failed:
-        return Evaluation(
-            **failed.failure.model_dump(), evidence=evaluation.evidence, gpu=evaluation.gpu, kernels=evaluation.kernels
-        )
+        return _after_all(session, evaluation, failed)
     return evaluation.model_copy(update={"warnings": [*evaluation.warnings, *filter(None, [warning])]})
 
 
@@ -72,19 +80,34 @@ def timed_afresh(session: Session, source: str, configs: list[Config], earlier: 
 
     Of the judge's checks, only those on the timed calls are made.
     """
-    warnings = list(earlier.warnings)
+    warnings = [each for each in earlier.warnings if each not in _disturbances(earlier.shapes)]
     session.device.get_ready(quiet)
     try:
         with session.crew(source) as crew:
             compiler, pairs = Compiler(crew, session.cases), zip(session.problem.shapes, configs, strict=True)
             results = [session.device.result(compiler, shape, config, warnings) for shape, config in pairs]
     except Failed as failed:
-        return Evaluation(**failed.failure.model_dump(), evidence=earlier.evidence, gpu=earlier.gpu)
-    return earlier.model_copy(update={"warnings": list(dict.fromkeys(warnings))} | totals(results, session))
+        return _after_all(session, earlier, failed)
+    warnings = list(dict.fromkeys(warnings + _disturbances(results)))
+    return earlier.model_copy(update={"warnings": warnings} | totals(results, session.problem.weights))
 
 
-def totals(results: list[ShapeResult], session: Session) -> dict:
-    weights, speedups = session.problem.weights, [result.speedup for result in results if result.speedup]
+def _after_all(session: Session, passed: Evaluation, failed: Failed) -> Evaluation:
+    probe.check_device(session, failed.failure.reason)
+    return Evaluation(**failed.failure.model_dump(), evidence=passed.evidence, gpu=passed.gpu, kernels=passed.kernels)
+
+
+def _disturbances(results: list[ShapeResult]) -> list[str]:
+    return [
+        f"The GPU was disturbed in each attempt to time {format_shape(each.shape)}: "
+        f"{', and '.join(each.disturbances)}. Time it again on a quiet GPU before you rely on it."
+        for each in results
+        if each.disturbances
+    ]
+
+
+def totals(results: list[ShapeResult], weights: Sequence[float]) -> dict:
+    speedups = [result.speedup for result in results if result.speedup]
     return {
         "shapes": results,
         "time_us": statistics.overall([result.time_us for result in results], weights),
@@ -92,6 +115,7 @@ def totals(results: list[ShapeResult], session: Session) -> dict:
         "speedup": statistics.overall(speedups, weights) if speedups else None,
         "speedup_interval": statistics.overall_interval([result.speedup_interval for result in results], weights),
         "roofline_share": statistics.overall([result.roofline.share for result in results], weights),
+        "disturbed": any(result.disturbances for result in results),
     }
 
 
@@ -119,7 +143,8 @@ def _time(
             f"The baseline {name} was skipped at {format_shape(shape)}: {why}"
             for name, why in results[-1].skipped_baselines.items()
         ]
-    return totals(results, session) | _profile(session, compiler, results, progress, warnings)
+    warnings += _disturbances(results)
+    return totals(results, session.problem.weights) | _profile(session, compiler, results, progress, warnings)
 
 
 def _profile(

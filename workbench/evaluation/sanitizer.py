@@ -1,33 +1,29 @@
 """Runs a candidate under NVIDIA's compute-sanitizer, which sees the stray reads that guard bands cannot."""
 
 import re
-import shutil
 import tempfile
 from pathlib import Path
 
 from workbench.evaluation.under_tool import run_under
 from workbench.judge.oracle import Answer, Oracle
 from workbench.languages.schedule import Schedule
+from workbench.profiling import toolkit
 from workbench.records import Config
 from workbench.text import one_line, publishable
 from workbench.workers.crew import Crew
 from workbench.workers.worker import Failed
 
 
-def find() -> str | None:
-    return shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
-
-
 def sanitize(crew: Crew, oracle: Oracle, configs: list[Config]) -> str | None:
     """Raises Failed on a bad access. Gives a warning if the tool is missing or does not work here."""
-    tool = find()
+    tool = toolkit.find("compute-sanitizer")
     if tool is None:
         return "compute-sanitizer is not installed, so the new best was not run under it."
     call = {"do": "call", "schedule": Schedule().model_dump(), "mutates": oracle.mutates}
     answers = [answer for answer in map(oracle.answer, oracle.cases.one_per_shape) if isinstance(answer, Answer)]
     requests = [(call | {"config": config}, answer.inputs) for config in configs for answer in answers]
     command = [tool, "--tool", "memcheck", "--report-api-errors", "no", "--print-limit", "1"]
-    with tempfile.TemporaryDirectory(prefix="workbench-") as folder:
+    with oracle.gpu_lock, tempfile.TemporaryDirectory(prefix="workbench-") as folder:
         # Without the caching allocator each tensor is an allocation of its own, whose ends the tool knows.
         finished = run_under(command, crew, requests, Path(folder), {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
     if found := re.search(r"(Invalid __\w+__ .*)\n=+\s+at (.*)", finished.output):

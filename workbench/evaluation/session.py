@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from workbench import caches
 from workbench.problems.locate import locate
 from workbench.problems.overrides import Overrides
+from workbench.records import Progress, quiet
 from workbench.workers.forks import ForkServer
+from workbench.workers.gpu_lock import GpuLock
 
 if TYPE_CHECKING:
     from workbench.evaluation.device import Device
@@ -41,6 +44,7 @@ class Session:
             from workbench.hardware.detect import choose_target
 
             self.target: Target = choose_target(gpu)
+            self.lock = GpuLock(self.target.uuid)
         except BaseException:
             self.close()
             raise
@@ -57,7 +61,7 @@ class Session:
         if self._owns_server:
             self.server.close()
 
-    def prepare(self) -> None:
+    def prepare(self, progress: Progress = quiet) -> None:
         """Loads and tests the problem, once. Raises ProblemError if nothing can be judged against it."""
         from workbench.evaluation.estimated import Estimated
         from workbench.evaluation.measured import Measured
@@ -68,24 +72,26 @@ class Session:
 
         if self._device:
             return
+        progress("testing the problem")
         self.problem: Problem = self._overrides.apply(
             load_file(self._given) if isinstance(self._given, Path) else self._given
         )
-        measured = self.target.evidence == "measured"
         self.cases = Cases(self.problem, self.seed)
         self._overrides.check_heeded(self.cases.outline(self.problem.shapes[0]).inputs)
-        self.oracle = Oracle(self.problem, self.cases, seed=self.seed, device="cuda" if measured else "cpu")
+        gpu, uuid = self.target.gpu, self.target.uuid
+        self.oracle = Oracle(self.problem, self.cases, seed=self.seed, device="cuda" if uuid else "cpu", lock=self.lock)
         self.warnings = soundness.examine(self.oracle)
-        self._device = (
-            Measured(self.server, self.oracle, self.target.gpu) if measured else Estimated(self.cases, self.target.gpu)
-        )
+        self._device = Measured(self.server, self.oracle, gpu, uuid) if uuid else Estimated(self.cases, gpu)
 
     def crew(self, source: str, gpu: "Gpu | None" = None) -> "Crew":
         from workbench.workers.crew import Crew
+        from workbench.workers.worker import Clock
 
+        caches.cut_back()
+        clock = Clock(self.timeout_s, self.lock.waited_s)
         cold, backward = self.problem.cache == "cold", self.problem.backward
         gpu, task = gpu or self.target.gpu, self.problem.task.recipe if self.problem.task else None
-        return Crew(self.server, source, gpu, cold=cold, timeout_s=self.timeout_s, backward=backward, task=task)
+        return Crew(self.server, source, gpu, cold=cold, clock=clock, backward=backward, task=task)
 
     @property
     def device(self) -> "Device":

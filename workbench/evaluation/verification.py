@@ -89,8 +89,9 @@ class Verifier:
         inspected = compiled.result()
         if self.on_gpu:
             trials = Trials(crew, self.oracle, "gpu", config)
-            self._accept(trials, trials.run(cases.small + cases.long, age=True) if is_new else [])
-            self._accept(trials, trials.run([Case(tuple(shape.items())) for shape in shapes]))
+            with self.oracle.gpu_lock:
+                self._accept(trials, trials.run(cases.small + cases.long, age=True) if is_new else [])
+                self._accept(trials, trials.run([Case(tuple(shape.items())) for shape in shapes]))
         else:
             for shape, each in zip(shapes, inspected, strict=True):
                 self._reach(trials, shape, each)

@@ -1,12 +1,9 @@
 """Decides which GPU is the target, and whether it is here to be measured."""
 
-import os
 from typing import Any
 
-import pynvml
-
-from workbench.errors import UserError
-from workbench.hardware import gpus
+from workbench.errors import DeviceError
+from workbench.hardware import gpus, nvml
 from workbench.hardware.gpus import Gpu
 from workbench.records import Evidence, Record
 
@@ -16,54 +13,40 @@ class Target(Record):
     evidence: Evidence
     announcement: str
     """The first line of output."""
+    uuid: str | None = None
+    """Of the device that measures."""
+
+    def state(self) -> dict[str, str | int]:
+        """The driver and the clocks, for a run's record."""
+        return nvml.Card(self.uuid).state() if self.uuid else {}
 
 
-def choose_target(key: str | None) -> Target:
+def choose_target(key: str | None, *, remote: bool = False) -> Target:
+    """`remote` words the announcement for a user who is on another machine."""
+    here, owner = ("on the cluster", "the cluster") if remote else ("here", "this machine")
     wanted = gpus.named(key) if key else None
-    seen = nvml_names()
+    seen = nvml.names()
     if wanted and seen and wanted not in map(gpus.by_device_name, seen):
-        return _estimated(wanted, "The GPU here is of another kind")
+        return _estimated(wanted, f"The GPU {here} is of another kind")
     present = _present_gpu(seen)
     if present is None:
-        return _estimated(wanted or gpus.DEFAULT, "No GPU here")
+        return _estimated(wanted or gpus.DEFAULT, f"No GPU {here}")
     if wanted and wanted.key != present.key:
-        return _estimated(wanted, "The GPU here is of another kind")
-    return Target(gpu=present, evidence="measured", announcement=f"Measuring on this machine's {present.name}.")
+        return _estimated(wanted, f"The GPU {here} is of another kind")
+    announcement = f"Measuring on {owner}'s {present.name}."
+    return Target(gpu=present, evidence="measured", announcement=announcement, uuid=_uuid())
+
+
+def _uuid() -> str:
+    """CUDA is asked, because it alone knows what CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER have made device 0."""
+    import torch
+
+    return f"GPU-{torch.cuda.get_device_properties(0).uuid}"
 
 
 def _estimated(gpu: Gpu, why: str) -> Target:
     line = f"{why}: compiling for the {gpu.name}. Every time is an estimate from a cost model, not a measurement."
     return Target(gpu=gpu, evidence="estimated", announcement=line)
-
-
-def nvml_names() -> list[str]:
-    """The GPUs that the driver knows, unless the user has hidden them all."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return []
-    try:
-        pynvml.nvmlInit()
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        return [pynvml.nvmlDeviceGetName(handle) for handle in handles]
-    except pynvml.NVMLError:
-        return []
-
-
-def device_state() -> dict[str, str | int]:
-    """The driver and the clocks of the GPU in use, for a run's record. They are read, never set."""
-    import torch
-
-    try:
-        pynvml.nvmlInit()
-        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(0).uuid}")
-        return {
-            "driver": pynvml.nvmlSystemGetDriverVersion(),
-            "sm_clock_mhz": pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM),
-            "max_sm_clock_mhz": pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_SM),
-            "memory_clock_mhz": pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_MEM),
-            "power_limit_w": pynvml.nvmlDeviceGetEnforcedPowerLimit(handle) // 1000,
-        }
-    except pynvml.NVMLError as error:
-        return {"unread": str(error)}
 
 
 def _present_gpu(seen: list[str]) -> Gpu | None:
@@ -74,7 +57,7 @@ def _present_gpu(seen: list[str]) -> Gpu | None:
     try:
         torch.ones(1, device="cuda").add(1).item()
     except (RuntimeError, AssertionError) as error:  # A CPU-only build of PyTorch raises AssertionError.
-        raise UserError(
+        raise DeviceError(
             f"This machine has a GPU ({', '.join(seen) or 'unnamed'}), but PyTorch {torch.__version__} cannot use it: "
             f"{str(error).strip().splitlines()[0]}. Run `make install` for a build that matches the driver, "
             "or set CUDA_VISIBLE_DEVICES= (empty) to work with estimates."

@@ -66,7 +66,10 @@ class Trials:
             called, results = worker.ask(Called, request, answer.inputs, patience_s=self._patience_s(case))
         except Failed as failed:
             return Outcome(case, schedule, failed.failure)
-        found = mismatch.examine(results, called.outputs, answer, self.oracle.mutates, case.shape, schedule.empty_byte)
+        with self.oracle.gpu_lock:  # The answers lie on the GPU, and are compared there.
+            found = mismatch.examine(
+                results, called.outputs, answer, self.oracle.mutates, case.shape, schedule.empty_byte
+            )
         return Outcome(
             case, schedule, Failure(verdict="wrong", reason=found.mismatch) if found.mismatch else None, called, found
         )

@@ -21,6 +21,7 @@ from workbench.problems.load import blame
 from workbench.problems.outline import Mode
 from workbench.problems.problem import Problem, as_outputs
 from workbench.workers import wire
+from workbench.workers.gpu_lock import GpuLock
 
 PIECE_BYTES = {"cpu": 2**30, "cuda": 8 * 2**30}
 
@@ -70,8 +71,9 @@ def is_float(value: Any) -> bool:
 
 
 class Oracle:
-    def __init__(self, problem: Problem, cases: Cases, *, seed: int, device: str) -> None:
+    def __init__(self, problem: Problem, cases: Cases, *, seed: int, device: str, lock: GpuLock | None = None) -> None:
         self.problem, self.cases, self.device = problem, cases, device
+        self.gpu_lock = lock or GpuLock(None)
         self.mutates = problem.positions(problem.mutates)
         self._reference = problem.step(problem.reference)
         self._seed, self._lock = seed, threading.RLock()
@@ -91,7 +93,7 @@ class Oracle:
     @contextlib.contextmanager
     def seeded(self, key: object) -> Iterator[None]:
         """PyTorch's generator and precision are global, so one thread at a time uses them, and puts them back."""
-        with self._lock, torch.random.fork_rng(devices=[]), torch.no_grad():
+        with self._lock, self.gpu_lock, torch.random.fork_rng(devices=[]), torch.no_grad():
             seed = zlib.crc32(repr((self._seed, key)).encode())
             (torch.default_generator.manual_seed if self.device == "cpu" else torch.manual_seed)(seed)
             before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, self.problem.tf32
@@ -99,6 +101,8 @@ class Oracle:
                 yield
             finally:
                 torch.backends.cudnn.allow_tf32 = before
+                if self.device == "cuda":  # Other jobs on this GPU need the room.
+                    torch.cuda.empty_cache()
 
     def draw(self, case: Case) -> list[Any]:
         # Each tensor gets memory of its own, so that changing one leaves the others, and the user's, alone.

@@ -49,8 +49,7 @@ class CommandProposer:
             folder = Path(scratch)
             (folder / "prompt.md").write_text(request.whole, encoding="utf-8", errors="replace")
             (folder / "kernel.py").write_text(request.kernel, encoding="utf-8")
-            progress(f"running {self._name}")
-            printed = self._run(folder)
+            printed = self._run(folder, progress)
             kernel, complaint = None, ""
             try:
                 kernel = read_source(folder / "kernel.py") if (folder / "kernel.py").is_file() else None
@@ -75,7 +74,7 @@ class CommandProposer:
             return Usage(cost_usd=None)
         return usage.model_copy(update={"cost_usd": prices.cost_usd(usage)}) if prices else usage
 
-    def _run(self, folder: Path) -> Printed:
+    def _run(self, folder: Path, progress: Progress) -> Printed:
         prctl = ctypes.CDLL(None).prctl
         with (
             (folder / "prompt.md").open("rb") as prompt,
@@ -97,7 +96,7 @@ class CommandProposer:
             except OSError as error:
                 return Printed(failure=f"it cannot be started ({error.strerror})")
             try:
-                stopped = self._wait(process, out, err)
+                stopped = self._wait(process, progress, out, err)
             finally:
                 _kill(process)
             printed, last_words = read_output(self._profile.output, _text(out)), _text(err).strip()[-300:]
@@ -108,10 +107,13 @@ class CommandProposer:
             return printed.model_copy(update={"failure": f"{cause} ({said})" if said and not stopped else cause})
         return printed
 
-    def _wait(self, process: subprocess.Popen, *outputs: IO[bytes]) -> str | None:
+    def _wait(self, process: subprocess.Popen, progress: Progress, *outputs: IO[bytes]) -> str | None:
         """Why the process must be stopped, if it does not end by itself."""
-        deadline = time.monotonic() + self._timeout_s
-        while time.monotonic() < deadline:
+        began, told_s = time.monotonic(), -1
+        while (seconds := time.monotonic() - began) < self._timeout_s:
+            if int(seconds) > told_s:
+                told_s = int(seconds)
+                progress(f"running {self._name}" + f" ({told_s} s)" * bool(told_s))
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(0.1)
             if sum(os.fstat(each.fileno()).st_size for each in outputs) > MAX_OUTPUT_BYTES:

@@ -2,15 +2,14 @@
 
 import random
 from time import sleep
-from typing import Literal
 
 from workbench.errors import AgentError
 from workbench.proposers.endpoint import Endpoint
 from workbench.proposers.failure import ApiFailure
 from workbench.proposers.profiles import Profile
 from workbench.proposers.protocol import Channel, Proposal, Request
-from workbench.proposers.reply import parse_reply
-from workbench.proposers.stream import Api, Stream
+from workbench.proposers.reply import flaw_of, parse_reply
+from workbench.proposers.stream import Api, Endless, Stream
 from workbench.records import Progress, Usage
 from workbench.text import format_cost
 
@@ -43,6 +42,8 @@ class ModelProposer:
                 self._api.ask(request, stream)
             except ApiFailure as error:
                 failure = error
+            except Endless:
+                stream.end = "too_long"
             # A connection that breaks after the reply's end is no reason to pay for another reply.
             if stream.end:
                 return self._proposal(attempts)
@@ -91,9 +92,7 @@ class ModelProposer:
     def _proposal(self, attempts: list[Stream]) -> Proposal:
         text, end = attempts[-1].text, attempts[-1].end
         reply = parse_reply(text)
-        flaw: Literal["truncated", "refused", "no_kernel"] | None = None if reply.kernel else "no_kernel"
-        if end == "truncated" or end == "refused":
-            flaw = end
+        flaw = flaw_of(reply.kernel) if end in ("complete", None) else end
         return Proposal(
             reply=text,
             kernel=None if flaw else reply.kernel,

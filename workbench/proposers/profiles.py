@@ -10,7 +10,7 @@ from workbench import content
 from workbench.errors import UserError
 from workbench.proposers.clients import Output
 from workbench.records import Record, Usage
-from workbench.text import one_line
+from workbench.text import one_line, read_source
 
 Provider = Literal["openai", "anthropic"]
 Price = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -89,13 +89,9 @@ def load_profiles() -> dict[str, Profile | CommandProfile]:
 
 def load_profile(path: Path) -> Profile | CommandProfile:
     try:
-        data = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        data = tomllib.loads(read_source(path, "TOML"))
         kind = CommandProfile if data.get("provider") == "command" else Profile
         return kind.model_validate(data)
-    except OSError as error:
-        cause = f"cannot be read: {error.strerror}"
-    except UnicodeError:
-        cause = "is not UTF-8 text"
     except tomllib.TOMLDecodeError as error:
         cause = f"is not valid TOML: {error}"
     except ValidationError as error:

@@ -2,7 +2,7 @@
 
 from typing import Literal, Protocol
 
-from workbench.records import Finding, Progress, Record, Usage
+from workbench.records import Finding, Flaw, Progress, Record, Usage
 
 Channel = Literal["reply", "file", "submit"]
 """How an agent hands in a kernel: in a code block, by editing kernel.py, or with `workbench submit`."""
@@ -29,8 +29,7 @@ class Proposal(Record):
     idea: str
     """One line, for the table of rounds and for later prompts."""
     plan: str = ""
-    flaw: Literal["truncated", "refused", "no_kernel"] | None = None
-    """Why there is no kernel."""
+    flaw: Flaw | None = None
     origin: str | None = None
     """The file that the kernel was taken from, if the agent did not write it."""
     usage: Usage = Usage()

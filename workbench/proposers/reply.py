@@ -4,11 +4,10 @@ import ast
 import re
 import warnings
 from dataclasses import dataclass, field
-from typing import Literal
 
 from workbench.proposers.protocol import Proposal
-from workbench.records import Record, Usage
-from workbench.text import one_line, printable, shorten
+from workbench.records import Flaw, Record, Usage
+from workbench.text import MAX_SOURCE_BYTES, one_line, printable, shorten
 
 MAX_IDEA_CHARACTERS = 160
 MAX_PLAN_CHARACTERS = 2000
@@ -55,8 +54,13 @@ def parse_reply(text: str) -> Reply:
 def parse_note(note: str, kernel: str | None) -> Proposal:
     """For a kernel that came as a file. Without an `Idea:` line, the note's first sentence is the idea."""
     reply = _explained(kernel, _split(note)[0])
-    flaw: Literal["no_kernel"] | None = "no_kernel" if kernel is None else None
-    return Proposal(reply=note, flaw=flaw, usage=Usage(cost_usd=None), **reply.model_dump())
+    return Proposal(reply=note, flaw=flaw_of(kernel), usage=Usage(cost_usd=None), **reply.model_dump())
+
+
+def flaw_of(kernel: str | None) -> Flaw | None:
+    if kernel is None:
+        return "no_kernel"
+    return "too_long" if len(kernel.encode(errors="replace")) > MAX_SOURCE_BYTES else None
 
 
 def _explained(kernel: str | None, prose: list[str]) -> Reply:
@@ -108,6 +112,8 @@ def _indent(line: str) -> int:
 
 
 def _parse(code: str) -> ast.Module | None:
+    if len(code) > MAX_SOURCE_BYTES:  # Its tree would take gigabytes.
+        return None
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(code)

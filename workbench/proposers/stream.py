@@ -7,13 +7,18 @@ from workbench.proposers.protocol import Request
 from workbench.records import Progress, Usage
 
 REPORT_EVERY_S = 10.0
+MAX_CHARACTERS = 32_000_000
+
+
+class Endless(BaseException):
+    """Leaves a stream that has passed the limit. It is no Exception, which an SDK would take for its own."""
 
 
 class Stream:
     """One attempt at a reply. What has arrived stays readable when the attempt fails."""
 
     def __init__(self, model: str, progress: Progress) -> None:
-        self.end: Literal["complete", "truncated", "refused"] | None = None
+        self.end: Literal["complete", "truncated", "refused", "too_long"] | None = None
         """None until the server says why it stopped. A cut stream never does."""
         self.usage: Usage | None = None
         self._model = model
@@ -38,6 +43,8 @@ class Stream:
     def _report(self, activity: str, text: str) -> None:
         first = activity not in self._characters
         count = self._characters[activity] = self._characters.get(activity, 0) + len(text)
+        if sum(self._characters.values()) > MAX_CHARACTERS:
+            raise Endless
         if first or monotonic() - self._reported_at >= REPORT_EVERY_S:
             self._reported_at = monotonic()
             self._progress(f"{self._model} is {activity}" + ("" if first else f" ({count:,} characters)"))

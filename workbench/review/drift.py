@@ -44,6 +44,8 @@ def status_of(then: Evaluation, now: Evaluation, threshold: float) -> tuple[Stat
     if abs(ratio - 1) <= threshold:
         return "holds", ""
     moved = f"Its speedup over the baseline {'fell' if ratio < 1 else 'rose'} by {abs(ratio - 1):.1%}"
+    if now.disturbed or then.disturbed:
+        return "not comparable", f"{moved}, but the GPU was disturbed {'now' if now.disturbed else 'then'}."
     moved += f"{', but the intervals overlap' * is_noise}.{''.join(dict.fromkeys(rivals))}"
     return "drifted" if ratio < 1 and not is_noise else "holds", moved
 
@@ -74,5 +76,6 @@ def _pooled(results: Sequence[ShapeResult]) -> ShapeResult:
     speedup, interval = statistics.speedup(theirs, ours)
     last = results[-1]
     baselines = last.baselines | {last.baseline or "": statistics.timing(theirs)}
-    paired = {"speedup": speedup, "speedup_interval": interval, "baselines": baselines}
+    paired: dict = {"speedup": speedup, "speedup_interval": interval, "baselines": baselines}
+    paired["health"] = next((each.health for each in results if each.disturbances), last.health)
     return last.model_copy(update=statistics.timing(ours).model_dump() | paired)

@@ -7,8 +7,8 @@ from workbench.errors import UserError
 from workbench.evaluation import pipeline
 from workbench.evaluation.session import Session
 from workbench.hardware import gpus
-from workbench.hardware.detect import Target, device_state
-from workbench.records import Evaluation, Progress, quiet
+from workbench.hardware.detect import Target
+from workbench.records import Evaluation, Progress, labelled, quiet
 from workbench.review import drift
 from workbench.review.replayed import Difference, Replay, Replayed
 from workbench.runs import edits, environment
@@ -53,8 +53,7 @@ class Replayer:
                 self._kernel(session, run, each, file, references.get(each.number), is_edited=is_edited)
                 for each, file, is_edited in (self._files(run) if is_whole else [])
             ]
-        state = device_state() if target.evidence == "measured" else {}
-        now = _environment(target.evidence, target.gpu.name, environment.versions() | state)
+        now = _environment(target.evidence, target.gpu.name, environment.versions() | target.state())
         then = _environment(run.info.evidence, run.info.gpu.name, run.info.versions | run.info.gpu_state)
         return Replay(
             run=str(run.folder),
@@ -88,7 +87,7 @@ class Replayer:
         then = then or (run.result if each is run.best else run.evaluation(each.number))
         assert then is not None
         target, name = session.target, file.relative_to(run.folder).as_posix()
-        threshold = self._threshold(target)
+        threshold, progress = self._threshold(target), labelled(name, self.progress)
         try:
             source = read_source(file)
         except UserError as error:
@@ -105,21 +104,20 @@ class Replayer:
             source,
             earlier=configs,
             search=not (is_same and configs),
-            progress=lambda message: self.progress(f"{name}: {message}"),
+            progress=progress,
         )
         if now.verdict == "error":
             raise UserError(f"{run.folder} cannot be replayed here: {now.reason}")
         if now.verdict == "pass" and now.evidence == "measured":
             if each.judged.improved or then.verdict != "pass" or not is_same:
-                self.progress(f"{name}: running compute-sanitizer")
-                now = pipeline.sanitized(session, source, now)
+                now = pipeline.sanitized(session, source, now, progress)
             first, winners = now, [result.config for result in now.shapes]
             now = drift.confirmed(
                 then,
                 now,
                 threshold,
                 lambda: pipeline.timed_afresh(session, source, winners, first),
-                lambda results: pipeline.totals(results, session),
+                lambda results: pipeline.totals(results, session.problem.weights),
             )
         status, why = drift.status_of(then, now, threshold)
         if is_edited:

@@ -1,5 +1,6 @@
 """Opens a run's folder. The log is the truth; best.py and README.md are derived from it."""
 
+import itertools
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,8 +31,8 @@ class Run:
         self.best: Round | None = None
         self.first_passing: Round | None = None
         """What an estimated speedup is over."""
-        self.pending: Proposed | None = None
-        """A reply that has not been judged yet."""
+        self.waiting: list[Proposed] = []
+        """Replies that have not been judged yet, in the order in which they will be."""
         self.stopped: Stopped | None = None
         self.fresh_from = 0
         """Where in `rounds` the count towards a plateau starts: resuming a finished run gives it new patience."""
@@ -58,15 +59,14 @@ class Run:
     def apply(self, event: Event) -> None:
         match event:
             case Proposed():
-                self.pending = event
+                self.waiting.append(event)
             case Judged():
                 if self.pending is None or self.pending.round != event.round:
                     raise ValueError("a verdict without a proposal")
-                each = self._by_number[event.round] = Round(proposed=self.pending, judged=event)
+                each = self._by_number[event.round] = Round(proposed=self.waiting.pop(0), judged=event)
                 self.rounds.append(each)
                 if event.improved:
                     self.best, self.first_passing = each, self.first_passing or each
-                self.pending = None
             case Retimed():
                 self.retimed = event.round
             case Resumed():
@@ -83,12 +83,16 @@ class Run:
         return self.folder.resolve().name
 
     @property
+    def pending(self) -> Proposed | None:
+        return self.waiting[0] if self.waiting else None
+
+    @property
     def agent_rounds(self) -> int:
         return self.rounds[-1].number if self.rounds else 0
 
     @property
     def proposals(self) -> list[Proposed]:
-        return [each.proposed for each in self.rounds] + ([self.pending] if self.pending else [])
+        return [each.proposed for each in self.rounds] + self.waiting
 
     @property
     def cost_usd(self) -> float | None:
@@ -97,7 +101,9 @@ class Run:
 
     @property
     def minutes(self) -> float:
-        return sum(each.proposed.seconds + each.judged.seconds for each in self.rounds) / 60
+        """A batch takes as long as its slowest round."""
+        batches = itertools.groupby(self.rounds, lambda each: each.batch)
+        return sum(max(each.proposed.seconds + each.judged.seconds for each in batch) for _, batch in batches) / 60
 
     def round(self, number: int) -> Round:
         found = self._by_number.get(number)

@@ -1,13 +1,15 @@
 """The files of a run's folder. Later releases must read every format ever written: add fields with defaults."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field, TypeAdapter, ValidationError
 
+from workbench.errors import UserError
 from workbench.hardware.gpus import Gpu
-from workbench.records import Evidence, Interval, Language, Record, Shape, Usage, Verdict
+from workbench.records import Evidence, Flaw, Interval, Language, Record, Shape, Usage, Verdict
 
 FORMAT = 1
+MAX_JOBS = 64
 StopReason = Literal["plateau", "roofline", "rounds", "cost", "time", "interrupted", "agent_error"]
 Effort = Literal["quick", "normal", "thorough"]
 
@@ -26,10 +28,21 @@ class Settings(Record):
     """None leaves the limit to `effort`."""
     max_cost_usd: float | None = Field(None, ge=0)
     max_minutes: float | None = Field(None, ge=0)
+    jobs: int = Field(1, ge=1, le=MAX_JOBS)
     hint: str | None = None
     shapes: list[Shape] = []
     dtype: str | None = None
     """These two as --shape and --dtype gave them. The run's problem.py has them applied."""
+
+    @classmethod
+    def given(cls, values: dict[str, Any]) -> Self:
+        if unknown := sorted(values.keys() - cls.model_fields.keys()):
+            raise UserError(f"Unknown setting {unknown[0]!r}. The settings are: {', '.join(cls.model_fields)}.")
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise UserError(f"Bad value {first['input']!r} for {first['loc'][0]}: {first['msg']}.") from None
 
 
 class RunInfo(Record):
@@ -57,10 +70,12 @@ class Proposed(Record):
     """The round that the agent was to start from: the best so far, but for a redesign."""
     redesign: bool = False
     """Whether the run had reached a plateau, and the agent was asked for a different design."""
+    batch: int | None = None
+    """The first of the rounds that were asked for together, with --jobs."""
     idea: str
     plan: str = ""
     origin: str | None = None
-    flaw: Literal["truncated", "refused", "no_kernel"] | None = None
+    flaw: Flaw | None = None
     usage: Usage = Usage()
     seconds: float = 0.0
 
@@ -76,6 +91,7 @@ class Judged(Record):
     speedup: float | None = None
     speedup_interval: Interval | None = None
     roofline_share: float | None = None
+    disturbed: bool = False
     improved: bool = False
     same_as: int | None = None
     """An earlier round with the very same kernel, whose evaluation was reused."""
@@ -113,6 +129,11 @@ class Round(Record):
     @property
     def number(self) -> int:
         return self.judged.round
+
+    @property
+    def batch(self) -> int:
+        """Rounds of one batch knew nothing of each other's verdicts."""
+        return self.proposed.batch or self.number
 
     @property
     def outcome(self) -> str:

@@ -8,6 +8,7 @@ from workbench.runs.schema import Round
 from workbench.text import format_config, format_cost, format_shape, format_time, one_line
 
 Table = tuple[list[str], list[list[str]]]
+_DISTURBED = " The GPU was disturbed while it was timed."
 
 
 def time_with_interval(time_us: float | None, interval_us: Interval | None) -> str:
@@ -36,7 +37,7 @@ def round_row(each: Round) -> list[str]:
     return [
         str(each.number),
         one_line(each.proposed.idea, 100),
-        each.outcome + (", best" if judged.improved and each.number else ""),
+        each.outcome + ", best" * (judged.improved and each.number > 0) + ", disturbed" * judged.disturbed,
         time_with_interval(judged.time_us, judged.interval_us),
         f"{judged.speedup:.2f}x" if judged.speedup else "",
         f"{judged.roofline_share:.0%}" if judged.roofline_share else "",
@@ -73,7 +74,7 @@ def round_result(run: Run, each: Round) -> str:
     if each is run.first_passing and judged.evidence == "estimated":
         return f"{time}."
     standing = "the best so far" if judged.improved else "no gain"
-    return f"{time}, {judged.speedup or 0:.2f}x {yardstick(run)}, {standing}."
+    return f"{time}, {judged.speedup or 0:.2f}x {yardstick(run)}, {standing}.{_DISTURBED * judged.disturbed}"
 
 
 def environment_table(run: Run) -> Table:
@@ -137,7 +138,7 @@ def speed(evaluation: Evaluation, over: str = "the starting kernel") -> str:
     low, high = evaluation.speedup_interval or (0, 0)
     return (
         f"Measured on the {evaluation.gpu}: {time}, {evaluation.speedup:.2f}x the fastest PyTorch baseline "
-        f"(95% interval {low:.2f} to {high:.2f})."
+        f"(95% interval {low:.2f} to {high:.2f}).{_DISTURBED * evaluation.disturbed}"
     )
 
 

@@ -1,9 +1,12 @@
 """Writes a run's folder so that a kill at any moment leaves it whole: files by rename, the log by synced appends."""
 
+import contextlib
 import fcntl
 import hashlib
 import os
 import secrets
+import shutil
+import tempfile
 from datetime import date
 from pathlib import Path
 
@@ -26,14 +29,32 @@ def problem_is_edited(run: Run) -> bool:
     return problem_hash(run.folder) != run.info.problem_sha256
 
 
+def check_writable(folder: Path) -> None:
+    """Before any work is done. The folder need not exist yet."""
+    nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.lexists(each))
+    try:
+        with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
+            file.write(b"?")
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {folder}: {error.strerror}. Mend that, or name another with --out DIR."
+        ) from None
+
+
 def write_file(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")  # `report` may write beside a running `tune`.
-    with partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
-        file.write(without_secrets(text))
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    try:
+        with partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
+            file.write(without_secrets(text))
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def write_readme(run: Run) -> None:
@@ -45,14 +66,15 @@ def create(out: Path, info: RunInfo, problem_files: dict[str, str]) -> Path:
     name = "".join(letter if letter.isalnum() or letter == "_" else "-" for letter in info.problem)
     folder = out / f"{date.today()}-{name}-{secrets.token_hex(3)}"
     partial = out / f".{folder.name}.partial"
-    for relative, source in problem_files.items():
-        write_file(partial / "problem" / relative, source)
-    write_file(
-        partial / "run.json",
-        info.model_copy(update={"problem_sha256": problem_hash(partial)}).model_dump_json(indent=2) + "\n",
-    )
-    write_file(partial / "log.jsonl", "")
-    return partial.rename(folder)
+    try:
+        for relative, source in problem_files.items():
+            write_file(partial / "problem" / relative, source)
+        info = info.model_copy(update={"problem_sha256": problem_hash(partial)})
+        write_file(partial / "run.json", info.model_dump_json(indent=2) + "\n")
+        write_file(partial / "log.jsonl", "")
+        return partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 class Writer:

@@ -20,12 +20,12 @@ def _essence(source: str) -> str:
     return source
 
 
-def twin_of(run: Run, source: str) -> int | None:
-    """The first round with the same code. One that timed out may have met a busy machine, and does not count."""
-    for each in run.rounds:
-        earlier = run.kernel(each.number)
-        if earlier is not None and each.outcome != "timeout" and _essence(earlier) == _essence(source):
-            return each.number
+def twin_of(run: Run, source: str, *, before: int) -> int | None:
+    """The first earlier round with the same code. A timeout may be a busy machine's, and does not count."""
+    numbers = [each.number for each in run.rounds if each.outcome != "timeout"] + [each.round for each in run.waiting]
+    for number in numbers:
+        if number < before and (earlier := run.kernel(number)) is not None and _essence(earlier) == _essence(source):
+            return number
     return None
 
 

@@ -1,31 +1,45 @@
-"""The tuning loop: ask the agent, write its reply down, evaluate it, log the verdict, and decide whether to go on."""
+"""The tuning loop: ask the agent, write its reply down, evaluate it, log the verdict, and decide whether to go on.
+
+With --jobs, a batch of rounds is asked for and evaluated at once. Verdicts are logged in the order of the rounds,
+whichever is ready first, so the log does not depend on where a job ran, or how often.
+"""
 
 import time
 from collections.abc import Callable
+from typing import Any
 
+from workbench.cluster.choose import Stations
+from workbench.cluster.messages import Answer, Job, Order
 from workbench.errors import AgentError, UserError
 from workbench.evaluation import pipeline
-from workbench.evaluation.session import Session
 from workbench.problems.locate import start_of
-from workbench.proposers.protocol import Proposer
-from workbench.records import Evaluation, Progress
+from workbench.proposers.protocol import Proposer, Request
+from workbench.records import Evaluation, Progress, labelled
 from workbench.runs import changes, edits
 from workbench.runs.reader import Run
 from workbench.runs.schema import Judged, Proposed, Retimed, Stopped
 from workbench.runs.writer import Writer
 from workbench.text import read_source
-from workbench.tuning import kinship, lessons
+from workbench.tuning import asking, kinship, lessons
 from workbench.tuning.prompt import build_request
-from workbench.tuning.stopping import is_better, needs_redesign, parent_of_the_next, reason_to_stop
+from workbench.tuning.stopping import is_better, needs_redesign, parent_of_the_next, reason_to_stop, rounds_left
 
 
 class Loop:
     def __init__(
-        self, writer: Writer, session: Session, agent: Proposer, progress: Progress, on_round: Callable[[Run], None]
+        self,
+        writer: Writer,
+        stations: Stations,
+        order: Order,
+        agent: Proposer,
+        progress: Progress,
+        on_round: Callable[[Run], None],
     ) -> None:
-        self._writer, self._session, self._agent = writer, session, agent
+        self._writer, self._stations, self._order, self._agent = writer, stations, order, agent
         self._progress, self._on_round = progress, on_round
         self._lessons = lessons.for_run(writer.run)
+        self._jobs = 1 if agent.channel == "submit" else writer.run.settings.jobs
+        self._begun: dict[int, tuple[float, Callable[[], Answer]]] = {}
 
     @property
     def run(self) -> Run:
@@ -36,13 +50,15 @@ class Loop:
             try:
                 stopped = self._rounds()
             except AgentError as error:
+                self._judge_all()
                 stopped = Stopped(reason="agent_error", detail=str(error))
             if stopped is None:
                 return
             self._time_the_best_afresh()
         except KeyboardInterrupt:
             self._writer.reload()
-            stopped = Stopped(reason="interrupted", detail="at most the round in progress is lost.")
+            lost = "the round in progress is" if self._jobs == 1 else "the rounds in progress are"
+            stopped = Stopped(reason="interrupted", detail=f"at most {lost} lost.")
         self._writer.append(stopped)
         self._writer.publish()
 
@@ -52,64 +68,89 @@ class Loop:
         if not self.run.proposals and (start := start_of(self.run.folder / "problem" / "problem.py")):
             self._writer.write(0, "kernel.py", read_source(start))
             self._writer.append(Proposed(round=0, idea="The starting kernel"))
+        for proposed in self.run.waiting:
+            self._begin(proposed.round)
         while True:
-            if self.run.pending:
-                self._judge(self.run.pending)
-                self._writer.publish()
-                self._on_round(self.run)
+            self._judge_all()
             if stopped := reason_to_stop(self.run):
                 return stopped
-            if not self._ask(self.run.agent_rounds + 1):
+            self._ask(min(self._jobs, rounds_left(self.run)))
+            if not self.run.waiting:
                 waits = self._agent.channel == "submit"
                 return None if waits else Stopped(reason="plateau", detail="the agent has nothing left to try.")
 
-    def _ask(self, number: int) -> bool:
-        began, redesign = time.monotonic(), needs_redesign(self.run)
-        request = build_request(self.run, self._lessons, self._agent.channel)
+    def _ask(self, count: int) -> None:
+        first, redesign = self.run.agent_rounds + 1, needs_redesign(self.run)
         if self._agent.channel != "submit":
-            self._progress(f"asking the agent for {'a different design in ' if redesign else ''}round {number}")
-        proposal = self._agent.propose(request, self._progress)
-        if proposal is None:
-            return False
-        self._writer.write(number, "kernel.py", proposal.kernel)
-        self._writer.write(number, "reply.md", proposal.reply)
-        self._writer.write(number, "prompt.md", request.whole)
-        parent = self.run.best if proposal.origin else parent_of_the_next(self.run)  # A ready-made file has no other.
-        fields = proposal.model_dump(exclude={"reply", "kernel"}) | {"seconds": round(time.monotonic() - began, 1)}
-        self._writer.append(Proposed(round=number, parent=parent and parent.number, redesign=redesign, **fields))
-        return True
+            which = f"round {first}" if count == 1 else f"rounds {first} to {first + count - 1}"
+            self._progress(f"asking the agent for {'a different design in ' * redesign}{which}")
+
+        def request_for(place: int) -> Request:
+            return build_request(self.run, self._lessons, self._agent.channel, place=place, together=count)
+
+        replies = asking.ask(self._agent, count, request_for, self._progress)
+        for number, (request, proposal, seconds) in enumerate(replies, first):
+            self._writer.write(number, "kernel.py", proposal.kernel)
+            self._writer.write(number, "reply.md", proposal.reply)
+            self._writer.write(number, "prompt.md", request.whole)
+            parent = (
+                self.run.best if proposal.origin else parent_of_the_next(self.run)
+            )  # A ready-made file has no other.
+            fields = proposal.model_dump(exclude={"reply", "kernel"}) | {"redesign": redesign, "seconds": seconds}
+            fields |= {"parent": parent and parent.number, "batch": first if count > 1 else None}
+            self._writer.append(Proposed(round=number, **fields))
+            self._begin(number)
+
+    def _start(self, number: int, **job: Any) -> Callable[[], Answer]:
+        progress = self._progress if self._jobs == 1 else labelled(f"round {number}", self._progress)
+        return self._stations.start(Job(order=self._order, source=self.run.kernel(number) or "", **job), progress)
+
+    def _begin(self, number: int) -> None:
+        """Starts a round's evaluation, unless that of the same code will do."""
+        source = self.run.kernel(number)
+        if source is not None and kinship.twin_of(self.run, source, before=number) is None:
+            self._begun[number] = self._start_evaluating(number)
+
+    def _start_evaluating(self, number: int) -> tuple[float, Callable[[], Answer]]:
+        passed = next((each for each in reversed(self.run.rounds) if each.outcome == "pass"), None)
+        last = self.run.evaluation(passed.number) if passed else None
+        configs = [each.config for each in last.shapes] if last else []
+        return time.monotonic(), self._start(number, do="evaluate", configs=configs)
+
+    def _judge_all(self) -> None:
+        while proposed := self.run.pending:
+            self._judge(proposed)
+            self._writer.publish()
+            self._on_round(self.run)
 
     def _judge(self, proposed: Proposed) -> None:
         began, number, evidence = time.monotonic(), proposed.round, self.run.info.evidence
-        source = self.run.kernel(number)
+        source, best = self.run.kernel(number), self.run.best.judged if self.run.best else None
         if source is None:
             self._writer.append(Judged(round=number, evidence=evidence))
             return
         # Timing the same kernel again would only let it win by luck.
-        twin = kinship.twin_of(self.run, source)
-        evaluation = (twin is not None and self.run.evaluation(twin)) or self._evaluate(source)
-        best = self.run.best.judged if self.run.best else None
-        if twin is None and evidence == "measured" and is_better(evaluation, best):
-            self._progress("running compute-sanitizer")
-            evaluation = pipeline.sanitized(self._session, source, evaluation)
+        twin = kinship.twin_of(self.run, source, before=number)
+        evaluation = None if twin is None else self.run.evaluation(twin)
+        if evaluation is None:
+            began, wait = self._begun.pop(number) if number in self._begun else self._start_evaluating(number)
+            answer = wait()
+            evaluation = self._over_the_start(_evaluation_in(answer))
+            if evidence == "measured" and is_better(evaluation, best):
+                evaluation = _evaluation_in(self._start(number, do="sanitize", passed=evaluation)())
+            for name, text in answer.attachments.items():
+                self._writer.write(number, name, text)
         if proposed.parent is not None:
             self._writer.write(number, "change.diff", changes.unified(self.run, proposed.parent, number))
         self._writer.write(number, "evaluation.json", evaluation.model_dump_json(indent=1) + "\n")
-        for name, text in evaluation.attachments.items():
-            self._writer.write(number, name, text)
         figures = evaluation.model_dump(include=set(Judged.model_fields))
         figures["kernel_sha256"], seconds = edits.digest(source), round(time.monotonic() - began, 1)
         self._writer.append(
             Judged(round=number, improved=is_better(evaluation, best), same_as=twin, seconds=seconds, **figures)
         )
 
-    def _evaluate(self, source: str) -> Evaluation:
-        passed = [each.number for each in self.run.rounds if each.outcome == "pass"]
-        last = self.run.evaluation(passed[-1]) if passed else None
-        earlier = [each.config for each in last.shapes] if last else []
-        evaluation = pipeline.evaluate_source(self._session, source, earlier=earlier, progress=self._progress)
-        if evaluation.verdict == "error":
-            raise UserError(f"{evaluation.reason} The run is kept: go on with --resume {self.run.folder}")
+    def _over_the_start(self, evaluation: Evaluation) -> Evaluation:
+        """An estimate's speedup is over the run's first passing kernel, which a station does not know."""
         if evaluation.verdict != "pass" or evaluation.evidence == "measured":
             return evaluation
         first = self.run.first_passing
@@ -118,13 +159,20 @@ class Loop:
             ours.model_copy(update={"baseline": "start", "speedup": theirs.time_us / ours.time_us})
             for ours, theirs in zip(evaluation.shapes, start.shapes, strict=True)
         ]
-        return evaluation.model_copy(update=pipeline.totals(shapes, self._session))
+        return evaluation.model_copy(update=pipeline.totals(shapes, self._order.loaded.weights))
 
     def _time_the_best_afresh(self) -> None:
         best, result = self.run.best, self.run.result
         if best and result and result.evidence == "measured" and self.run.retimed != best.number:
             self._progress("timing the best kernel afresh")
             configs = [each.config for each in result.shapes]
-            fresh = pipeline.timed_afresh(self._session, self.run.kernel(best.number) or "", configs, result)
+            fresh = _evaluation_in(self._start(best.number, do="retime", configs=configs, passed=result)())
             self._writer.write(best.number, "retimed.json", fresh.model_dump_json(indent=1) + "\n")
             self._writer.append(Retimed(round=best.number))
+
+
+def _evaluation_in(answer: Answer) -> Evaluation:
+    assert answer.evaluation is not None
+    if answer.evaluation.verdict == "error":
+        raise UserError(answer.evaluation.reason)
+    return answer.evaluation

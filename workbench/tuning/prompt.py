@@ -11,7 +11,7 @@ from workbench.errors import UserError
 from workbench.proposers.protocol import Channel, Request
 from workbench.runs import best_file, wording
 from workbench.runs.reader import Run
-from workbench.runs.schema import Round
+from workbench.runs.schema import MAX_JOBS, Round
 from workbench.tuning.lessons import Lesson
 from workbench.tuning.stopping import needs_redesign, parent_of_the_next
 
@@ -20,14 +20,20 @@ MAX_IDEAS = 60
 MAX_FINDINGS = 6
 
 
-def build_request(run: Run, lessons: Sequence[Lesson] = (), channel: Channel = "reply") -> Request:
-    """For a redesign the agent is shown another parent's code, if there is one, and only the best kernel's figures."""
+def build_request(
+    run: Run, lessons: Sequence[Lesson] = (), channel: Channel = "reply", *, place: int = 0, together: int = 1
+) -> Request:
+    """For a redesign the agent is shown another parent's code, if there is one, and only the best kernel's figures.
+
+    Of the requests that go out `together`, each is told of the attempt in its own `place` in the batch before.
+    """
     redesign, parent = needs_redesign(run) and not run.stopped, parent_of_the_next(run)
-    best, last = run.best, run.rounds[-1] if run.rounds else None
+    batch = [each for each in run.rounds[-MAX_JOBS:] if each.batch == run.rounds[-1].batch]
+    best, last = run.best, batch[place % len(batch) if together > 1 else -1] if batch else None
     # Over the limit, the ideas that won and the latest ones stay.
     ideas = {(each.proposed.idea, each.outcome, each.judged.improved): each for each in run.rounds}.values()
-    winners = [each for each in ideas if each.judged.improved][-MAX_IDEAS // 2 :]
-    kept = sorted(ideas, key=lambda each: (each in winners, each.number))[-MAX_IDEAS:]
+    winners = [each.number for each in ideas if each.judged.improved][-MAX_IDEAS // 2 :]
+    kept = sorted(ideas, key=lambda each: (each.number in winners, each.number))[-MAX_IDEAS:]
     values = {
         "problem": text.shorten(text.read_source(run.folder / "problem" / "problem.py"), MAX_KERNEL_CHARS),
         "gpu": run.info.gpu,
@@ -42,6 +48,9 @@ def build_request(run: Run, lessons: Sequence[Lesson] = (), channel: Channel = "
         "redesign": redesign,
         "parent": _attempt(run, parent) if redesign and parent else None,
         "lessons": lessons,
+        "place": place,
+        "together": together,
+        "under_way": [each.idea for each in run.waiting],
         "history": sorted(kept, key=lambda each: each.number),
         "ideas_left_out": len(ideas) - len(kept),
         "max_findings": MAX_FINDINGS,

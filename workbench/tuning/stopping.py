@@ -1,7 +1,7 @@
 """When a candidate counts as better, and when a run ends."""
 
-from collections.abc import Callable
-from itertools import takewhile
+from collections.abc import Callable, Iterable
+from itertools import groupby, takewhile
 
 from workbench.hardware.cost_model import SUSTAINED_CLOCK, SUSTAINED_DRAM
 from workbench.records import Evaluation, Roofline
@@ -27,8 +27,21 @@ def is_better(new: Evaluation, best: Judged | None) -> bool:
 
 
 def _latest(run: Run, condition: Callable[[Round], bool]) -> list[Round]:
-    """The agent's last rounds, latest first, as far back as they meet the condition."""
-    return list(takewhile(condition, (each for each in reversed(run.rounds[run.fresh_from :]) if each.number)))
+    """The agent's last rounds, latest first, as far back as whole batches meet the condition."""
+    rounds = (each for each in reversed(run.rounds[run.fresh_from :]) if each.number)
+    batches = (list(batch) for _, batch in groupby(rounds, lambda each: each.batch))
+    return [each for batch in takewhile(lambda batch: all(map(condition, batch)), batches) for each in batch]
+
+
+def _tries(rounds: Iterable[Round]) -> int:
+    """A batch is one try: the agent learns nothing within it."""
+    return len({each.batch for each in rounds})
+
+
+def rounds_left(run: Run) -> int:
+    settings = run.settings
+    most = EFFORTS[settings.effort].rounds * settings.jobs if settings.rounds is None else settings.rounds
+    return most - run.agent_rounds
 
 
 def _since_a_gain(run: Run) -> list[Round]:
@@ -38,7 +51,7 @@ def _since_a_gain(run: Run) -> list[Round]:
 def needs_redesign(run: Run) -> bool:
     """Each plateau gets one try at a different design before it ends the run."""
     rounds = _since_a_gain(run)
-    is_flat = sum(each.outcome == "pass" for each in rounds) >= EFFORTS[run.settings.effort].patience
+    is_flat = _tries(each for each in rounds if each.outcome == "pass") >= EFFORTS[run.settings.effort].patience
     return is_flat and not any(each.proposed.redesign for each in rounds)
 
 
@@ -49,23 +62,26 @@ def parent_of_the_next(run: Run) -> Round | None:
 def reason_to_stop(run: Run) -> Stopped | None:
     settings, budgets = run.settings, EFFORTS[run.settings.effort]
     failures, flat = _latest(run, lambda each: each.outcome != "pass"), _since_a_gain(run)
-    most_rounds = budgets.rounds if settings.rounds is None else settings.rounds
+    left = rounds_left(run)
     result = run.result
     places = [each.roofline for each in result.shapes] if result else []
     # A new hint asks for at least one more round.
     if run.fresh_from < len(run.rounds) and result and places and all(map(_at_the_roofline, places)):
         share = f"{result.roofline_share:.0%} of the data sheet's roofline ({result.evidence})"
         return Stopped(reason="roofline", detail=f"the best kernel is at {share}, about all that this GPU sustains.")
-    if len(failures) >= budgets.failures:
+    if _tries(failures) >= budgets.failures:
         return Stopped(
             reason="plateau", detail=f"{len(failures)} rounds in a row failed, the last as {failures[0].outcome}."
         )
-    no_faster = sum(each.outcome == "pass" for each in flat)
+    no_faster = [each for each in flat if each.outcome == "pass"]
     may_repair = bool(failures) and failures[0].proposed.redesign
     # With no round left for a redesign, the plateau is still the reason.
-    if no_faster >= budgets.patience and (run.agent_rounds >= most_rounds or not (needs_redesign(run) or may_repair)):
-        return Stopped(reason="plateau", detail=f"the last {no_faster} passing kernels were no faster than the best.")
-    if run.agent_rounds >= most_rounds:
+    if _tries(no_faster) >= budgets.patience and (left <= 0 or not (needs_redesign(run) or may_repair)):
+        return Stopped(
+            reason="plateau", detail=f"the last {len(no_faster)} passing kernels were no faster than the best."
+        )
+    if left <= 0:
+        most_rounds = run.agent_rounds + left
         return Stopped(
             reason="rounds", detail=f"the limit of {most_rounds} is reached. Resume with a higher --rounds to go on."
         )

@@ -1,24 +1,22 @@
 """Tunes every problem in a folder. Each gets an ordinary run, and those runs are all the state that there is."""
 
-import gc
 import math
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from workbench.errors import NoStart, UserError
-from workbench.evaluation.inductor_start import Inductor
-from workbench.hardware.detect import Target, choose_target
+from workbench.cluster.choose import open_stations
+from workbench.errors import DeviceError, NoStart, UserError
 from workbench.problems.locate import name_of
 from workbench.problems.overrides import RECORD_NAME
 from workbench.records import Evaluation, Progress
 from workbench.runs.reader import Run, run_folders
+from workbench.runs.schema import Settings
+from workbench.runs.writer import check_writable
 from workbench.text import read_source
 from workbench.tuning import api
-from workbench.workers.forks import ForkServer
 
 _IDENTITY = ("agent", "seed", "hint", "effort", "shapes", "dtype")
 """A run with other values of these is another experiment."""
@@ -65,23 +63,35 @@ def totals(outcomes: list[Outcome]) -> dict[str, Any]:
 
 
 class Suite:
-    def __init__(self, files: list[Path], out: Path, settings: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        files: list[Path],
+        out: Path,
+        settings: dict[str, Any],
+        ray: str | None,
+        announce: Progress,
+        progress: Progress,
+    ) -> None:
         """Raises UserError for what would be wrong with every task."""
         self._files, self._out, self._given = files, out, api.given_settings(settings)
-        self.settings = api.validated(self._given)
+        self.settings = Settings.given(self._given)
         self.agent_description = api.agent_for(self.settings, []).description
-        self.target: Target = choose_target(self.settings.gpu)
+        check_writable(out)
+        self._progress = progress
+        self._stations = open_stations(self.settings.gpu, self.settings.jobs, ray, announce, progress)
+        self.target = self._stations.site.target
 
-    def outcomes(self, progress: Progress) -> Iterator[Outcome]:
+    def close(self) -> None:
+        self._stations.close()
+
+    def outcomes(self) -> Iterator[Outcome]:
         """One for each task, until the user interrupts or the agent fails."""
         earlier = list(self._earlier_runs())
-        with closing(ForkServer()) as server, closing(Inductor()) as inductor:
-            for file in self._files:
-                outcome = self._tune(file, earlier, progress=progress, server=server, inductor=inductor)
-                yield outcome
-                if outcome.stop_reason in ("interrupted", "agent_error") and not outcome.refusal:
-                    return
-                gc.collect()  # A session holds its cases in reference cycles.
+        for file in self._files:
+            outcome = self._tune(file, earlier, progress=self._progress, stations=self._stations)
+            yield outcome
+            if outcome.stop_reason in ("interrupted", "agent_error") and not outcome.refusal:
+                return
 
     def _tune(self, file: Path, earlier: list[Run], **shared: Any) -> Outcome:
         name, run = name_of(file), None
@@ -91,6 +101,8 @@ class Suite:
                 return Outcome(name, run)
             which: dict[str, Any] = {"resume": run.folder} if run else {"problem": file}
             return Outcome(name, api.tune(**which, out=self._out, **shared, **self._given))
+        except DeviceError:  # Every later task would be refused too.
+            raise
         except UserError as error:
             return Outcome(name, run, refusal=str(error), lacks_a_start=isinstance(error, NoStart))
 

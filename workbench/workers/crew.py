@@ -26,11 +26,11 @@ class Crew:
         gpu: Gpu,
         *,
         cold: bool,
-        timeout_s: float,
+        clock: Clock,
         backward: bool = False,
         task: Recipe | None = None,
     ) -> None:
-        self.source, self.clock = source, Clock(timeout_s)
+        self.source, self.clock = source, clock
         self._server = server
         self._settings = {"gpu": gpu.model_dump(), "cold": cold}
         self._load = {"do": "load", "source": source, "backward": backward, "task": task and task.model_dump()}

@@ -9,12 +9,14 @@ import tempfile
 import threading
 from pathlib import Path
 
+from workbench import caches
 from workbench.errors import UserError
 from workbench.text import SECRET_NAME, one_line
 
 _KEPT = (
-    *("PATH", "HOME", "LANG", "LC_", "TMPDIR", "XDG_CACHE_HOME", "LD_", "LIBRARY_PATH", "CPATH", "CC", "CXX"),
+    *("PATH", "HOME", "LANG", "LC_", "TMPDIR", "LD_", "LIBRARY_PATH", "CPATH", "CC", "CXX"),
     *("PYTHON", "CUDA", "NVIDIA_", "CUBLAS", "CUDNN", "TORCH", "PYTORCH_", "TRITON_", "CUPY_", "OPENBLAS_", "USER"),
+    *("WORKBENCH_LOCK_DIR", caches.LIMIT_VARIABLE),
 )
 _SET = {
     # Workers run side by side, one to a core.
@@ -39,7 +41,7 @@ def worker_environment() -> dict[str, str]:
     search_path = [str(Path(part).resolve()) for part in kept.get("PYTHONPATH", "").split(os.pathsep) if part]
     if not package_root.endswith(("site-packages", "dist-packages")):
         search_path.append(package_root)
-    return {**kept, **_SET, "PYTHONPATH": os.pathsep.join(search_path)}
+    return {**kept, **_SET, **caches.variables(), "PYTHONPATH": os.pathsep.join(search_path)}
 
 
 SERVER_COMMAND = [sys.executable, "-P", "-m", "workbench.workers.server"]

@@ -58,10 +58,12 @@ def _fork(control: socket.socket, channel: int, output: int, folder: Path) -> in
 
 
 def _prepare() -> None:
+    gc.disable()  # The imports make a million objects and no garbage.
     from workbench.workers.inside.service import warm_up
 
     warm_up()
     gc.freeze()  # Otherwise a worker's first collection copies every page that it inherited.
+    gc.enable()
 
 
 def main(folder: Path) -> None:

@@ -6,7 +6,7 @@ import select
 import signal
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import psutil
@@ -34,16 +34,19 @@ class Failed(Exception):
 
 
 class Clock:
-    """One candidate's time, shared by all its workers."""
+    """One candidate's time, shared by all its workers. It stands still while they wait for the GPU."""
 
-    def __init__(self, limit_s: float) -> None:
-        self.limit_s = limit_s
-        self.started = time.monotonic()
+    def __init__(self, limit_s: float, waited_s: Callable[[], float] = lambda: 0.0) -> None:
+        self.limit_s, self._waited_s = limit_s, waited_s
+        self._started = self._now()
         self.cancelled = False
+
+    def _now(self) -> float:
+        return time.monotonic() - self._waited_s()
 
     @property
     def left_s(self) -> float:
-        return self.limit_s - (time.monotonic() - self.started)
+        return self.limit_s - (self._now() - self._started)
 
 
 class Worker:

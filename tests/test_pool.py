@@ -1,0 +1,102 @@
+"""What the pool does when stations die or are unfit. They are scripted here, and real in test_ray.py."""
+
+import queue
+from contextlib import closing
+
+import pytest
+
+from workbench.cluster import pool
+from workbench.cluster.link import Lost
+from workbench.cluster.messages import Answer, Job, Order, Said, Site
+from workbench.errors import UserError
+from workbench.hardware import gpus
+from workbench.hardware.detect import Target
+from workbench.problems.overrides import Overrides
+from workbench.runs import environment
+
+ORDER = Order(files={}, overrides=Overrides(), seed=0, timeout_s=1, search_budget=1)
+DONE = Said(answer=Answer(start="done"))
+
+
+def here(gpu="h100", **versions):
+    target = Target(gpu=gpus.named(gpu), evidence="estimated", announcement="")
+    return Said(site=Site(target=target, gpu_state={}, versions=environment.versions() | versions))
+
+
+class Scripted:
+    """Places, whose stations say these things in turn. None is a station's death."""
+
+    def __init__(self, *stations):
+        self.stations, self.aside, self.announced = list(stations), 0, []
+
+    def open(self, slot, like):
+        if not self.stations:
+            raise UserError("No other GPU is left.")
+        return ScriptedLink(self.stations.pop(0))
+
+    def set_aside(self, slot):
+        self.aside += 1
+
+    def close(self):
+        pass
+
+    def do(self, do="evaluate"):
+        with closing(pool.Pool(self, 1, self.announced.append, lambda _: None)) as stations:
+            return stations.start(Job(do=do, order=ORDER), lambda _: None)()
+
+
+class ScriptedLink:
+    def __init__(self, script):
+        self.said = queue.Queue()
+        for each in script:
+            self.said.put(each)
+
+    def receive(self):
+        if (said := self.said.get()) is None:
+            raise Lost("out of memory")
+        return said if isinstance(said, str) else said.model_dump_json()
+
+    def send(self, line):
+        pass
+
+    def close(self):
+        self.said.put(None)
+
+    hang_up = close
+
+
+def test_a_job_outlasts_lost_unfit_and_unlike_stations():
+    places = Scripted([here(), None], [here("a100")], [here(), Said(unfit="Its GPU fails.")], [here(), DONE])
+    assert (places.do().start, places.aside) == ("done", 2)
+    lost, unlike, unfit = places.announced
+    assert "out of memory" in lost and "Its GPU is A100" in unlike and "set aside. Its GPU fails." in unfit
+
+
+def test_a_candidate_that_ends_every_station_costs_one_verdict():
+    evaluation = Scripted(*[[here(), None]] * 3).do().evaluation
+    assert evaluation.verdict == "crash" and "3 workers in a row" in evaluation.reason
+    with pytest.raises(UserError, match="3 workers in a row"):
+        Scripted(*[[here(), None]] * 3).do("prepare")
+
+
+@pytest.mark.parametrize(
+    ("stations", "words"),
+    [
+        ([[here(), Said(unfit="Its GPU fails.")]], "Its GPU fails. No other GPU is left."),
+        ([[None]] * 9, r"does not start: out of memory\. Run"),
+        ([[here(**{environment.SOURCE: "other"})]] * 9, "Install the same one"),
+        ([['{"site": 1}']] * 9, "Install the same workbench"),
+        ([[here(), None], [here(triton="3.0")]], "Its triton is 3.0"),
+        ([[here(), Said(refusal="The problem is random.")]], "^The problem is random.$"),
+        ([[here(), None], []], "No worker came free"),
+    ],
+)
+def test_what_stops_a_run_is_named_and_is_no_verdict(stations, words, monkeypatch):
+    monkeypatch.setattr(pool, "PLACING_S", 1)
+    with pytest.raises(UserError, match=words):
+        Scripted(*stations).do()
+
+
+def test_a_bug_in_a_station_is_not_blamed_on_the_candidate():
+    with pytest.raises(RuntimeError, match="KeyError"):
+        Scripted([here(), Said(bug="KeyError")]).do()

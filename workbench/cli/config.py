@@ -1,0 +1,86 @@
+"""workbench.toml in the working directory: values for the flags that are not given."""
+
+import difflib
+import math
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from workbench.errors import UserError
+from workbench.text import one_line, read_source
+
+FILE = Path("workbench.toml")
+_EVALUATING = ("tune", "start", "check", "bench")
+_WITH_RUNS = ("tune", "start", "submit", "runs", "show", "diff", "report", "replay")
+KEYS: dict[str, tuple[type, tuple[str, ...]]] = {
+    **dict.fromkeys(("agent", "base-url", "hint", "ray"), (str, ("tune",))),
+    **dict.fromkeys(("max-cost", "max-minutes", "agent-timeout"), (float, ("tune",))),
+    **dict.fromkeys(("language", "effort"), (str, ("tune", "start"))),
+    "jobs": (int, ("tune",)),
+    "rounds": (int, ("tune", "start")),
+    "gpu": (str, _EVALUATING),
+    "seed": (int, _EVALUATING),
+    "timeout": (float, _EVALUATING),
+    "out": (str, _WITH_RUNS),
+}
+"""Each key's type, and the commands that heed it."""
+_SETTINGS = {
+    "max-cost": "max_cost_usd",
+    "timeout": "timeout_s",
+    "agent-timeout": "agent_timeout_s",
+}
+_KINDS = {str: "text in quotes", int: "a whole number", float: "a number"}
+
+
+def defaults_for(command: str) -> dict[str, Any]:
+    """By the name of the command's parameter."""
+    if not FILE.exists():
+        return {}
+    try:
+        written = tomllib.loads(read_source(FILE, "TOML"))
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f'{FILE} is not valid TOML: {error}. Its lines are such as: effort = "quick"') from None
+    values = dict(_checked(key, value) for key, value in written.items())
+    return {key.replace("-", "_"): value for key, value in values.items() if command in KEYS[key][1]}
+
+
+def overruled(context: typer.Context, *, resuming: bool) -> list[str]:
+    """The settings for which the file's value must not count: a run keeps its own, and a server is its agent's."""
+    sources = {key: getattr(context.get_parameter_source(key.replace("-", "_")), "name", "") for key in KEYS}
+    ours = [key for key, source in sources.items() if source == "DEFAULT_MAP"]
+    other_agent = sources["agent"] == "COMMANDLINE" and defaults_for("tune").get("agent") not in (
+        None,
+        context.params["agent"],
+    )
+    no_server = context.params["agent"] in (None, "builtin")
+    return [_setting(key) for key in ours if resuming or (key == "base-url" and (other_agent or no_server))]
+
+
+def _setting(key: str) -> str:
+    return _SETTINGS.get(key, key.replace("-", "_"))
+
+
+def _checked(written: str, value: Any) -> tuple[str, Any]:
+    from workbench.hardware import gpus
+    from workbench.runs.schema import Settings
+
+    key = written.replace("_", "-")
+    if key not in KEYS:
+        guess = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(key.lower(), KEYS, n=1))
+        place = " Keys stand at the top, under no [heading]." * isinstance(value, dict)
+        raise UserError(
+            f"{FILE} has the unknown key {one_line(written)!r}.{guess or place} The keys are: {', '.join(KEYS)}."
+        )
+    kind = KEYS[key][0]
+    said = f"{FILE} has {written} = {one_line(repr(value), 60)}"
+    if type(value) not in (kind, int if kind is float else kind) or (kind is float and not math.isfinite(value)):
+        raise UserError(f"{said}. Give {_KINDS[kind]}.")
+    try:
+        if key == "gpu":
+            gpus.named(value)
+        Settings.given({_setting(key): value} if key not in ("out", "ray") else {})
+    except UserError as error:
+        raise UserError(f"{said}. {error}") from None
+    return key, str(Path(value).expanduser()) if key == "out" else value

@@ -1,0 +1,65 @@
+"""A process of this package, spoken to in lines. Each of them ends when its standard input closes."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from typing import Any
+
+from workbench.text import SECRET_NAME, one_line, publishable
+from workbench.workers.forks import worker_environment
+
+CLOSING_S = 20
+
+
+class Lost(Exception):
+    """The process has gone. The message is the last thing that it printed."""
+
+
+class Link:
+    def __init__(self, module: str, arguments: dict[str, Any], environment: dict[str, str]) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", f"workbench.cluster.{module}", json.dumps(arguments)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=environment,
+            start_new_session=True,
+        )
+        assert self._process.stdin and self._process.stdout
+        self._to, self._from = self._process.stdin, self._process.stdout
+
+    @classmethod
+    def to_a_station(cls, arguments: dict[str, Any], **variables: str) -> "Link":
+        """A station runs the user's problem, which may need any variable but a key."""
+        kept = {name: value for name, value in os.environ.items() if not SECRET_NAME.search(name)}
+        return cls("serve", arguments, kept | {"PYTHONPATH": worker_environment()["PYTHONPATH"]} | variables)
+
+    def send(self, line: str) -> None:
+        with contextlib.suppress(BrokenPipeError, ValueError):  # `receive` will tell.
+            self._to.write(line.encode() + b"\n")
+            self._to.flush()
+
+    def receive(self) -> str:
+        if (line := self._from.readline()).endswith(b"\n"):
+            return line.decode().rstrip("\n")
+        self.close()
+        size = os.fstat(self._log.fileno()).st_size
+        tail = os.pread(self._log.fileno(), 4000, max(size - 4000, 0)).decode(errors="replace")
+        last = one_line(publishable(tail.strip().rpartition("\n")[2]), 300).rstrip(".")
+        raise Lost(last if self._process.returncode >= 0 and last else "its process was killed")
+
+    def hang_up(self) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            self._to.close()
+
+    def close(self) -> None:
+        self.hang_up()
+        try:
+            self._process.wait(CLOSING_S)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()

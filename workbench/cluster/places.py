@@ -1,0 +1,58 @@
+"""Where stations are started: on this machine's GPUs and cores, or wherever Ray puts them."""
+
+import os
+from typing import Protocol
+
+from workbench.cluster.link import Link
+from workbench.cluster.messages import Site
+from workbench.errors import UserError
+from workbench.hardware import nvml
+
+
+class Places(Protocol):
+    def open(self, slot: int, like: Site | None) -> Link:
+        """A station for one of the pool's slots. Raises UserError if there is no place left."""
+
+    def set_aside(self, slot: int) -> None:
+        """The place of this slot's station is not to be used again."""
+
+    def close(self) -> None: ...
+
+
+class ThisMachine:
+    def __init__(self, gpu: str | None, slots: int) -> None:
+        self._gpu, self._slots = gpu, slots
+        self._devices = _devices_like_the_first()
+        self._has_gpus = bool(self._devices)
+        self._given: dict[int, str] = {}
+
+    def open(self, slot: int, like: Site | None) -> Link:
+        """Each slot has cores of its own, so that one job's compiling cannot make another's time out."""
+        cores = sorted(os.sched_getaffinity(0))
+        arguments = {"gpu": self._gpu, "cores": cores[slot % len(cores) :: self._slots]}
+        if not self._has_gpus:
+            return Link.to_a_station(arguments)
+        if not self._devices:
+            raise UserError("No other GPU is left.")
+        self._given.pop(slot, None)
+        self._given[slot] = min(self._devices, key=list(self._given.values()).count)
+        return Link.to_a_station(arguments, CUDA_VISIBLE_DEVICES=self._given[slot])
+
+    def set_aside(self, slot: int) -> None:
+        self._devices = [each for each in self._devices if each != self._given.get(slot)]
+
+    def close(self) -> None:
+        pass
+
+
+def _devices_like_the_first() -> list[str]:
+    """As values of CUDA_VISIBLE_DEVICES. Times from two kinds of GPU could not be compared."""
+    if not (nvml.names() or os.path.exists("/dev/kfd")):  # noqa: PTH110  /dev/kfd is AMD's driver.
+        return []
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    values = [each.strip() for each in visible.split(",")] if visible else [str(index) for index in range(count)]
+    names = [torch.cuda.get_device_properties(index).name for index in range(count)]
+    return [value for value, name in zip(values, names, strict=False) if name == names[0]]

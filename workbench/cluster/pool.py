@@ -1,0 +1,178 @@
+"""Hands jobs to several stations. A lost station's job is done again, and an unfit station is set aside."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from workbench.cluster.link import Link, Lost
+from workbench.cluster.messages import Answer, Job, Said, Site
+from workbench.cluster.places import Places
+from workbench.errors import DeviceError, UserError
+from workbench.records import Evaluation, Progress
+from workbench.runs import environment
+
+Result = TypeVar("Result")
+MAX_LOSSES = 3
+"""Of one job's stations. It is then taken to be what ends them."""
+MAX_STRIKES = 3
+"""Stations in a row that fail in one slot without doing a job."""
+PLACING_S = 1800
+"""How long a run waits while it has no station at all."""
+
+
+@dataclass
+class _Ticket:
+    job: Job
+    progress: Progress
+    answer: Future[Answer] = field(default_factory=Future)
+    losses: int = 0
+
+
+class Pool:
+    def __init__(self, places: Places, slots: int, announce: Progress, progress: Progress) -> None:
+        """Waits for the first station, whose site is the run's. The others join as they come."""
+        self._places, self._announce, self._progress = places, announce, progress
+        self._tickets: queue.Queue[_Ticket | None] = queue.Queue()
+        self._guard, self._closed = threading.Lock(), False
+        self._links: list[Link] = []
+        self._ready: set[int] = set()
+        self._trouble = ""
+        self._site: Future[Site] = Future()
+        self._slots = [threading.Thread(target=self._keep_filled, args=(n,), daemon=True) for n in range(slots)]
+        try:
+            for slot in self._slots:
+                slot.start()
+            self.site = self._wait(self._site)
+        except BaseException:
+            self.close()
+            raise
+
+    def start(self, job: Job, progress: Progress) -> Callable[[], Answer]:
+        """The result waits for the answer. `progress` is called from another thread."""
+        self._tickets.put(ticket := _Ticket(job, progress))
+        return lambda: self._wait(ticket.answer)
+
+    def close(self) -> None:
+        with self._guard:
+            self._closed = True
+        for _ in self._slots:
+            self._tickets.put(None)
+        for link in self._links:
+            link.hang_up()
+        for link in self._links:
+            link.close()
+        self._places.close()
+
+    def _wait(self, future: Future[Result]) -> Result:
+        had_one = time.monotonic()
+        while True:
+            try:
+                return future.result(0.25)
+            except TimeoutError:
+                pass
+            if not any(slot.is_alive() for slot in self._slots) and not future.done():
+                raise DeviceError(self._trouble)
+            if self._ready:
+                had_one = time.monotonic()
+            elif time.monotonic() - had_one > PLACING_S:
+                raise DeviceError(f"{self._trouble} No worker came free in {PLACING_S // 60} minutes.".strip())
+            elif time.monotonic() - had_one > 1:
+                self._progress("waiting for a worker")
+
+    def _keep_filled(self, slot: int) -> None:
+        strikes, trouble = 0, ""
+        while strikes < MAX_STRIKES:
+            strikes += 1
+            try:
+                with self._guard:
+                    if self._closed:
+                        return
+                    link = self._places.open(slot, self._site.result() if self._site.done() else None)
+                    self._links.append(link)
+                self._admit(_hear(link, self._progress).site)
+                self._ready.add(slot)
+                while ticket := self._tickets.get():
+                    self._work(link, ticket)
+                    strikes = 0
+                return
+            except Lost as lost:
+                if slot in self._ready:
+                    strikes, trouble = 0, f"A worker was lost ({lost}). Its job is done again."
+                else:
+                    trouble = f"A worker does not start: {lost}. Run `workbench doctor` on its machine."
+            except DeviceError as error:
+                with self._guard:
+                    self._places.set_aside(slot)
+                trouble = f"A worker is set aside. {error}"
+            except (UserError, OSError) as error:
+                self._trouble = f"{trouble} {error}".strip()
+                return
+            finally:
+                self._ready.discard(slot)
+            if trouble != self._trouble and self._site.done() and not self._closed:
+                self._announce(trouble)
+            self._trouble = trouble
+
+    def _admit(self, site: Site | None) -> None:
+        assert site is not None
+        if site.versions[environment.SOURCE] != environment.versions()[environment.SOURCE]:
+            raise DeviceError("Its workbench is not the same as the one here. Install the same one on every machine.")
+        with self._guard:
+            if not self._site.done():
+                self._site.set_result(site)
+        ours, theirs = (
+            {"evidence": each.target.evidence, "GPU": each.target.gpu.name, **each.versions}
+            for each in (self._site.result(), site)
+        )
+        if odd := next((name for name in ours if ours[name] != theirs.get(name)), None):
+            raise DeviceError(
+                f"Its {odd} is {theirs.get(odd)}, and the run's is {ours[odd]}, so times would not compare."
+            )
+
+    def _work(self, link: Link, ticket: _Ticket) -> None:
+        link.send(ticket.job.model_dump_json())
+        try:
+            ticket.answer.set_result(_hear(link, ticket.progress).answer or Answer())
+        except DeviceError:
+            self._tickets.put(ticket)
+            raise
+        except Lost as lost:
+            ticket.losses += 1
+            if ticket.losses < MAX_LOSSES:
+                self._tickets.put(ticket)
+            else:
+                self._give_up(ticket, f"{MAX_LOSSES} workers in a row were lost on this job (the last: {lost})")
+            raise
+        except Exception as error:
+            ticket.answer.set_exception(error)
+
+    def _give_up(self, ticket: _Ticket, why: str) -> None:
+        if ticket.job.do == "evaluate":
+            target = self.site.target
+            failure = Evaluation(verdict="crash", reason=f"{why}.", evidence=target.evidence, gpu=target.gpu.name)
+            ticket.answer.set_result(Answer(evaluation=failure))
+        else:
+            ticket.answer.set_exception(UserError(f"{why}. See whether their machines run out of memory."))
+
+
+def _hear(link: Link, progress: Progress) -> Said:
+    while (said := _parsed(link.receive())).progress is not None:
+        progress(said.progress)
+    if said.unfit:
+        raise DeviceError(said.unfit)
+    if said.refusal:
+        raise UserError(said.refusal)
+    if said.bug:
+        raise RuntimeError(f"A station failed:\n{said.bug}")
+    return said
+
+
+def _parsed(line: str) -> Said:
+    try:
+        return Said.model_validate_json(line)
+    except ValueError:
+        return Said(unfit="Its answer cannot be read. Install the same workbench on every machine.")

@@ -1,0 +1,53 @@
+"""Runs the cluster of `--ray local` until standard input closes. It contacts nothing beyond loopback."""
+
+import json
+import os
+import secrets
+import site
+import sys
+import tempfile
+from pathlib import Path
+
+
+def confinement(home: Path) -> dict[str, str]:
+    """The variables that turn off what Ray 2.61 would otherwise ask of the network."""
+    # Without this file, its dashboard process asks the clouds' metadata addresses which cloud it is on.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    return {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # `ray start` reports even that statistics are off. This is no URL, so nothing is sent.
+        "RAY_USAGE_STATS_REPORT_URL": "nowhere",
+        # On Linux too, this makes loopback the node's address, which is otherwise found by a route to 8.8.8.8.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        # Other users of the machine reach loopback too.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
+
+
+def main() -> None:
+    sink = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    # Ray's sockets go into this folder, and a socket's path has at most 107 bytes.
+    with tempfile.TemporaryDirectory(prefix="workbench-ray-", dir="/tmp", ignore_cleanup_errors=True) as folder:
+        os.environ.update(environment := confinement(Path(folder)))
+        import ray
+
+        try:
+            context = ray.init(
+                address="local",
+                include_dashboard=False,
+                resources={"TPU": 0},  # A TPU that Ray found itself, it would look up at Google's metadata address.
+                object_store_memory=2**27,
+                _temp_dir=folder,
+            )
+            print(json.dumps({"address": context["gcs_address"], "environment": environment}), file=sink, flush=True)
+            sys.stdin.read()
+        finally:
+            ray.shutdown()
+
+
+if __name__ == "__main__":
+    main()

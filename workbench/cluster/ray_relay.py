@@ -1,0 +1,74 @@
+"""Looks like a station's process from outside, and passes each line to and from one that Ray has placed."""
+
+import json
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+import ray
+
+from workbench.cluster.messages import Said
+from workbench.text import one_line
+
+
+class Host:
+    """The actor. The station is its child, so that it ends with the actor and sees only the GPU that Ray gave it."""
+
+    def __init__(self, gpu: str | None) -> None:
+        from workbench.cluster.link import Link
+
+        self._link = Link.to_a_station({"gpu": gpu, "remote": True, "cores": []})
+
+    def send(self, line: str) -> None:
+        self._link.send(line)
+
+    def receive(self) -> str:
+        return self._link.receive()
+
+
+def _place(address: str, gpu: str | None, on_gpu: bool | None, aside: int) -> Any:
+    """The actor, or why there can be none. It may have to wait for room."""
+    try:
+        ray.init(address=address, log_to_driver=False, logging_level="error")
+    except Exception as error:
+        return (
+            f"Cannot join the Ray cluster: {one_line(str(error), 500).rstrip('.')}. Check the address given to --ray."
+        )
+    gpus = ray.cluster_resources().get("GPU", 0)
+    on_gpu = gpus > 0 if on_gpu is None else on_gpu
+    if on_gpu and 0 < gpus <= aside:
+        return "No other GPU is left in the cluster."
+    return ray.remote(Host).options(num_cpus=1, num_gpus=int(on_gpu), max_concurrency=2).remote(gpu)
+
+
+def main(**arguments: Any) -> None:
+    sink = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(2, 1)
+    hosts: list[Any] = []
+
+    def pass_jobs_on() -> None:
+        for line in sys.stdin.buffer:
+            hosts[0].send.remote(line.decode().rstrip("\n"))
+        with suppress(Exception):
+            ray.kill(hosts[0])
+        os.kill(os.getpid(), signal.SIGKILL)  # An orderly shutdown waits for a cluster that may have gone.
+
+    threading.Thread(target=pass_jobs_on, daemon=True).start()
+    if isinstance(host := _place(**arguments), str):
+        print(Said(refusal=host).model_dump_json(), file=sink, flush=True)
+        return
+    hosts.append(host)
+    try:
+        while True:
+            print(ray.get(host.receive.remote()), file=sink, flush=True)
+    except (ray.exceptions.RayError, ConnectionError) as error:
+        raised_there = 'File "' in str(error)  # Its traceback ends with the cause.
+        print(str(error).strip() if raised_there else "its node or its process has gone", file=sys.stderr, flush=True)
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))
+    os._exit(1)

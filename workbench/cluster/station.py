@@ -1,0 +1,90 @@
+"""A station does jobs on one device: a candidate and its baselines are never apart. A plain run is its own station."""
+
+import functools
+import gc
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from workbench.cluster.messages import Answer, Job, Order, Site
+from workbench.evaluation.session import Session
+from workbench.records import Progress
+from workbench.runs import environment
+from workbench.workers.forks import ForkServer
+
+if TYPE_CHECKING:
+    from workbench.evaluation.inductor_start import Inductor
+
+
+class Station:
+    def __init__(
+        self,
+        gpu: str | None,
+        *,
+        remote: bool = False,
+        server: ForkServer | None = None,
+        inductor: "Inductor | None" = None,
+    ) -> None:
+        """A `server` or an `inductor` that is given stays open."""
+        with ExitStack() as opened:
+            self._server = server or opened.enter_context(closing(ForkServer()))
+            # PyTorch is imported only now, so that the server imports it at the same time.
+            from workbench.evaluation.inductor_start import Inductor
+            from workbench.hardware.detect import choose_target
+
+            target = choose_target(gpu, remote=remote)
+            self._inductor = inductor or opened.enter_context(closing(Inductor()))
+            self._for_the_problem = opened.enter_context(ExitStack())
+            self._opened = opened.pop_all()
+        self._gpu, self._order = gpu, ""
+        self.site = Site(target=target, gpu_state=target.state(), versions=environment.versions())
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def start(self, job: Job, progress: Progress) -> Callable[[], Answer]:
+        """As a pool does. Here the work is done when its answer is asked for."""
+        return functools.partial(self.do, job, progress)
+
+    def do(self, job: Job, progress: Progress) -> Answer:
+        from workbench.evaluation import pipeline
+
+        session = self._session_for(job.order, progress)
+        match job.do, job.passed:
+            case "write_start", _:
+                start, why_not = self._inductor.start_for(session)
+                return Answer(start=start, why_no_start=why_not)
+            case "evaluate", _:
+                evaluation = pipeline.evaluate_source(session, job.source, earlier=job.configs, progress=progress)
+                return Answer(evaluation=evaluation, attachments=evaluation.attachments)
+            case "sanitize", passed if passed:
+                return Answer(evaluation=pipeline.sanitized(session, job.source, passed, progress))
+            case "retime", passed if passed:
+                return Answer(evaluation=pipeline.timed_afresh(session, job.source, job.configs, passed))
+        return Answer()
+
+    def _session_for(self, order: Order, progress: Progress) -> Session:
+        from workbench.evaluation import pipeline
+
+        if (wanted := order.model_dump_json()) == self._order:
+            self._session.lock.progress = progress
+            return self._session
+        self._order = ""
+        self._for_the_problem.close()
+        vars(self).pop("_session", None)
+        gc.collect()  # A session holds its cases in reference cycles.
+        folder = Path(self._for_the_problem.enter_context(tempfile.TemporaryDirectory(prefix="workbench-")))
+        for name, text in order.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text, encoding="utf-8")
+        settings = order.model_dump(include={"seed", "timeout_s", "search_budget"})
+        problem = order.loaded or folder / "problem.py"
+        self._session: Session = self._for_the_problem.enter_context(
+            Session(problem, gpu=self._gpu, server=self._server, overrides=order.overrides, **settings)
+        )
+        pipeline.prepare(self._session, progress)
+        self._session.problem.file = folder / "problem.py"  # Workers load it again, and the user may edit theirs.
+        self._order = wanted
+        return self._session

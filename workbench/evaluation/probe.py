@@ -1,0 +1,85 @@
+"""Before a failure is held against a candidate, its machine is tried: the disks, and a known-good kernel on the GPU."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from workbench import caches
+from workbench.errors import DeviceError, ProblemError
+from workbench.evaluation.session import Session
+from workbench.languages.schedule import Schedule
+from workbench.text import one_line
+from workbench.workers.crew import Crew
+from workbench.workers.replies import Called
+from workbench.workers.worker import Clock, Failed
+
+PATIENCE_S = 120
+ROOM_BYTES = 2**22
+KNOWN_GOOD = """
+import torch
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def known_good(x_ptr, y_ptr, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y_ptr + at, 2 * tl.load(x_ptr + at) + 1)
+
+
+def run(x):
+    y = torch.empty_like(x)
+    known_good[(x.numel() // 256,)](x, y, BLOCK=256)
+    return y
+"""
+
+
+@contextlib.contextmanager
+def doubting_the_device(session: Session) -> Iterator[None]:
+    """A failing GPU also makes the reference, and the judge's own arithmetic, raise."""
+    try:
+        yield
+    except (ProblemError, RuntimeError) as error:
+        check_device(session, str(error))
+        raise
+
+
+def check_disks() -> None:
+    """Compilers have many ways to fail on a full disk. It is written to, because a quota shows in no other way."""
+    for folder in {tempfile.gettempdir(), caches.variables()["TRITON_CACHE_DIR"]}:
+        try:
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=folder) as file:
+                file.write(bytes(ROOM_BYTES))
+        except OSError as error:
+            raise DeviceError(
+                f"The compilers cannot write to {folder}: {error.strerror}. Make room, or set TMPDIR and "
+                "XDG_CACHE_HOME to other folders."
+            ) from None
+
+
+def check_device(session: Session, after: str) -> None:
+    """Raises DeviceError. `after` is the failure that cast the doubt."""
+    if session.target.evidence != "measured":
+        return
+    x = torch.arange(2.0**18)  # Programs enough for every SM, and values that float32 holds exactly.
+    request = {"do": "call", "config": {}, "schedule": Schedule().model_dump(), "mutates": []}
+    try:
+        with (
+            session.lock,
+            Crew(session.server, KNOWN_GOOD, session.target.gpu, cold=False, clock=Clock(PATIENCE_S)) as crew,
+            crew.borrow("gpu") as worker,
+        ):
+            if torch.equal(worker.ask(Called, request, [x])[1][0], 2 * x + 1):
+                return
+        cause = "wrong values"
+    except Failed as failed:
+        cause = one_line(failed.failure.reason.partition("\n")[0], 300).rstrip(".")
+    raise DeviceError(
+        f"The GPU {session.target.uuid} fails a known-good kernel in a fresh process ({cause}), so this is not held "
+        f"against the candidate: {one_line(after, 200).rstrip('.')}. Run `workbench doctor` there, or choose another "
+        "GPU with CUDA_VISIBLE_DEVICES."
+    )

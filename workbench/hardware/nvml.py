@@ -1,0 +1,90 @@
+"""All that is asked of NVIDIA's driver. It is read, never set. A card is known by its UUID, because its index in
+CUDA, which CUDA_VISIBLE_DEVICES changes, is not its index in NVML."""
+
+import os
+from typing import Any, NamedTuple
+
+import pynvml
+
+_REASONS = {
+    pynvml.nvmlClocksEventReasonSwPowerCap: "power cap",
+    pynvml.nvmlClocksEventReasonHwSlowdown: "hardware slowdown",
+    pynvml.nvmlClocksEventReasonSwThermalSlowdown: "heat",
+    pynvml.nvmlClocksEventReasonHwThermalSlowdown: "heat",
+    pynvml.nvmlClocksEventReasonHwPowerBrakeSlowdown: "power brake",
+}
+
+
+class Reading(NamedTuple):
+    """What a card does not report is None."""
+
+    sm_clock_mhz: int | None
+    memory_clock_mhz: int | None
+    power_w: float | None
+    temperature_c: int | None
+    throttled_by: set[str]
+
+
+def names() -> list[str]:
+    """The GPUs that the driver knows, unless the user has hidden them all."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return []
+    try:
+        pynvml.nvmlInit()
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return [pynvml.nvmlDeviceGetName(handle) for handle in handles]
+    except pynvml.NVMLError:
+        return []
+
+
+class Card:
+    def __init__(self, uuid: str) -> None:
+        """NVML may be absent, as on AMD, or may not know the UUID, as under MIG. Every answer is then None."""
+        self._handle, self.unread = None, ""
+        try:
+            pynvml.nvmlInit()
+            self._handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+            self._driver = pynvml.nvmlSystemGetDriverVersion()
+        except pynvml.NVMLError as error:
+            self.unread = str(error)
+
+    def _ask(self, question: str, *arguments: int) -> Any:
+        """By name, because both the driver and its bindings gain and lose functions."""
+        try:
+            return None if self.unread else getattr(pynvml, f"nvmlDeviceGet{question}")(self._handle, *arguments)
+        except (pynvml.NVMLError, AttributeError):
+            return None
+
+    def state(self) -> dict[str, str | int]:
+        """For a run's record."""
+        if self.unread:
+            return {"unread": self.unread}
+        now, limit_mw = self.reading(), self._ask("EnforcedPowerLimit")
+        state = {
+            "driver": self._driver,
+            "sm_clock_mhz": now.sm_clock_mhz,
+            "max_sm_clock_mhz": self._ask("MaxClockInfo", pynvml.NVML_CLOCK_SM),
+            "memory_clock_mhz": now.memory_clock_mhz,
+            "power_limit_w": limit_mw and limit_mw // 1000,
+        }
+        return {name: value for name, value in state.items() if value is not None}
+
+    def reading(self) -> Reading:
+        bits = self._ask("CurrentClocksEventReasons") or self._ask("CurrentClocksThrottleReasons") or 0
+        power_mw = self._ask("PowerUsage")
+        return Reading(
+            sm_clock_mhz=self._ask("ClockInfo", pynvml.NVML_CLOCK_SM),
+            memory_clock_mhz=self._ask("ClockInfo", pynvml.NVML_CLOCK_MEM),
+            power_w=power_mw and power_mw / 1000,
+            temperature_c=self._ask("Temperature", pynvml.NVML_TEMPERATURE_GPU),
+            throttled_by={reason for bit, reason in _REASONS.items() if bits & bit},
+        )
+
+    def pids(self) -> set[int]:
+        """Of the processes with a context on it. A container sees none, or the numbers that they have outside it."""
+        return {each.pid for each in self._ask("ComputeRunningProcesses") or []}
+
+    def busy_percent(self) -> int | None:
+        """Over the driver's last sample, which lasts from a sixth of a second to a second."""
+        rates = self._ask("UtilizationRates")
+        return None if rates is None else rates.gpu
