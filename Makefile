@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
 
-.PHONY: tune test lint install gpu-check
+.PHONY: tune test lint install install-check gpu-check
 
 tune: install
 	$(BIN)/workbench tune attention
@@ -18,6 +18,10 @@ lint: install
 	$(BIN)/lint-imports
 
 install: $(INSTALLED)
+
+# FROM=git installs from this clone's last commit, by its URL.
+install-check: install
+	scripts/check_install.sh $(BIN)/python $(FROM)
 
 # Installs nothing: a GPU machine may have no network.
 gpu-check:

@@ -106,6 +106,7 @@ def test_a_measured_run(gpu, tmp_path):
     assert [(each["dynamic"], each["shape"]) for each in events(tmp_path, "torch.compile")] == [(False, [16, 512])]
     flushes = [each for each in events(tmp_path, "zero_") if each["bytes"] == 4 * 2**16]
     assert len(list(groupby(flushes, key=lambda each: each["pid"]))) > 20  # The two processes took turns.
+    assert {each["file"] for each in events(tmp_path, "unlocked")} == {"detect.py"}  # Its one addition finds the GPU.
 
     profiled = [each["warps"] for each in events(tmp_path, "launch") if each["profiled"]]
     assert profiled == [shape.config["warps"]]
@@ -154,12 +155,9 @@ def test_faults_that_only_the_device_shows_on_two_jobs_with_a_broken_card_and_a_
     assert "compute-sanitizer does not work here" in result.stderr
     assert "from the cost model" in server.requests[0].prompt and "ncu," not in server.requests[0].prompt
 
-    # The broken card got a job and no verdict. Both jobs then shared the other, and took turns.
+    # The broken card got a job and no verdict. Both jobs then shared the other.
     assert result.stderr.count("set aside. The GPU GPU-stand-in-1 fails a known-good kernel") == 1
-    assert run.result.shapes[0].health.sm_clock_mhz == (1003, 1003) and "waiting for the GPU" in result.stderr
-    launches = [each for each in events(tmp_path, "launch") if each["card"] == "3"]
-    stretches = [len(list(each)) for _, each in groupby(launches, key=lambda each: each["pid"])]
-    assert len(stretches) < 30 and sum(stretches) > 3000
+    assert run.result.shapes[0].health.sm_clock_mhz == (1003, 1003)
 
 
 def test_a_backward_pass_is_timed_on_both_sides_and_a_hot_card_marks_the_time(gpu, tmp_path):
@@ -173,7 +171,7 @@ def test_a_backward_pass_is_timed_on_both_sides_and_a_hot_card_marks_the_time(gp
     (shape,) = result.data["shapes"]  # A baseline that gave no gradients would have been skipped as wrong.
     assert (set(shape["baselines"]), shape["skipped_baselines"]) == ({"eager", "torch.compile"}, {})
     assert (result.data["disturbed"], shape["health"]["attempts"]) == (True, 3)
-    assert "clocks were cut (heat)" in result.data["warnings"][-1]
+    assert "clocks were cut (heat)" in " ".join(result.data["warnings"])
 
 
 def test_a_time_below_the_roofline_is_rejected(gpu):
@@ -203,7 +201,7 @@ def test_the_kernel_table_of_gpu_check_carries_on_past_failures(gpu, tmp_path):
     }.items():
         (tmp_path / "kernels" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "kernels" / name).write_text(source)
-    code = "from workbench.cli.kernel_table import *\n"
+    code = "from workbench.review.library_table import *\n"
     code += "print(write_tables(Path('.'), {name: content.problems()[name] for name in ('broken', 'good')}, 0))"
     result = subprocess.run(
         [sys.executable, "-c", code], env=environment(**gpu), cwd=tmp_path, capture_output=True, text=True

@@ -52,7 +52,9 @@ def add_winner(writer, words, speedup):
     writer.write(number, "reply.md", words)
     writer.write(number, "evaluation.json", evaluation.model_dump_json())
     writer.append(Proposed(round=number, parent=writer.run.best.number, idea=words, plan=words))
-    writer.append(Judged(round=number, verdict="pass", evidence="estimated", improved=True, **figures))
+    writer.append(
+        Judged(round=number, verdict="pass", evidence="estimated", improved=True, roofline_share=0.5, **figures)
+    )
 
 
 def test_the_page_and_the_chapter_of_an_old_run(folder):

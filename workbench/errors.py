@@ -1,5 +1,9 @@
 """Failures that are shown as one message. A failed candidate is not one of them: it is a value with a verdict."""
 
+import errno
+
+REINSTALL = "Install the workbench again: with pip, or in a clone with `make install`."
+
 
 class UserError(Exception):
     """Bad input or a broken set-up. The message names the thing, the cause and the next step."""
@@ -22,4 +26,5 @@ class AgentError(Exception):
 
 
 def describe_os_error(error: OSError) -> str:
-    return f"Cannot use {error.filename or 'a file'}: {error.strerror or error}"
+    step = ". Make room" if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+    return f"Cannot use {error.filename or 'a file'}: {error.strerror or error}{step}"

@@ -11,10 +11,12 @@ that is always throttled.
 """
 
 import contextlib
+import fcntl
 import json
 import os
 import threading
 import time
+import traceback
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -25,6 +27,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from triton.runtime.cache import get_cache_manager
 
+import workbench
 from workbench.hardware.detect import describe
 from workbench.languages.faults import LaunchFault
 from workbench.languages.launch import Buffer
@@ -60,6 +63,19 @@ def log(event, **details):
             file.write(json.dumps({"event": event, "pid": os.getpid(), "card": CARDS[0], **details}) + "\n")
 
 
+def note_use_without_the_lock():
+    if "CUDA_STAND_IN_LOG" not in os.environ:
+        return
+    path = Path(os.environ.get("WORKBENCH_LOCK_DIR", "/tmp"), f"workbench-GPU-{PROPERTIES.uuid}.lock")
+    try:
+        with contextlib.suppress(FileNotFoundError), path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return
+    files = (Path(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(None))
+    log("unlocked", file=next((each.name for each in files if each.is_relative_to(workbench.__path__[0])), None))
+
+
 def use():
     if FLAW == "driver":
         raise RuntimeError("The NVIDIA driver on your system is too old (found version 11040).")
@@ -86,6 +102,7 @@ def drain():
 
 
 def synchronize(*_):
+    note_use_without_the_lock()
     drain()
     state.epoch += 1
 
@@ -129,6 +146,7 @@ class Memory(Mode):
             state.queue.append(lambda: copy.copy_(args[0]))
             return copy
         if "empty" not in name:
+            note_use_without_the_lock()
             drain()
         result = clocked(lambda: func(*args, **kwargs))
         for each in tree_leaves(result) if name != "copy_" else []:

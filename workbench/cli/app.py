@@ -25,7 +25,7 @@ from workbench.cli import (
     reviewing,
     tuning,
 )
-from workbench.errors import UserError, describe_os_error
+from workbench.errors import REINSTALL, UserError, describe_os_error
 
 app = typer.Typer(
     help="Makes GPU kernels faster: an agent proposes them, and a judge checks, times and logs them.\n\n"
@@ -79,7 +79,9 @@ def main() -> None:
     except UserError as error:
         _fail(str(error))
     except ModuleNotFoundError as error:
-        _fail(f"The package {error.name} is not installed for {sys.executable}. Run `make install`, or pip install it.")
+        _fail(f"The package {error.name} is not installed for {sys.executable}. {REINSTALL}")
+    except ImportError as error:
+        _fail(f"A package of {sys.executable} is broken: {error}. {REINSTALL}")
     except OSError as error:
         _fail(f"{describe_os_error(error)}. What was already written is kept.")
     finally:

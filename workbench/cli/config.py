@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import os
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import typer
 from workbench.errors import UserError
 from workbench.text import one_line, read_source
 
-FILE = Path("workbench.toml")
+FILE = Path(os.environ.get("WORKBENCH_CONFIG") or "workbench.toml")
 _EVALUATING = ("tune", "start", "check", "bench")
 _WITH_RUNS = ("tune", "start", "submit", "runs", "show", "diff", "report", "replay")
 KEYS: dict[str, tuple[type, tuple[str, ...]]] = {
@@ -36,7 +37,7 @@ _KINDS = {str: "text in quotes", int: "a whole number", float: "a number"}
 
 def defaults_for(command: str) -> dict[str, Any]:
     """By the name of the command's parameter."""
-    if not FILE.exists():
+    if not (FILE.exists() or os.environ.get("WORKBENCH_CONFIG")):
         return {}
     try:
         written = tomllib.loads(read_source(FILE, "TOML"))

@@ -3,15 +3,14 @@
 import os
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import typer
 
-from workbench.cli import options
-from workbench.errors import UserError
+from workbench.cli import config, options
+from workbench.errors import REINSTALL, UserError
 
 
 class Check(NamedTuple):
@@ -40,7 +39,9 @@ def doctor(as_json: options.Json = False) -> None:
 def _checks() -> Iterator[Check]:
     from importlib import metadata
 
+    from workbench import caches
     from workbench.proposers.profiles import Profile, load_profiles
+    from workbench.runs.writer import check_writable
 
     yield Check("python", "ok", sys.version.split()[0])
     missing = []
@@ -49,7 +50,13 @@ def _checks() -> Iterator[Check]:
             yield Check(package, "ok", metadata.version(package))
         except metadata.PackageNotFoundError:
             missing += [] if package in ("openai", "anthropic") else [package]
-            yield Check(package, "broken" if package in missing else "absent", "not installed. Run `make install`.")
+            yield Check(package, "broken" if package in missing else "absent", f"not installed. {REINSTALL}")
+    try:
+        yield Check("ray", "ok", f"{metadata.version('ray')} (not started)")
+    except metadata.PackageNotFoundError:
+        yield Check("ray", "absent", "only --ray needs it. It is the extra `ray`.")
+    used_bytes = sum(size for _, size, _ in caches.entries())
+    yield Check("caches", "ok", f"{caches.root()}: {used_bytes / 1e9:.2f} of at most {caches.limit_bytes() / 1e9:g} GB")
     if not missing:
         yield from _device()
     try:
@@ -70,10 +77,10 @@ def _checks() -> Iterator[Check]:
     except UserError as error:
         yield Check("agents", "broken", str(error))
     try:
-        tempfile.TemporaryFile(dir="results" if Path("results").exists() else ".").close()
+        check_writable(Path(config.defaults_for("runs").get("out", "results")))
         yield Check("results/", "ok", "can be written")
-    except OSError as error:
-        yield Check("results/", "broken", f"{error.strerror}. Give another folder with --out DIR.")
+    except UserError as error:
+        yield Check("results/", "broken", str(error))
 
 
 def _device() -> Iterator[Check]:
@@ -92,7 +99,9 @@ def _device() -> Iterator[Check]:
     yield Check("gpu", "ok" if measured else "absent", target.announcement)
     emulator = shutil.which("g++")
     yield Check("g++", "ok" if emulator else "absent", emulator or "install it to judge CUDA kernels on the CPU.")
-    if measured:
+    if target.uuid:
+        state = ", ".join(f"{name} {value}" for name, value in target.state().items())
+        yield Check("nvml", "absent" if "unread" in target.state() else "ok", f"{target.uuid}: {state}")
         ncu = ncu_tool.find()
         yield Check(
             "ncu", "ok" if ncu else "absent", ncu or "it comes with the CUDA toolkit, and adds hardware counters."
@@ -111,7 +120,7 @@ def _device() -> Iterator[Check]:
     try:
         evaluation = evaluate(folder, folder / "start.py", timed=False)
     except UserError as error:
-        yield Check("judge", "broken", str(error).removesuffix(" Run `workbench doctor`.") + " Run `make install`.")
+        yield Check("judge", "broken", str(error).removesuffix(" Run `workbench doctor`.") + f" {REINSTALL}")
         return
     if evaluation.verdict == "pass":
         yield Check("judge", "ok", "the shipped attention kernel compiles and passes")
@@ -119,5 +128,5 @@ def _device() -> Iterator[Check]:
         yield Check(
             "judge",
             "broken",
-            f"the shipped attention kernel gets {evaluation.verdict}: {evaluation.reason} Run `make install`.",
+            f"the shipped attention kernel gets {evaluation.verdict}: {evaluation.reason} {REINSTALL}",
         )

@@ -49,7 +49,7 @@ def _steps(out: Path) -> list[tuple[str, list[str], float]]:
         *([("tests", pytest, 0.2), ("profile", ["-m", "workbench", *profile], 0.15)] if tests.is_dir() else []),
         ("tune", ["-m", "workbench", *tune, "--out", str(out / "results")], 0.25),
         ("replay", ["-m", "workbench", *replay, "--out", str(out / "results")], 0.12),
-        ("kernels", ["-m", "workbench.cli.kernel_table", str(out), LIMIT], 0.28),
+        ("kernels", ["-m", "workbench.review.library_table", str(out), LIMIT], 0.28),
     ]
 
 
@@ -85,7 +85,9 @@ def gpu_check(
 
 def run_step(command: list[str], log: Path, limit_s: float) -> str:
     with log.open("w") as file:
-        process = subprocess.Popen(command, stdout=file, stderr=file, env=os.environ | {"PYTHONUNBUFFERED": "1"})
+        # A workbench.toml might name a paid agent, or another machine.
+        variables = os.environ | {"PYTHONUNBUFFERED": "1", "WORKBENCH_CONFIG": os.devnull}
+        process = subprocess.Popen(command, stdout=file, stderr=file, env=variables)
         try:
             return f"FAILED with exit status {status}" if (status := process.wait(limit_s)) else "passed"
         except subprocess.TimeoutExpired:

@@ -48,6 +48,8 @@ def evaluate(
             return Evaluation(
                 verdict="error", reason=str(error), evidence=session.target.evidence, gpu=session.target.gpu.name
             )
+        reason = evaluation.reason.replace("\nkernel.py, line ", f"\n{Path(candidate).name}, line ")
+        evaluation = evaluation.model_copy(update={"reason": reason})
         if gpu == "all" and evaluation.verdict != "error":
             return evaluation.model_copy(update={"gpus": survey(session, source, progress)})
         return evaluation

@@ -80,7 +80,8 @@ class Session:
         self._overrides.check_heeded(self.cases.outline(self.problem.shapes[0]).inputs)
         gpu, uuid = self.target.gpu, self.target.uuid
         self.oracle = Oracle(self.problem, self.cases, seed=self.seed, device="cuda" if uuid else "cpu", lock=self.lock)
-        self.warnings = soundness.examine(self.oracle)
+        with self.lock:
+            self.warnings = soundness.examine(self.oracle)
         self._device = Measured(self.server, self.oracle, gpu, uuid) if uuid else Estimated(self.cases, gpu)
 
     def crew(self, source: str, gpu: "Gpu | None" = None) -> "Crew":

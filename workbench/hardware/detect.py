@@ -59,8 +59,8 @@ def _present_gpu(seen: list[str]) -> Gpu | None:
     except (RuntimeError, AssertionError) as error:  # A CPU-only build of PyTorch raises AssertionError.
         raise DeviceError(
             f"This machine has a GPU ({', '.join(seen) or 'unnamed'}), but PyTorch {torch.__version__} cannot use it: "
-            f"{str(error).strip().splitlines()[0]}. Run `make install` for a build that matches the driver, "
-            "or set CUDA_VISIBLE_DEVICES= (empty) to work with estimates."
+            f"{str(error).strip().splitlines()[0]}. Install a build that matches the driver, as `make install` "
+            "does, or set CUDA_VISIBLE_DEVICES= (empty) to work with estimates."
         ) from None
     return describe(torch.cuda.get_device_properties(0), rocm=bool(torch.version.hip))
 

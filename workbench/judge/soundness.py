@@ -14,10 +14,19 @@ from workbench.text import format_shape
 
 Planted = Callable[[Oracle, Answer], list[torch.Tensor]]
 
+MAX_INPUT_BYTES = 2**39
+
 
 def examine(oracle: Oracle) -> list[str]:
     """Raises ProblemError if nothing can be judged against this problem. Warns of faults that would pass."""
     problem = oracle.problem
+    for shape in problem.shapes:
+        tensors = [each for each in oracle.cases.outline(shape).inputs if isinstance(each, torch.Tensor)]
+        if (size := sum(each.untyped_storage().nbytes() for each in tensors)) > MAX_INPUT_BYTES:
+            raise ProblemError(
+                f"The inputs at {format_shape(shape)} take {size >> 30:,} GiB, and the limit is "
+                f"{MAX_INPUT_BYTES >> 30}, which is more than any GPU holds. Time a smaller shape."
+            )
     if not oracle.cases.small:
         raise ProblemError("No small shape satisfies `valid`. Use `multiple_of` or `fixed` for what it demands.")
     ordinary = [case for case in oracle.cases.small if case.values == "given"]

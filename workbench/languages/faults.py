@@ -26,6 +26,10 @@ class DoesNotFit(LaunchFault):
     """The kernel compiles, but the GPU would refuse to load or launch it."""
 
 
+class NoCompiler(LaunchFault):
+    """The installation is at fault."""
+
+
 class Unsupported(LaunchFault):
     """The kernel may be right, but only a GPU can run it."""
 

@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 from workbench import content
-from workbench.errors import UserError
+from workbench.errors import REINSTALL, UserError
 from workbench.proposers import outside
 from workbench.proposers.endpoint import HOSTED_URLS, Endpoint, find_endpoint
 from workbench.proposers.model import ModelProposer
@@ -94,4 +94,4 @@ def _connect(profile: Profile, endpoint: Endpoint) -> Api:
 
         return OpenAiApi(profile, endpoint)
     except ImportError as error:
-        raise UserError(f"The {profile.provider} SDK cannot be loaded: {error}. Run `make install`.") from None
+        raise UserError(f"The {profile.provider} SDK cannot be loaded: {error}. {REINSTALL}") from None

@@ -28,6 +28,7 @@ _CUDA = {
     },
     "workbench.languages.faults": "runtime.cuda.faults",
     "workbench.errors": "runtime.cuda.errors",
+    "workbench.caches": "runtime.cuda.caches",
 }
 """The very modules that compiled and launched the kernel when it was judged."""
 _TASKS = {f"workbench.problems.kernelbench.{name}": f"runtime.kernelbench.{name}" for name in ("model", "script")}

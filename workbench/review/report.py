@@ -63,7 +63,7 @@ def page(run: Run) -> str:
         notices=notices(run),
         charts=charts(run, inline=True),
         pair=_step(run, best, first) if best and first is not best else None,
-        shapes=[(each, _bars(each, old)) for each, old in zip(result.shapes, starts, strict=True)] if result else [],
+        shapes=[(each, _bars(each, old)) for each, old in zip(result.shapes, starts, strict=False)] if result else [],
         steps=[
             _step(run, each, None if each.proposed.parent is None else run.round(each.proposed.parent))
             for each in run.rounds

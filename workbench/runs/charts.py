@@ -64,7 +64,7 @@ def _roofline(run: Run) -> Chart:
     winners = [(each, run.evaluation(each.number)) for each in run.rounds if each.judged.improved]
     paths: list[list[tuple[Round, ShapeResult]]] = [
         list(path)
-        for path in zip(*([(each, shape) for shape in found.shapes] for each, found in winners if found), strict=True)
+        for path in zip(*([(each, shape) for shape in found.shapes] for each, found in winners if found), strict=False)
     ][:SHAPES_DRAWN]
     names = [one_line(name, 60) for name in wording.shape_names([path[0][1].shape for path in paths])]
     places = [path[-1][1].roofline for path in paths]

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from workbench.errors import UserError
 from workbench.records import Evaluation, KernelInfo
+from workbench.runs import sanity
 from workbench.runs.schema import EVENT, FORMAT, Event, Judged, Proposed, Resumed, Retimed, Round, RunInfo, Stopped
 from workbench.text import read_source
 
@@ -43,7 +44,7 @@ class Run:
         for number, line in enumerate((log.read_bytes() if log.exists() else b"").splitlines(keepends=True), 1):
             try:
                 if text := line.decode("utf-8-sig").strip():
-                    self.apply(EVENT.validate_json(text))
+                    self.apply(sanity.checked(EVENT.validate_json(text)))
             except ValueError:
                 if not line.endswith((b"\n", b"\r")):
                     break
@@ -125,7 +126,10 @@ class Run:
             return None
         path = self.file(number, name)
         try:
-            return Evaluation.model_validate_json(path.read_text("utf-8-sig"))
+            evaluation = sanity.checked(Evaluation.model_validate_json(path.read_text("utf-8-sig")))
+            if name == "evaluation.json" and evaluation.verdict != self.round(number).judged.verdict:
+                raise ValueError("not the log's verdict")
+            return evaluation
         except (OSError, ValueError):
             raise UserError(f"{path} is missing or damaged. Restore it from a copy of the run.") from None
 
@@ -196,7 +200,7 @@ def _read_info(folder: Path) -> RunInfo:
             raise UserError(
                 f"{folder} has format {data['format']}, and this release reads up to {FORMAT}. Upgrade the workbench."
             )
-        return RunInfo.model_validate(data)
+        return sanity.checked(RunInfo.model_validate(data))
     except (OSError, ValueError, KeyError, TypeError, ValidationError):
         raise UserError(f"{path} is missing or damaged. Restore it from a copy of the run.") from None
 
@@ -206,8 +210,8 @@ def run_folders(out: Path = RESULTS) -> list[Path]:
 
     def started(folder: Path) -> str:
         try:
-            return _read_info(folder).started
-        except UserError:
+            return str(json.loads((folder / "run.json").read_bytes())["started"])  # Also of a newer format.
+        except (OSError, ValueError, KeyError, TypeError):
             return ""
 
     return sorted(

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from workbench.errors import UserError
 from workbench.hardware.gpus import Gpu
@@ -15,6 +15,8 @@ Effort = Literal["quick", "normal", "thorough"]
 
 
 class Settings(Record):
+    model_config = ConfigDict(allow_inf_nan=False)  # JSON has no way to write them.
+
     agent: str = "builtin"
     language: Language = "triton"
     base_url: str | None = None

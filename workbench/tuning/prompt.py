@@ -1,5 +1,6 @@
 """Fills the templates in prompts/ from a run's state. The result is bounded however long the run."""
 
+import re
 import traceback
 from collections.abc import Sequence
 from typing import Any
@@ -39,7 +40,7 @@ def build_request(
         "gpu": run.info.gpu,
         "language": run.settings.language,
         "evidence": run.info.evidence,
-        "triton_version": tuple(int(part) for part in run.info.versions["triton"].split(".")[:2]),
+        "triton_version": tuple(map(int, re.findall(r"[0-9]{1,4}", run.info.versions.get("triton", ""))[:2])),
         "hint": text.shorten(run.settings.hint or "", 4000),
         "best": _attempt(run, best) if best else None,
         "last": _attempt(run, last) if last and last is not best else None,

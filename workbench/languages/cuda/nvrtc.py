@@ -12,7 +12,7 @@ from pathlib import Path
 from workbench.languages.cuda import signature
 from workbench.languages.cuda.cache import cached
 from workbench.languages.cuda.source import Source
-from workbench.languages.faults import DoesNotCompile, DoesNotFit
+from workbench.languages.faults import DoesNotCompile, DoesNotFit, NoCompiler
 
 FILE_NAME = "/kernel.cu"  # A relative name would put the working directory into the cubin.
 NATIVE = Path(__file__).parent / "native"
@@ -38,7 +38,15 @@ class Compiled:
 
 @functools.cache
 def compile_for(source: Source, arch: int) -> Compiled:
-    from cupy_backends.cuda.libs import nvrtc  # The same module as cupy.cuda.nvrtc, without CuPy's second of imports.
+    try:
+        from cupy_backends.cuda.libs import nvrtc  # cupy.cuda.nvrtc, without CuPy's second of imports.
+
+        version = nvrtc.getVersion()
+    except (ImportError, RuntimeError, OSError) as error:
+        raise NoCompiler(
+            f"NVRTC, which compiles CUDA, cannot be loaded ({error}). Install cupy-cuda13x and nvidia-cuda-nvrtc, "
+            "or for a CUDA 12 driver cupy-cuda12x and nvidia-cuda-nvrtc-cu12."
+        ) from None
 
     options = [
         f"--gpu-architecture=sm_{arch}{'a' if arch >= 90 else ''}",
@@ -69,7 +77,7 @@ def compile_for(source: Source, arch: int) -> Compiled:
         finally:
             nvrtc.destroyProgram(program)
 
-    ingredients = (source.text + _PROBE, source.name, options, headers, nvrtc.getVersion())
+    ingredients = (source.text + _PROBE, source.name, options, headers, version)
     return _read(source, json.loads(cached(ingredients, ".json", make).read_text()))
 
 

@@ -39,7 +39,9 @@ _POINTEES = _SCALARS | {
 }
 _FLOATS = {torch.float16: "f2", torch.float32: "f4", torch.float64: "f8", torch.bfloat16: ml_dtypes.bfloat16}
 _DECLARED = r"[\w>*)][\s*]+(?!(?:int|long|short|char|float|double|const|__restrict__)\b)(\w+)\s*(\[[^=]*\])?\s*(=.*)?$"
-_TOKENS = r'"(?:\\.|[^"\\\n])*"|//[^\n]*|/\*.*?\*/'
+_TOKENS = r"""'\\?"'|"(?:\\.|[^"\\\n])*+"?|//[^\n]*|/\*.*?(?:\*/|\Z)"""
+_MOST_CHARACTERS = 20_000
+"""Of a list of parameters. Past such limits a name is lost, which only words a message."""
 
 
 class BadArguments(DoesNotCompile, TypeError):
@@ -70,8 +72,10 @@ def parameters(function_type: str, source: str, name: str) -> tuple[Parameter, .
     types = [re.sub(r" (const|volatile|restrict)\b", "", each) for each in _split(function_type.partition("(")[2])]
     text, plain = without_comments(source), name.partition("<")[0].rpartition(":")[2]
     names = [f"args[{position}]" for position in range(len(types))]
-    for found in re.finditer(rf"__global__[^;{{}}]*?\b{re.escape(plain)}\s*\(", text):
-        declared = [re.search(_DECLARED, each, re.DOTALL) for each in _split(text[found.end() :])]
+    text = " ".join(text.split())
+    for found in list(re.finditer(rf"__global__[^;{{}}]{{0,400}}?\b{re.escape(plain)} ?\(", text))[-8:]:
+        listed = _split(text[found.end() : found.end() + _MOST_CHARACTERS])
+        declared = [re.search(_DECLARED, each[-200:]) for each in listed]
         if len(declared) == len(types):
             names = [each[1] if each else fallback for each, fallback in zip(declared, names, strict=True)]
     return tuple(map(Parameter, names, types))

@@ -37,7 +37,7 @@ def cut_short(line: int) -> UserError:
 def launch_facts(grid: str, block: str, capability: str) -> Iterator[tuple[str, float]]:
     """The metrics that a launch's heading gives, from texts such as "(256, 1, 1)" and "8.6"."""
     for name, text in ((metrics.GRID_SIZE, grid), (metrics.BLOCK_SIZE, block)):
-        if sizes := re.fullmatch(r"[(\[]? *(\d+), +(\d+), +(\d+)[)\]]?", text):
+        if sizes := re.fullmatch(r"[(\[]? *(\d{1,10}), +(\d{1,10}), +(\d{1,10})[)\]]?", text):
             yield name, float(math.prod(map(int, sizes.groups())))
     if version := quantities.number(capability.replace(",", "."), "."):
         yield from zip((metrics.MAJOR, metrics.MINOR), divmod(round(10 * version, 0), 10), strict=True)

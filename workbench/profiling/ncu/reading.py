@@ -2,16 +2,23 @@
 
 import codecs
 import gzip
+import io
+import os
 import re
 import zlib
 from importlib.util import find_spec
 from pathlib import Path
+from typing import BinaryIO
 
 import pandas as pd
 
 from workbench.errors import UserError
 from workbench.profiling.ncu import csv_pages, frame, report_file, text_log, tool
 
+MAX_BYTES = 2**29
+_TOO_LARGE = (
+    f"it is past the limit of {MAX_BYTES >> 20} MiB for ncu's text. Profile fewer launches, with --launch-count."
+)
 _WANTED = "Give a PyTorch trace, a report of Nsight Compute or Nsight Systems, or the CSV or the text that ncu prints."
 _COLOUR = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 _FOREIGN = {
@@ -35,7 +42,7 @@ def read(path: Path) -> pd.DataFrame:
                 report_file.check_whole(path)
             if start == report_file.MAGIC or path.suffix == ".ncu-repz":
                 return _read_report(path)
-            return read_text(_decode(start + file.read()))
+            return read_text(_decode(_bounded(start + _all_of(file))))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. {_WANTED}") from None
     except UserError as error:
@@ -72,10 +79,22 @@ def _read_report(path: Path) -> pd.DataFrame:
     )
 
 
+def _all_of(file: BinaryIO) -> bytes:
+    if os.fstat(file.fileno()).st_size > MAX_BYTES:
+        raise UserError(_TOO_LARGE)
+    return file.read(MAX_BYTES + 1)  # A pipe has no size.
+
+
+def _bounded(data: bytes) -> bytes:
+    if len(data) > MAX_BYTES:
+        raise UserError(_TOO_LARGE)
+    return data
+
+
 def _decode(data: bytes) -> str:
     if data.startswith(b"\x1f\x8b"):
         try:
-            data = gzip.decompress(data)
+            data = _bounded(gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1))
         except (OSError, EOFError, zlib.error):
             raise UserError("it is a truncated or damaged gzip file. Copy it again.") from None
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

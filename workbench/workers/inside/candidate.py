@@ -37,6 +37,7 @@ _VERDICTS: dict[type[Exception], Verdict] = {
     faults.DoesNotCompile: "compile_error",
     faults.DoesNotFit: "compile_error",
     faults.Unsupported: "unverified",
+    faults.NoCompiler: "error",
 }
 
 

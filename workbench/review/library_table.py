@@ -9,13 +9,13 @@ from pathlib import Path
 import pandas
 
 from workbench import content
-from workbench.cli import targets
 from workbench.errors import UserError
 from workbench.evaluation.pipeline import timed_afresh
 from workbench.evaluation.session import Session
 from workbench.problems import locate
 from workbench.problems.load import load_file
 from workbench.records import Evaluation
+from workbench.review import targets
 from workbench.text import format_shape, one_line, read_source
 from workbench.workers.forks import ForkServer
 

@@ -1,0 +1,121 @@
+"""A hostile machine or an outsize input gives the right result or one message, and what was written stays."""
+
+import errno
+import gzip
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from model_servers import ModelServer, isolate
+from support import COMMAND, FAST, FIXTURES, SOFTMAX, cli, environment, reply
+
+import workbench
+from workbench.errors import DeviceError, ProblemError, UserError
+from workbench.evaluation.pipeline import evaluate_source
+from workbench.problems.overrides import Overrides
+from workbench.profiling.ncu import reading
+from workbench.proposers import stream
+from workbench.proposers.choose import make_proposer
+from workbench.proposers.protocol import Request
+from workbench.review.report import write_report
+from workbench.runs.reader import open_run
+from workbench.runs.schema import Settings
+
+
+@pytest.fixture
+def tune(tmp_path, monkeypatch, softmax):
+    isolate(monkeypatch)
+
+    def tune(script, problem=SOFTMAX, **settings):
+        with ModelServer(script) as server:
+            settings |= {"agent": "openai:scripted", "base_url": server.url, "server": softmax.server}
+            return workbench.tune(problem, out=tmp_path / "m\xe9s r\xe9sultats", **settings), server.requests
+
+    return tune
+
+
+def test_a_disk_that_fills_in_mid_run_costs_no_reply_and_leaves_no_half_file(tune, monkeypatch, tmp_path):
+    sync = os.fsync
+
+    def full(descriptor):
+        if "rounds/001/.evaluation" in os.readlink(f"/proc/self/fd/{descriptor}"):  # noqa: PTH115
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        sync(descriptor)
+
+    with monkeypatch.context() as patched, pytest.raises(UserError, match=r"No space.*Make room.*--resume '.*sultats"):
+        patched.setattr(os, "fsync", full)
+        tune([reply("one pass", FAST)], rounds=1)
+    assert list(tmp_path.rglob("*.partial")) == []
+    run, requests = tune([], None, resume="latest")
+    assert (run.best.number, run.stopped.reason, requests) == (1, "rounds", [])
+
+
+def test_a_read_only_results_folder_is_refused_before_any_work(tmp_path):
+    (tmp_path / "results").mkdir(0o555)
+    without_privileges = ["setpriv", "--bounding-set", "-dac_override"] * (os.getuid() == 0)
+    command = [*without_privileges, *COMMAND, "tune", "attention"]
+    result = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert "Cannot write to results: Permission denied" in result.stderr and "--out" in result.stderr
+
+
+def test_a_cache_that_cannot_be_written_is_no_fault_of_the_candidate(softmax, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", "/dev/null/cache")
+    with pytest.raises(DeviceError, match="The compilers cannot write to /dev/null/cache"):
+        evaluate_source(softmax, "def run(x)", timed=False)
+
+
+def test_a_missing_cuda_compiler_is_no_fault_of_the_candidate(softmax):
+    hidden = "import sys\nsys.modules['cupy_backends.cuda.libs'] = None\n"
+    evaluation = evaluate_source(softmax, hidden + (FIXTURES / "cuda" / "softmax.py").read_text(), timed=False)
+    assert evaluation.verdict == "error" and "Install cupy-cuda13x" in evaluation.reason
+
+
+def test_a_broken_package_is_named(tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError('libnvrtc.so.13: file too short')")
+    result = cli("check", SOFTMAX, SOFTMAX / "fast.py", PYTHONPATH=str(tmp_path))
+    assert result.returncode == 2 and f"{sys.executable} is broken: libnvrtc" in result.stderr
+
+
+def test_replies_of_ten_megabytes_and_odd_kernels_cost_a_round_at_most(tune):
+    filling = "x = [1, 2]  # and on\n" * 500_000
+    odd = "# coding: klingon\ndef run(x): '\0\xe9'\n"
+    script = [filling + reply("one pass", FAST), reply("endless", FAST + filling), reply("odd", odd)]
+    run, requests = tune(script, rounds=3)
+    assert [each.outcome for each in run.rounds] == ["pass", "pass", "too_long", "compile_error"]
+    assert "too long to be judged" in requests[2].prompt and max(len(each.prompt) for each in requests) < 20_000
+    assert run.file(2, "reply.md").read_text() == script[1] and write_report(run).stat().st_size < 500_000
+
+
+@pytest.mark.parametrize("provider", ["openai", "anthropic"])
+def test_a_reply_without_end_is_left(provider, monkeypatch):
+    isolate(monkeypatch)
+    monkeypatch.setattr(stream, "MAX_CHARACTERS", 100)
+    with ModelServer([reply("one pass", FAST)]) as server:
+        agent = make_proposer(f"{provider}:m", base_url=server.url, variants=[])
+        proposal = agent.propose(Request(system="", prompt=""), lambda _: None)
+    assert (proposal.flaw, proposal.kernel, len(server.requests)) == ("too_long", None, 1)
+
+
+def test_sizes_past_the_limits_are_refused(open_session, tmp_path, monkeypatch):
+    vast = Overrides(shapes=[{"rows": 10**11}])
+    with pytest.raises(ProblemError, match="more than any GPU"), open_session(SOFTMAX, overrides=vast) as session:
+        session.prepare()
+    with pytest.raises(UserError, match="finite"):
+        Settings.given({"timeout_s": float("inf")})
+    monkeypatch.setattr(reading, "MAX_BYTES", 1000)
+    for data in (b"x" * 2000, gzip.compress(b"x" * 2000)):
+        (tmp_path / "profile").write_bytes(data)
+        with pytest.raises(UserError, match="past the limit"):
+            reading.read(tmp_path / "profile")
+
+
+def test_latest_does_not_pass_over_a_run_of_a_newer_format(tmp_path):
+    shutil.copytree(FIXTURES / "run-format-1", tmp_path / "old")
+    (tmp_path / "new").mkdir()
+    (tmp_path / "new" / "run.json").write_text(json.dumps({"format": 2, "started": "2999-01-01"}))
+    with pytest.raises(UserError, match="Upgrade the workbench"):
+        open_run("latest", tmp_path)
