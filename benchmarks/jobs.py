@@ -1,6 +1,7 @@
 """Two workers against one, each on a core of its own. Run it on an idle machine: python benchmarks/jobs.py
 
-The batch is every shipped kernel of one operator. Each side starts with empty compiler caches. Exits 1 on a miss.
+Each side starts with empty compiler caches. The target is for candidates of like cost, as a round's are. In the uneven
+batch, one worker waits for the other's last and longest. Exits 1 on a miss.
 """
 
 import os
@@ -19,13 +20,22 @@ from workbench.runs.schema import Settings
 from workbench.tuning.founding import order_for
 
 TARGET = 1.6
+SOFTMAX = content.problems()["softmax"]
 
 
-def evaluate_batch(cores: list[int]) -> tuple[float, list[Evaluation | None]]:
+def batches() -> dict[str, list[str]]:
+    sources = [kernel.read_text() for kernel in locate.kernels_of(SOFTMAX)]
+    triton = [source for source in sources if "CudaKernel" not in source]
+    # Under another name, a kernel is compiled again.
+    alike = [source.replace("_kernel", f"_kernel_{copy}") for copy in range(4) for source in triton]
+    assert len(set(alike)) == len(alike)
+    return {"alike": alike, "uneven": sources}
+
+
+def evaluate_batch(sources: list[str], cores: list[int]) -> tuple[float, list[Evaluation | None]]:
     """The seconds from the start of the workers to the last verdict, and the evaluations."""
-    file = content.problems()["softmax"]
-    order = order_for(file, Settings(effort="quick"))
-    jobs = [Job(do="evaluate", order=order, source=kernel.read_text()) for kernel in locate.kernels_of(file)]
+    order = order_for(SOFTMAX, Settings(effort="quick"))
+    jobs = [Job(do="evaluate", order=order, source=source) for source in sources]
     os.sched_setaffinity(0, cores)
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(XDG_CACHE_HOME=cache, TRITON_CACHE_DIR=cache)
@@ -41,11 +51,15 @@ def main() -> int:
     cores = sorted(os.sched_getaffinity(0))
     if len(cores) < 2:
         sys.exit("This needs two cores.")
-    (one_s, alone), (two_s, together) = evaluate_batch(cores[:1]), evaluate_batch(cores[:2])
-    assert alone == together and all(each and each.verdict == "pass" for each in alone)
-    ratio = one_s / two_s
-    print(f"{len(alone)} kernels: {one_s:.0f} s on one worker, {two_s:.0f} s on two: {ratio:.2f}x, at least {TARGET}")
-    return int(ratio < TARGET)
+    ratios = {}
+    for name, sources in batches().items():
+        (one_s, alone), (two_s, together) = (evaluate_batch(sources, cores[:count]) for count in (1, 2))
+        assert alone == together and all(each and each.verdict == "pass" for each in alone)
+        ratios[name] = one_s / two_s
+        print(
+            f"{len(alone)} {name}: {one_s:.0f} s on one worker, {two_s:.0f} s on two, {ratios[name]:.2f}x", flush=True
+        )
+    return int(ratios["alike"] < TARGET)
 
 
 if __name__ == "__main__":
