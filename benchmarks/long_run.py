@@ -43,7 +43,7 @@ def double_{number}(x_ptr, y_ptr, size, passes):
 
 def run(x):
     y = torch.empty_like(x)
-    double_{number}[(triton.cdiv(x.numel(), 1024),)](x, y, x.numel(), 1 + {passes} * x.numel() // 2**26)
+    double_{number}[(triton.cdiv(x.numel(), 1024),)](x, y, x.numel(), 2 + {passes} * x.numel() // 2**26)
     return y
 """
 

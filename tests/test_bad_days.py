@@ -2,19 +2,23 @@
 
 import errno
 import gzip
+import importlib
 import json
 import os
+import runpy
 import shutil
 import subprocess
 import sys
 
 import pytest
+import torch
 from model_servers import ModelServer, isolate
 from support import COMMAND, FAST, FIXTURES, SOFTMAX, cli, environment, reply
 
 import workbench
 from workbench.errors import DeviceError, ProblemError, UserError
 from workbench.evaluation.pipeline import evaluate_source
+from workbench.judge.cases import Case
 from workbench.problems.overrides import Overrides
 from workbench.profiling.ncu import reading
 from workbench.proposers import stream
@@ -23,6 +27,8 @@ from workbench.proposers.protocol import Request
 from workbench.review.report import write_report
 from workbench.runs.reader import open_run
 from workbench.runs.schema import Settings
+from workbench.text import read_source
+from workbench.tuning.founding import order_for
 
 
 @pytest.fixture
@@ -119,3 +125,28 @@ def test_latest_does_not_pass_over_a_run_of_a_newer_format(tmp_path):
     (tmp_path / "new" / "run.json").write_text(json.dumps({"format": 2, "started": "2999-01-01"}))
     with pytest.raises(UserError, match="Upgrade the workbench"):
         open_run("latest", tmp_path)
+
+
+def test_a_gpu_without_room_for_the_answer_drops_no_case(softmax, monkeypatch):
+    def hungry(*_):
+        raise torch.OutOfMemoryError
+
+    case = Case((("rows", 11), ("cols", 13)))
+    with monkeypatch.context() as patched, pytest.raises(DeviceError, match="fewer --jobs"):
+        patched.setattr(softmax.oracle, "expect", hungry)
+        softmax.oracle.answer(case)
+    assert softmax.oracle.answer(case, keep=False).expected
+
+
+def test_a_file_in_an_old_encoding_means_the_same_when_it_is_copied(tmp_path):
+    (tmp_path / "old.py").write_bytes("# -*- coding: cp1252 -*-\nNAME = '\xc1\u201d'\n".encode("cp1252"))
+    (tmp_path / "copy.py").write_text(read_source(tmp_path / "old.py"), "utf-8")
+    assert runpy.run_path(tmp_path / "copy.py")["NAME"] == "\xc1\u201d"
+
+
+def test_a_helper_that_the_caller_has_imported_already_goes_with_the_problem(tmp_path, monkeypatch):
+    (tmp_path / "workbench_sizes.py").write_text("COLS = 512\n")
+    (tmp_path / "problem.py").write_text("import workbench_sizes\n" + (SOFTMAX / "problem.py").read_text())
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "workbench_sizes", importlib.import_module("workbench_sizes"))
+    assert order_for(tmp_path / "problem.py", Settings()).files.keys() == {"problem.py", "workbench_sizes.py"}

@@ -75,6 +75,7 @@ def test_the_shell_completes_commands_problems_and_the_runs_in_the_files_folder(
     assert offered("workbench tu") == ["tune"] and offered("workbench tune so") == ["softmax"]
     assert offered("workbench show ") == ["latest", "a-run"] and "a100" in offered("workbench check a b --gpu a")
     assert "a-run" in cli("runs", cwd=tmp_path).stdout
+    assert "in mine/" in cli("export", "other", "--out", "dist", cwd=tmp_path).stderr
 
 
 @pytest.mark.parametrize("command", [["show"], ["diff"]])

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from workbench.errors import UserError
-from workbench.profiling import roofline_plot
 from workbench.profiling.ncu import metrics, stalls
+from workbench.profiling.ncu import plot as roofline_plot
 from workbench.profiling.ncu.analysis import analyze_text
 
 PROFILE = Path(__file__).parent / "fixtures" / "ncu" / "loop_profile.csv"

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from workbench.errors import UserError
-from workbench.profiling.ncu import metrics, quantities, reading
+from workbench.profiling import quantities
+from workbench.profiling.ncu import metrics, reading
 from workbench.profiling.ncu.analysis import analyze, analyze_text
 
 FIXTURES = Path(__file__).parent / "fixtures" / "ncu"

@@ -15,6 +15,7 @@ from workbench.problems.overrides import Overrides
 from workbench.runs import environment
 
 ORDER = Order(files={}, overrides=Overrides(), seed=0, timeout_s=1, search_budget=1)
+BEGUN = Said(progress="")
 DONE = Said(answer=Answer(start="done"))
 
 
@@ -66,23 +67,30 @@ class ScriptedLink:
 
 
 def test_a_job_outlasts_lost_unfit_and_unlike_stations():
-    places = Scripted([here(), None], [here("a100")], [here(), Said(unfit="Its GPU fails.")], [here(), DONE])
+    places = Scripted([here(), BEGUN, None], [here("a100")], [here(), Said(unfit="Its GPU fails.")], [here(), DONE])
     assert (places.do().start, places.aside) == ("done", 2)
     lost, unlike, unfit = places.announced
     assert "out of memory" in lost and "Its GPU is A100" in unlike and "set aside. Its GPU fails." in unfit
 
 
+def test_stations_that_died_while_idle_are_not_held_against_a_job():
+    idle, busy = [here(), None], [here(), BEGUN, None]
+    assert Scripted(idle, busy, idle, busy, [here(), DONE]).do().start == "done"
+
+
 def test_a_candidate_that_ends_every_station_costs_one_verdict():
-    evaluation = Scripted(*[[here(), None]] * 3).do().evaluation
+    evaluation = Scripted(*[[here(), BEGUN, None]] * 3).do().evaluation
     assert evaluation.verdict == "crash" and "3 workers in a row" in evaluation.reason
     with pytest.raises(UserError, match="3 workers in a row"):
-        Scripted(*[[here(), None]] * 3).do("prepare")
+        Scripted(*[[here(), BEGUN, None]] * 3).do("prepare")
 
 
 @pytest.mark.parametrize(
     ("stations", "words"),
     [
         ([[here(), Said(unfit="Its GPU fails.")]], "Its GPU fails. No other GPU is left."),
+        ([[here(), Said(unfit="Its GPU fails.")]] * 9, "3 workers failed on one job"),
+        ([[Said(bug="Traceback\nImportError: torch")]] * 9, "does not start: ImportError: torch"),
         ([[None]] * 9, r"does not start: out of memory\. Run"),
         ([[here(**{environment.SOURCE: "other"})]] * 9, "Install the same one"),
         ([['{"site": 1}']] * 9, "Install the same workbench"),

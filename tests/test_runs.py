@@ -178,10 +178,21 @@ def test_a_candidate_must_win_by_more_than_the_noise():
         new = Evaluation(
             verdict="pass", reason="", evidence="measured", gpu="", speedup=speedup, speedup_interval=interval
         )
-        return is_better(new, Judged(round=0, evidence="measured", speedup=1.0, speedup_interval=best_interval))
+        return is_better(new, new.model_copy(update={"speedup": 1.0, "speedup_interval": best_interval}))
 
     assert wins(1.1, (1.06, 1.14), (0.95, 1.05)) and not wins(1.1, (1.04, 1.16), (0.95, 1.05))
     assert wins(1.02, None, None) and not wins(1.005, None, None)
+
+
+def test_a_speedup_over_weaker_baselines_wins_nothing():
+    def timed(time_us, speedup, **skipped):
+        evaluation = Run(FORMAT_1).result
+        shapes = [evaluation.shapes[0].model_copy(update={"skipped_baselines": skipped})]
+        figures = {"interval_us": (time_us - 1, time_us + 1), "speedup": speedup, "shapes": shapes}
+        return evaluation.model_copy(update=figures)
+
+    assert not is_better(timed(110, 3.0, cudnn="out of memory"), timed(100, 1.0))
+    assert is_better(timed(100, 1.0), timed(110, 3.0, cudnn="out of memory"))
 
 
 def test_the_time_limit_and_the_roofline(folder):

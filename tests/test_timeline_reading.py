@@ -113,6 +113,11 @@ def test_every_form_of_sums_gives_the_same(analyzed, content):
     assert totals(result) == [("k<a, b>", 2, 3000), ("other", 1, 1000)] and result.gpu_busy_fraction is None
 
 
+def test_an_unknown_unit_is_not_taken_for_nanoseconds(analyzed):
+    with pytest.raises(UserError, match="unknown unit"):
+        analyzed("Time(%),Total Time (ticks),Instances,Name\n100.0,3,2,k\n")
+
+
 def test_the_csv_of_a_gpu_trace_is_a_timeline(analyzed):
     result = analyzed(
         "Start (ns),Duration (ns),CorrId,Bytes (MB),SrcMemKd,DstMemKd,Device,Strm,Name\n"

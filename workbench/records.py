@@ -13,6 +13,8 @@ Flaw = Literal["truncated", "refused", "no_kernel", "too_long"]
 Shape = dict[str, int]
 Config = dict[str, bool | int | float | str | None]
 Interval = tuple[float, float]
+Table = tuple[list[str], list[list[str]]]
+"""Headings and rows."""
 Progress = Callable[[str], None]
 
 AUTOTUNE = "@autotune"

@@ -5,13 +5,23 @@ import os
 import re
 import tokenize
 from pathlib import Path
+from typing import IO
 
 from workbench.errors import UserError
 
 MAX_SOURCE_BYTES = 1_000_000
 SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH", re.IGNORECASE)
 _ABSOLUTE_PATH = re.compile(r"(?<![\w./:)\]>-])/(?:[\w.+@~-]+/)+([\w.+@~-]*)")
+_CODING = re.compile(r"\A((?:(?:#.*)?\n)?[ \t]*#.*?coding[:=][ \t]*)(?!(?i:utf-?8)\b)[-\w.]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def encoding_of(head: bytes) -> str:
+    """Of a text that begins with a BOM or in ASCII."""
+    if head.startswith((b"\xff\xfe", b"\xfe\xff")):
+        return "utf-16"
+    high_bytes = {"utf-16-le": head[1:64:2], "utf-16-be": head[0:64:2]}
+    return next((name for name, each in high_bytes.items() if len(head) > 1 and not any(each)), "utf-8-sig")
 
 
 def read_source(path: Path, kind: str = "Python") -> str:
@@ -24,13 +34,14 @@ def read_source(path: Path, kind: str = "Python") -> str:
     if len(data) > MAX_SOURCE_BYTES:
         raise UserError(f"{path} is over {MAX_SOURCE_BYTES:,} bytes. Give a {kind} source file.")
     try:
-        text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        text = data.decode(encoding_of(data))
     except UnicodeError:
-        try:  # Only now by its `coding:` line, which stays in the copies that are written as UTF-8.
+        try:
             text = data.decode(tokenize.detect_encoding(io.BytesIO(data).readline)[0])
         except (UnicodeError, SyntaxError, LookupError):
             raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    return re.sub(r"\r\n?", "\n", text)
+    text = re.sub(r"\r\n?", "\n", text)
+    return _CODING.sub(r"\1utf-8", text)  # Copies are written as UTF-8, and Python would believe the old line.
 
 
 def shorten(text: str, limit: int) -> str:
@@ -44,6 +55,13 @@ def shorten(text: str, limit: int) -> str:
 def one_line(text: str, limit: int = 200) -> str:
     line = " ".join(printable(text).split())
     return line if len(line) <= limit else line[: limit - 3] + "..."
+
+
+def last_line(log: IO[bytes]) -> str:
+    """Of what a process printed, fit for a message."""
+    size = os.fstat(log.fileno()).st_size
+    tail = os.pread(log.fileno(), 4000, max(size - 4000, 0)).decode(errors="replace")
+    return one_line(publishable(tail.strip().rpartition("\n")[2]), 300).rstrip(".")
 
 
 def printable(text: str) -> str:

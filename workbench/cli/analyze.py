@@ -52,7 +52,7 @@ def _kernels(screen: "Screen", file: Path, plot: Path | None, wants_timeline: bo
     if wants_timeline:
         raise UserError(f"--against and --html need a PyTorch or nsys profile, and {file} is ncu's. Use --plot FILE.")
     if plot:
-        from workbench.profiling import roofline_plot
+        from workbench.profiling.ncu import plot as roofline_plot
 
         roofline_plot.draw(result, plot)
     if not screen.as_json:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from workbench.cli import options
+from workbench.cli import config, options
 
 
 def export(
@@ -25,9 +25,13 @@ def export(
     from workbench.cli.screen import Screen
     from workbench.review import export as exporting
     from workbench.runs import wording
+    from workbench.runs.reader import open_run
 
+    runs = config.defaults_for("runs").get("out")
     with Screen(as_json) as screen:
-        done = exporting.export(run, out, format=kind, name=name, measure=measure, progress=screen.progress)
+        done = exporting.export(
+            open_run(run, runs) if runs else run, out, format=kind, name=name, measure=measure, progress=screen.progress
+        )
     winner, path = done.winner, shlex.quote(str(done.path))
     screen.say(f"Exported the kernel of round {winner.round}. {wording.speed(winner.result)}", "bold")
     screen.warnings(winner.result)

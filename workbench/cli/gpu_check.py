@@ -78,7 +78,7 @@ def gpu_check(
         (out / "summary.txt").write_text("\n".join([target.announcement, *lines, ""]))
     for name, heading in TABLES.items():
         if (out / name).exists():
-            print(f"\n{heading}\n{(out / name).read_text()}")
+            print(f"\n{heading}\n{(out / name).read_text('utf-8')}")
     print(f"Everything is in {out}/")
     raise typer.Exit(int(not all(": passed (" in line for line in lines)))
 

@@ -41,6 +41,7 @@ def profile(
     from workbench.profiling.recording import launch
     from workbench.profiling.recording.plan import Plan
     from workbench.profiling.timeline import reading
+    from workbench.runs.writer import check_writable
     from workbench.text import read_source
 
     screen = Screen(as_json)
@@ -63,6 +64,8 @@ def profile(
         stop=stop,
     )
     plan.check()
+    for folder in filter(None, [out, problems, html and html.parent]):
+        check_writable(folder)
     program = launch.Script(script, arguments or [], output_to_stderr=as_json)
     outcome = launch.record(program, plan)
 
@@ -87,8 +90,8 @@ def _roofline(screen: "Screen", script: "Script", plan: "Plan", kernels: list[di
     import re
 
     from workbench.hardware.detect import choose_target
-    from workbench.profiling import roofline_plot
     from workbench.profiling.ncu import analysis
+    from workbench.profiling.ncu import plot as roofline_plot
     from workbench.profiling.recording import launch
     from workbench.profiling.timeline.lane import COLLECTIVE
 

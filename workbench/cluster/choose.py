@@ -1,7 +1,7 @@
 """Turns --jobs and --ray into something that does jobs."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from workbench.cluster.messages import Answer, Job, Site
 from workbench.cluster.places import ThisMachine
@@ -10,6 +10,7 @@ from workbench.cluster.ray_places import OnRay
 from workbench.cluster.station import Station
 from workbench.hardware import gpus
 from workbench.records import Progress
+from workbench.workers.forks import ForkServer
 
 
 class Stations(Protocol):
@@ -22,12 +23,17 @@ class Stations(Protocol):
 
 
 def open_stations(
-    gpu: str | None, jobs: int, ray: str | None, announce: Progress, progress: Progress, **shared: Any
+    gpu: str | None,
+    jobs: int,
+    ray: str | None,
+    announce: Progress,
+    progress: Progress,
+    server: ForkServer | None = None,
 ) -> Stations:
-    """`shared` is for a station in this process."""
+    """`server` is for a station in this process."""
     if gpu:
         gpus.named(gpu)  # A wrong name is refused before anything starts.
     if jobs == 1 and ray is None:
-        return Station(gpu, **shared)
+        return Station(gpu, server=server)
     progress("starting the workers")
     return Pool(ThisMachine(gpu, jobs) if ray is None else OnRay(gpu, ray), jobs, announce, progress)

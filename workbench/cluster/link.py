@@ -8,7 +8,7 @@ import sys
 import tempfile
 from typing import Any
 
-from workbench.text import SECRET_NAME, one_line, publishable
+from workbench.text import SECRET_NAME, last_line
 from workbench.workers.forks import worker_environment
 
 CLOSING_S = 20
@@ -47,9 +47,7 @@ class Link:
         if (line := self._from.readline()).endswith(b"\n"):
             return line.decode().rstrip("\n")
         self.close()
-        size = os.fstat(self._log.fileno()).st_size
-        tail = os.pread(self._log.fileno(), 4000, max(size - 4000, 0)).decode(errors="replace")
-        last = one_line(publishable(tail.strip().rpartition("\n")[2]), 300).rstrip(".")
+        last = last_line(self._log)
         raise Lost(last if self._process.returncode >= 0 and last else "its process was killed")
 
     def hang_up(self) -> None:

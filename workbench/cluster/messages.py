@@ -55,6 +55,7 @@ class Said(Record):
 
     site: Site | None = None
     progress: str | None = None
+    """An empty one says that the job has arrived."""
     answer: Answer | None = None
     refusal: str | None = None
     """No other station would do better."""

@@ -36,7 +36,7 @@ class ThisMachine:
             raise UserError("No other GPU is left.")
         self._given.pop(slot, None)
         self._given[slot] = min(self._devices, key=list(self._given.values()).count)
-        return Link.to_a_station(arguments, CUDA_VISIBLE_DEVICES=self._given[slot])
+        return Link.to_a_station(arguments, **{_visibility(): self._given[slot]})
 
     def set_aside(self, slot: int) -> None:
         self._devices = [each for each in self._devices if each != self._given.get(slot)]
@@ -45,14 +45,18 @@ class ThisMachine:
         pass
 
 
+def _visibility() -> str:
+    return "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
+
+
 def _devices_like_the_first() -> list[str]:
-    """As values of CUDA_VISIBLE_DEVICES. Times from two kinds of GPU could not be compared."""
+    """As values of that variable. Times from two kinds of GPU could not be compared."""
     if not (nvml.names() or os.path.exists("/dev/kfd")):  # noqa: PTH110  /dev/kfd is AMD's driver.
         return []
     import torch
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = os.environ.get(_visibility())
     values = [each.strip() for each in visible.split(",")] if visible else [str(index) for index in range(count)]
     names = [torch.cuda.get_device_properties(index).name for index in range(count)]
     return [value for value, name in zip(values, names, strict=False) if name == names[0]]

@@ -17,11 +17,12 @@ from workbench.runs import environment
 
 Result = TypeVar("Result")
 MAX_LOSSES = 3
-"""Of one job's stations. It is then taken to be what ends them."""
+"""Of stations that were doing one job. It is then taken to be what ends them."""
 MAX_STRIKES = 3
 """Stations in a row that fail in one slot without doing a job."""
 PLACING_S = 1800
 """How long a run waits while it has no station at all."""
+AFTER_A_REFUSAL_S = 60
 
 
 @dataclass
@@ -30,6 +31,13 @@ class _Ticket:
     progress: Progress
     answer: Future[Answer] = field(default_factory=Future)
     losses: int = 0
+    faults: int = 0
+    has_arrived: bool = False
+
+    def hear(self, message: str) -> None:
+        self.has_arrived = True
+        if message:
+            self.progress(message)
 
 
 class Pool:
@@ -40,7 +48,7 @@ class Pool:
         self._guard, self._closed = threading.Lock(), False
         self._links: list[Link] = []
         self._ready: set[int] = set()
-        self._trouble = ""
+        self._trouble, self._patience_s = "", PLACING_S
         self._site: Future[Site] = Future()
         self._slots = [threading.Thread(target=self._keep_filled, args=(n,), daemon=True) for n in range(slots)]
         try:
@@ -78,15 +86,15 @@ class Pool:
                 raise DeviceError(self._trouble)
             if self._ready:
                 had_one = time.monotonic()
-            elif time.monotonic() - had_one > PLACING_S:
-                raise DeviceError(f"{self._trouble} No worker came free in {PLACING_S // 60} minutes.".strip())
+            elif time.monotonic() - had_one > self._patience_s:
+                raise DeviceError(f"{self._trouble} No worker came free in {self._patience_s} seconds.".strip())
             elif time.monotonic() - had_one > 1:
                 self._progress("waiting for a worker")
 
     def _keep_filled(self, slot: int) -> None:
         strikes, trouble = 0, ""
         while strikes < MAX_STRIKES:
-            strikes += 1
+            strikes, ticket = strikes + 1, None
             try:
                 with self._guard:
                     if self._closed:
@@ -100,8 +108,9 @@ class Pool:
                     strikes = 0
                 return
             except Lost as lost:
-                if slot in self._ready:
-                    strikes, trouble = 0, f"A worker was lost ({lost}). Its job is done again."
+                if ticket:
+                    strikes *= not ticket.has_arrived
+                    trouble = f"A worker was lost ({lost}). Its job is done again."
                 else:
                     trouble = f"A worker does not start: {lost}. Run `workbench doctor` on its machine."
             except DeviceError as error:
@@ -109,11 +118,18 @@ class Pool:
                     self._places.set_aside(slot)
                 trouble = f"A worker is set aside. {error}"
             except (UserError, OSError) as error:
-                self._trouble = f"{trouble} {error}".strip()
-                return
+                strikes, trouble = MAX_STRIKES, f"{trouble} {error}".strip()
+                self._patience_s = min(self._patience_s, AFTER_A_REFUSAL_S)
+            except RuntimeError as bug:
+                trouble = f"A worker does not start: {str(bug).strip().splitlines()[-1]}. Run `workbench doctor` there."
             finally:
                 self._ready.discard(slot)
-            if trouble != self._trouble and self._site.done() and not self._closed:
+            if (
+                trouble != self._trouble
+                and self._site.done()
+                and not self._closed
+                and (strikes < MAX_STRIKES or self._ready)
+            ):
                 self._announce(trouble)
             self._trouble = trouble
 
@@ -134,14 +150,19 @@ class Pool:
             )
 
     def _work(self, link: Link, ticket: _Ticket) -> None:
+        ticket.has_arrived = False
         link.send(ticket.job.model_dump_json())
         try:
-            ticket.answer.set_result(_hear(link, ticket.progress).answer or Answer())
-        except DeviceError:
-            self._tickets.put(ticket)
+            ticket.answer.set_result(_hear(link, ticket.hear).answer or Answer())
+        except DeviceError as error:
+            ticket.faults += 1
+            if ticket.faults < MAX_LOSSES:
+                self._tickets.put(ticket)
+            else:  # It may be what breaks them, and must not be given the rest.
+                ticket.answer.set_exception(DeviceError(f"{MAX_LOSSES} workers failed on one job. The last: {error}"))
             raise
         except Lost as lost:
-            ticket.losses += 1
+            ticket.losses += ticket.has_arrived  # A station may have died while it was idle.
             if ticket.losses < MAX_LOSSES:
                 self._tickets.put(ticket)
             else:

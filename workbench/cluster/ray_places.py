@@ -52,7 +52,8 @@ class OnRay:
 
     def open(self, slot: int, like: Site | None) -> Link:
         on_gpu = None if like is None else like.target.evidence == "measured"
-        arguments = {"address": self._address, "gpu": self._gpu, "on_gpu": on_gpu, "aside": self._aside}
+        kind = like.target.gpu.key if like else self._gpu
+        arguments = {"address": self._address, "gpu": self._gpu, "kind": kind, "on_gpu": on_gpu, "aside": self._aside}
         return Link("ray_relay", arguments, self._environment)
 
     def set_aside(self, slot: int) -> None:

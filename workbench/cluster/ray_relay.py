@@ -13,14 +13,16 @@ import ray
 from workbench.cluster.messages import Said
 from workbench.text import one_line
 
+MOST_CORES = 8
+
 
 class Host:
     """The actor. The station is its child, so that it ends with the actor and sees only the GPU that Ray gave it."""
 
-    def __init__(self, gpu: str | None) -> None:
+    def __init__(self, gpu: str | None, cores: int) -> None:
         from workbench.cluster.link import Link
 
-        self._link = Link.to_a_station({"gpu": gpu, "remote": True, "cores": []})
+        self._link = Link.to_a_station({"gpu": gpu, "remote": True, "cores": []}, WORKBENCH_LANES=str(cores))
 
     def send(self, line: str) -> None:
         self._link.send(line)
@@ -29,7 +31,7 @@ class Host:
         return self._link.receive()
 
 
-def _place(address: str, gpu: str | None, on_gpu: bool | None, aside: int) -> Any:
+def _place(address: str, gpu: str | None, kind: str | None, on_gpu: bool | None, aside: int) -> Any:
     """The actor, or why there can be none. It may have to wait for room."""
     try:
         ray.init(address=address, log_to_driver=False, logging_level="error")
@@ -37,11 +39,17 @@ def _place(address: str, gpu: str | None, on_gpu: bool | None, aside: int) -> An
         return (
             f"Cannot join the Ray cluster: {one_line(str(error), 500).rstrip('.')}. Check the address given to --ray."
         )
-    gpus = ray.cluster_resources().get("GPU", 0)
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")]
+    label = (kind or "").upper()
+    alike = [node for node in nodes if f"accelerator_type:{label}" in node]
+    gpus = sum(node["GPU"] for node in alike or nodes)
     on_gpu = gpus > 0 if on_gpu is None else on_gpu
     if on_gpu and 0 < gpus <= aside:
         return "No other GPU is left in the cluster."
-    return ray.remote(Host).options(num_cpus=1, num_gpus=int(on_gpu), max_concurrency=2).remote(gpu)
+    shares = [int(node.get("CPU", 0) // node["GPU"]) for node in alike or nodes if on_gpu]
+    cores = max(1, min([*shares, MOST_CORES])) if shares else 1
+    wanted = {"num_cpus": cores, "num_gpus": int(on_gpu), "accelerator_type": label if on_gpu and alike else None}
+    return ray.remote(Host).options(**wanted, max_concurrency=2).remote(gpu, cores)
 
 
 def main(**arguments: Any) -> None:

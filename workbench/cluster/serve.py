@@ -64,6 +64,7 @@ def main(cores: list[int], **settings: Any) -> None:
 
     def work() -> Said:
         job = Job.model_validate_json(lines.get())
+        say(Said(progress=""))
         return Said(answer=stations[0].do(job, lambda message: say(Said(progress=message))))
 
     with suppress(KeyboardInterrupt), ExitStack() as opened:

@@ -6,16 +6,13 @@ import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from workbench.cluster.messages import Answer, Job, Order, Site
+from workbench.errors import DeviceError
 from workbench.evaluation.session import Session
 from workbench.records import Progress
 from workbench.runs import environment
 from workbench.workers.forks import ForkServer
-
-if TYPE_CHECKING:
-    from workbench.evaluation.inductor_start import Inductor
 
 
 class Station:
@@ -25,9 +22,8 @@ class Station:
         *,
         remote: bool = False,
         server: ForkServer | None = None,
-        inductor: "Inductor | None" = None,
     ) -> None:
-        """A `server` or an `inductor` that is given stays open."""
+        """A `server` that is given stays open."""
         with ExitStack() as opened:
             self._server = server or opened.enter_context(closing(ForkServer()))
             # PyTorch is imported only now, so that the server imports it at the same time.
@@ -35,7 +31,7 @@ class Station:
             from workbench.hardware.detect import choose_target
 
             target = choose_target(gpu, remote=remote)
-            self._inductor = inductor or opened.enter_context(closing(Inductor()))
+            self._inductor = opened.enter_context(closing(Inductor()))
             self._for_the_problem = opened.enter_context(ExitStack())
             self._opened = opened.pop_all()
         self._gpu, self._order = gpu, ""
@@ -49,6 +45,14 @@ class Station:
         return functools.partial(self.do, job, progress)
 
     def do(self, job: Job, progress: Progress) -> Answer:
+        answer = self._answer(job, progress)
+        if (
+            answer.evaluation and answer.evaluation.verdict == "error"
+        ):  # The problem has been tested, so it is the machine.
+            raise DeviceError(answer.evaluation.reason)
+        return answer
+
+    def _answer(self, job: Job, progress: Progress) -> Answer:
         from workbench.evaluation import pipeline
 
         session = self._session_for(job.order, progress)

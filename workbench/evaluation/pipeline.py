@@ -68,7 +68,7 @@ def sanitized(session: Session, source: str, evaluation: Evaluation, progress: P
     progress("running compute-sanitizer")
     configs = list({repr(result.config): result.config for result in evaluation.shapes}.values())
     try:
-        with session.crew(source) as crew:
+        with probe.doubting_the_device(session), session.crew(source) as crew:
             warning = sanitizer.sanitize(crew, session.oracle, configs)
     except Failed as failed:
         return _after_all(session, evaluation, failed)
@@ -83,7 +83,7 @@ def timed_afresh(session: Session, source: str, configs: list[Config], earlier: 
     warnings = [each for each in earlier.warnings if each not in _disturbances(earlier.shapes)]
     session.device.get_ready(quiet)
     try:
-        with session.crew(source) as crew:
+        with probe.doubting_the_device(session), session.crew(source) as crew:
             compiler, pairs = Compiler(crew, session.cases), zip(session.problem.shapes, configs, strict=True)
             results = [session.device.result(compiler, shape, config, warnings) for shape, config in pairs]
     except Failed as failed:
@@ -93,6 +93,7 @@ def timed_afresh(session: Session, source: str, configs: list[Config], earlier: 
 
 
 def _after_all(session: Session, passed: Evaluation, failed: Failed) -> Evaluation:
+    probe.check_disks()
     probe.check_device(session, failed.failure.reason)
     return Evaluation(**failed.failure.model_dump(), evidence=passed.evidence, gpu=passed.gpu, kernels=passed.kernels)
 

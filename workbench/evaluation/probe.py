@@ -44,7 +44,19 @@ def doubting_the_device(session: Session) -> Iterator[None]:
         yield
     except (ProblemError, RuntimeError) as error:
         check_device(session, str(error))
+        if session.target.uuid and isinstance(error, RuntimeError):
+            _check_own_context()
         raise
+
+
+def _check_own_context() -> None:
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError as error:
+        raise ProblemError(
+            f"The reference broke the judge's CUDA context: {one_line(str(error), 200)}. Look for an index that leaves "
+            "its range at other sizes; with CUDA_VISIBLE_DEVICES= (empty), PyTorch names the line."
+        ) from None
 
 
 def check_disks() -> None:

@@ -34,10 +34,10 @@ def choose_target(key: str | None, *, remote: bool = False) -> Target:
     if wanted and wanted.key != present.key:
         return _estimated(wanted, f"The GPU {here} is of another kind")
     announcement = f"Measuring on {owner}'s {present.name}."
-    return Target(gpu=present, evidence="measured", announcement=announcement, uuid=_uuid())
+    return Target(gpu=present, evidence="measured", announcement=announcement, uuid=device_uuid())
 
 
-def _uuid() -> str:
+def device_uuid() -> str:
     """CUDA is asked, because it alone knows what CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER have made device 0."""
     import torch
 

@@ -6,6 +6,9 @@ from typing import Literal
 from workbench.errors import UserError
 from workbench.records import Record
 
+SECTOR_BYTES = 32
+"""The least that an NVIDIA GPU moves to or from memory."""
+
 
 class Gpu(Record):
     key: str

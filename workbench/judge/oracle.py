@@ -11,15 +11,16 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map
 
-from workbench.errors import ProblemError
+from workbench.errors import DeviceError, ProblemError
 from workbench.judge import chunks, compare, values
 from workbench.judge.budget import FLOAT32_EPS, TF32_EPS, Yardstick, gradient_scale
 from workbench.judge.cases import SMALL, Case, Cases
 from workbench.judge.compare import Expected
 from workbench.problems import gradients
-from workbench.problems.load import blame
+from workbench.problems.mistakes import blame
 from workbench.problems.outline import Mode
 from workbench.problems.problem import Problem, as_outputs
+from workbench.text import format_shape
 from workbench.workers import wire
 from workbench.workers.gpu_lock import GpuLock
 
@@ -140,6 +141,11 @@ class Oracle:
         try:
             inputs = self.draw(case)
             expected = self.expect(case, inputs)
+        except torch.OutOfMemoryError:  # Other jobs may hold the memory, so the case must not count as dropped.
+            raise DeviceError(
+                f"The GPU has no room to work out the answer at {format_shape(case.shape)}. Free its memory, or use "
+                "fewer --jobs or a smaller shape."
+            ) from None
         except Exception as error:
             return blame(error, self.problem.file)
         if isinstance(expected, str):

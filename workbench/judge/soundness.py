@@ -9,7 +9,7 @@ from workbench.errors import ProblemError
 from workbench.judge import compare
 from workbench.judge.cases import Case
 from workbench.judge.oracle import Answer, Oracle, is_float
-from workbench.problems.load import blame
+from workbench.problems.mistakes import blame
 from workbench.text import format_shape
 
 Planted = Callable[[Oracle, Answer], list[torch.Tensor]]

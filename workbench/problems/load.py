@@ -1,8 +1,9 @@
 """Imports a problem file or a KernelBench task. It is the user's own code, so it is trusted."""
 
+import contextlib
 import sys
-import traceback
 import types
+from modulefinder import ModuleFinder
 from pathlib import Path
 
 from workbench.errors import ProblemError
@@ -11,7 +12,7 @@ from workbench.problems.kernelbench.task import Task
 from workbench.problems.locate import is_task
 from workbench.problems.overrides import Overrides
 from workbench.problems.problem import Problem
-from workbench.text import one_line, read_source
+from workbench.text import read_source
 
 _helpers: dict[Path, list[Path]] = {}
 
@@ -24,11 +25,11 @@ def load_file(file: Path) -> Problem:
     try:
         problem = Task(source, file).as_problem() if is_task(source) else _run(source, file)
     except (Exception, SystemExit) as error:
-        raise ProblemError(blame(error, file)) from None
+        raise ProblemError(mistakes.blame(error, file)) from None
     finally:
         sys.path.remove(str(file.parent))
         sys.dont_write_bytecode = writes_bytecode
-        _helpers[file] = _forget_neighbours(set(sys.modules) - before, file.parent)
+        _helpers[file] = sorted({*_forget_neighbours(set(sys.modules) - before, file.parent), *_shared(file, before)})
     problem.file = file
     return Overrides.recorded_in(source).apply(problem)
 
@@ -49,26 +50,27 @@ def helpers_of(file: Path) -> list[Path]:
     return _helpers.get(file, [])
 
 
-def blame(error: BaseException, file: Path | None) -> str:
-    """An exception in the user's code as one line: their own line, and what to change where that is known."""
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
-    message = str(error) if isinstance(error, ProblemError) else f"{type(error).__name__}: {error}"
-    if isinstance(error, SyntaxError):
-        lines, message = [error.lineno if error.filename == str(file) else None, *lines], f"SyntaxError: {error.msg}"
-    line = (lines[-1] if lines else None) or mistakes.line_of(error, file)
-    code = mistakes.code_at(file, line)
-    parts = [one_line(message, 600).rstrip(".") + (f", in `{code}`" if code else ""), mistakes.advice(error)]
-    place = f"{file.name if file else 'The problem'}{f', line {line}' if line else ''}"
-    return f"{place}: {'. '.join(filter(None, parts))}"
-
-
 def _forget_neighbours(names: set[str], folder: Path) -> list[Path]:
     """Another problem may have helpers of the same names."""
-    files = []
+    found = _neighbours(names, folder)
+    for name in found:
+        del sys.modules[name]
+    return list(found.values())
+
+
+def _shared(file: Path, loaded_before: set[str]) -> list[Path]:
+    """Helpers that the caller had imported already, so that loading did not show them."""
+    finder = ModuleFinder([str(file.parent)], excludes=["workbench"])
+    with contextlib.suppress(Exception):  # It reads code that it may not understand.
+        finder.run_script(str(file))
+    return list(_neighbours(loaded_before & (finder.modules.keys() - {"__main__"}), file.parent).values())
+
+
+def _neighbours(names: set[str], folder: Path) -> dict[str, Path]:
+    found = {}
     for name in names:
-        path = Path(getattr(sys.modules[name], "__file__", None) or "/")
+        path = Path(getattr(sys.modules.get(name), "__file__", None) or "/")
         stem = folder.joinpath(*name.split("."))
-        if path in (stem.with_suffix(".py"), stem / "__init__.py") and not name.startswith("workbench"):
-            files.append(path)
-            del sys.modules[name]
-    return sorted(files)
+        if path in (stem.with_suffix(".py"), stem / "__init__.py") and name.partition(".")[0] != "workbench":
+            found[name] = path
+    return found

@@ -22,9 +22,8 @@ def locate(problem: str | Path) -> Path:
     if str(problem) in shipped:
         return shipped[str(problem)]
     if inside := problems_in(path):
-        raise UserError(
-            f"{path} is a folder of {len(inside)} problems. Name one, such as {inside[0].relative_to(path.absolute())}."
-        )
+        example = path / inside[0].relative_to(path.absolute())
+        raise UserError(f"{path} is a folder of {len(inside)} problems. Name one, such as {example}.")
     raise UserError(
         f"No problem {str(problem)!r}. Give a file, a folder that holds problem.py, or one of: {', '.join(shipped)}."
     )

@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import inspect
 import re
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -32,10 +33,25 @@ _ADVICE = {
 }
 
 
-def advice(error: BaseException) -> str:
+def blame(error: BaseException, file: Path | None) -> str:
+    """An exception in the user's code as one line: their own line, and what to change where that is known."""
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
+    message = str(error) if isinstance(error, ProblemError) else f"{type(error).__name__}: {error}"
+    if isinstance(error, SyntaxError):
+        lines, message = [error.lineno if error.filename == str(file) else None, *lines], f"SyntaxError: {error.msg}"
+    line = (lines[-1] if lines else None) or line_of(error, file)
+    code = code_at(file, line)
+    parts = [one_line(message, 600).rstrip(".") + (f", in `{code}`" if code else ""), _advice(error, file)]
+    place = f"{file.name if file else 'The problem'}{f', line {line}' if line else ''}"
+    return f"{place}: {'. '.join(filter(None, parts))}"
+
+
+def _advice(error: BaseException, file: Path | None) -> str:
     if isinstance(error, NameError) and error.name in _IMPORTS:
         return f"Add `{_IMPORTS[error.name]}`"
     if isinstance(error, ModuleNotFoundError):
+        if file and (file.parent / f"{error.name}.py").exists():
+            return "Import it at the top of the file"
         return f"Install it, or put {error.name}.py beside the problem"
     if isinstance(error, AttributeError) and error.name:
         close = difflib.get_close_matches(error.name, dir(error.obj), n=1)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.flop_counter import flop_registry
 
 from workbench.errors import ProblemError
-from workbench.problems.load import blame
+from workbench.problems.mistakes import blame
 from workbench.problems.problem import Problem, as_outputs, to_meta
 from workbench.records import Shape, Work
 

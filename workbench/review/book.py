@@ -7,13 +7,13 @@ from urllib.parse import quote
 
 from workbench.errors import UserError
 from workbench.pages.frame import render
+from workbench.pages.markdown import escaped, markdown_table
 from workbench.records import Evaluation
 from workbench.review.report import TEMPLATES
 from workbench.runs import wording
 from workbench.runs.comparison import conditions, speedup_between
 from workbench.runs.environment import COST_MODEL
 from workbench.runs.reader import Run
-from workbench.runs.readme import escaped, markdown_table
 from workbench.runs.writer import write_file
 from workbench.text import format_cost
 
@@ -58,8 +58,7 @@ def write_index(out: Path, runs: list[Run]) -> list[Path]:
 def _section(runs: list[Run]) -> Section:
     info = runs[0].info
     results = {run: result for run in runs if (result := run.result) and result.verdict == "pass"}
-    any_result = next(iter(results.values()), None)
-    ranked = sorted(results, key=lambda run: -speedup_between(any_result or results[run], results[run])[0])
+    ranked = sorted(results, key=lambda run: -speedup_between(next(iter(results.values())), results[run])[0])
     controls = {run.settings.language: run for run in reversed(ranked) if _is_builtin(run)}
     rows = []
     for run in ranked + [run for run in runs if run not in results]:

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import UserError
+from workbench.hardware.detect import device_uuid
 from workbench.records import Progress, quiet
 from workbench.review.winner import Winner, winner_of
 from workbench.runs.reader import Run, open_run
 from workbench.runs.writer import write_file
 from workbench.text import one_line, publishable
 from workbench.workers.forks import worker_environment
+from workbench.workers.gpu_lock import GpuLock
 
 MEASURING_S = 1200
 _WITHOUT_WORKBENCH = "import importlib, runpy, sys; sys.modules['workbench'] = None; sys.path.insert(0, '.'); "
@@ -105,7 +107,8 @@ def _measure(draft: Path, package: str, progress: Progress) -> str:
     if not torch.cuda.is_available():
         return "No usable GPU was present at export."
     progress("measuring the operator against PyTorch, host overhead included")
-    failure = _python(draft, f"runpy.run_module('{package}.measure', run_name='__main__')")
+    with GpuLock(device_uuid()):
+        failure = _python(draft, f"runpy.run_module('{package}.measure', run_name='__main__')")
     return failure and f"Measuring at export failed: {failure.rstrip('.')}."
 
 

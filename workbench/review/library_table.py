@@ -77,7 +77,7 @@ def _write(out: Path, results: Results) -> None:
         if rows := [row for problem, kernels in results.items() for row in rows_of(problem, kernels)]:
             columns = dict.fromkeys(key for row in sorted(rows, key=len, reverse=True) for key in row)
             table = pandas.DataFrame(rows, columns=list(columns)).round(2).to_string(index=False, na_rep="-")
-            (out / f"{name}.txt").write_text(table + "\n")
+            (out / f"{name}.txt").write_text(table + "\n", "utf-8")
 
 
 def write_tables(out: Path, problems: dict[str, Path], limit_s: float) -> bool:
@@ -90,7 +90,7 @@ def write_tables(out: Path, problems: dict[str, Path], limit_s: float) -> bool:
             # One share more than there are problems left, because each runs over by the kernel that it has begun.
             deadline = time.monotonic() + (end - time.monotonic()) / (len(problems) - place + 1)
             for kernel, evaluation in _measure(file, server, deadline):
-                (out / f"{problem}-{kernel}.json").write_text(evaluation.model_dump_json(indent=1))
+                (out / f"{problem}-{kernel}.json").write_text(evaluation.model_dump_json(indent=1), "utf-8")
                 results[problem][kernel] = evaluation
                 _write(out, results)
     return all(each.verdict == "pass" for kernels in results.values() for each in kernels.values())

@@ -12,12 +12,12 @@ from typing import Any
 import jinja2
 
 from workbench.errors import UserError
+from workbench.pages.markdown import escaped
 from workbench.problems.problem import Problem
 from workbench.review import signature
 from workbench.review.relocation import imported_at_top, relocate
 from workbench.review.runtime.operator import mode_name
 from workbench.review.winner import Winner
-from workbench.runs.readme import escaped
 from workbench.text import read_source
 
 _ROOT = Path(__file__).parents[1]

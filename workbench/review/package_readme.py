@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
+from workbench.pages.markdown import markdown_table
 from workbench.problems.outline import outline
 from workbench.review.package import Package, render
 from workbench.runs import wording
-from workbench.runs.readme import markdown_table
 from workbench.text import format_shape, format_time
 
 

@@ -39,7 +39,7 @@ class Bar(NamedTuple):
 
 
 def write_report(run: Run) -> Path:
-    """Also writes the README and its charts afresh, which an older release made without them."""
+    """Also writes the README and its charts afresh."""
     path = run.folder / "report.html"
     write_file(path, page(run))
     write_readme(run)

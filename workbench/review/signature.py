@@ -11,7 +11,7 @@ import torch
 
 from workbench.errors import ProblemError, UserError
 from workbench.judge.cases import Cases
-from workbench.problems.load import blame
+from workbench.problems.mistakes import blame
 from workbench.problems.problem import Problem, as_outputs
 from workbench.records import Shape
 from workbench.review.runtime.coverage import numbers_of, span

@@ -1,8 +1,6 @@
 """A run's README.md, a short chapter: the result, the pair of kernels, how it came about, and how to reproduce it."""
 
-import re
-from collections.abc import Sequence
-
+from workbench.pages.markdown import escaped, markdown_table, prose
 from workbench.runs import changes, wording
 from workbench.runs.charts import charts
 from workbench.runs.comparison import Side, compare
@@ -11,28 +9,7 @@ from workbench.runs.schema import Round
 from workbench.text import fenced, printable, shorten
 
 DIFF_CHARACTERS = 12_000
-_MARKUP = re.compile(r"[\\`*\[\]<>|&#~$!@]|(?<!\w)_|_(?!\w)|:(?=//)|(?<=www)\.")
 ROUND_FILES = ("kernel.py", "change.diff", "prompt.md", "reply.md", "evaluation.json", "machine_code.txt", "ncu.csv")
-
-
-def escaped(value: str) -> str:
-    """Words from a model or a user, as one line in which Markdown finds no markup."""
-    return _MARKUP.sub(r"\\\g<0>", " ".join(printable(value).split()))
-
-
-def _prose(paragraph: str) -> str:
-    """As `escaped`, but for `code`, which Markdown shows as it is written."""
-    parts = re.split(r"(?<![^\s(])(`[^`<>]+`)(?![^\s.,;:)])", " ".join(printable(paragraph).split()))
-    return "".join(part if place % 2 else _MARKUP.sub(r"\\\g<0>", part) for place, part in enumerate(parts))
-
-
-def markdown_table(table: wording.Table, first_column: Sequence[str] = ()) -> str:
-    """`first_column` is Markdown that takes the place of the rows' first cells."""
-    headings, rows = table
-    lines = [[escaped(cell) for cell in row] for row in (headings, *rows)]
-    for line, cell in zip(lines[1:], first_column, strict=False):
-        line[0] = cell
-    return "\n".join("| " + " | ".join(line) + " |" for line in (lines[0], ["---"] * len(headings), *lines[1:]))
 
 
 def files(run: Run) -> dict[str, str]:
@@ -84,7 +61,7 @@ def _pair(run: Run) -> list[str]:
 
 def _round(run: Run, each: Round) -> list[str]:
     parts = [f"### Round {each.number}: {escaped(each.proposed.idea)}"]
-    parts += [_prose(paragraph) for paragraph in each.proposed.plan.split("\n\n")]
+    parts += [prose(paragraph) for paragraph in each.proposed.plan.split("\n\n")]
     if each.outcome != "pass" and (evaluation := run.evaluation(each.number)):
         parts.append(fenced(f"{evaluation.verdict}: {printable(evaluation.reason)}", "text"))
     else:

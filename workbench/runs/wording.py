@@ -2,12 +2,11 @@
 
 import re
 
-from workbench.records import Evaluation, Evidence, Fit, Interval, Roofline, Shape
+from workbench.records import Evaluation, Evidence, Fit, Interval, Roofline, Shape, Table
 from workbench.runs.reader import Run
 from workbench.runs.schema import Round
 from workbench.text import format_config, format_cost, format_shape, format_time, one_line
 
-Table = tuple[list[str], list[list[str]]]
 _DISTURBED = " The GPU was disturbed while it was timed."
 
 

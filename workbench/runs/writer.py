@@ -7,6 +7,7 @@ import os
 import secrets
 import shutil
 import tempfile
+import time
 from datetime import date
 from pathlib import Path
 
@@ -37,7 +38,7 @@ def check_writable(folder: Path) -> None:
             file.write(b"?")
     except OSError as error:
         raise UserError(
-            f"Cannot write to {folder}: {error.strerror}. Mend that, or name another with --out DIR."
+            f"Cannot write to {folder}: {error.strerror}. Mend that, or name another folder, as with --out DIR."
         ) from None
 
 
@@ -90,6 +91,7 @@ class Writer:
             if isinstance(error, BlockingIOError):
                 raise UserError(f"Another workbench process is writing to {folder}. Wait for it, or stop it.") from None
             raise
+        self._readme_due = 0.0
         self._end_on_a_line()
 
     def _end_on_a_line(self) -> None:
@@ -123,8 +125,12 @@ class Writer:
         else:
             write_file(self.run.file(number, name), text)
 
-    def publish(self) -> None:
+    def publish(self, *, if_cheap: bool = False) -> None:
+        """The README grows with the run, so between rounds it gets a fiftieth of the time at most."""
         run = self.run
         if run.best and (result := run.evaluation(run.best.number)):
             write_file(run.folder / "best.py", best_file.compose(run.kernel(run.best.number) or "", result.shapes))
-        write_readme(run)
+        if not if_cheap or time.monotonic() >= self._readme_due:
+            began = time.monotonic()
+            write_readme(run)
+            self._readme_due = began + 50 * (time.monotonic() - began)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.cluster.choose import Stations, open_stations
-from workbench.cluster.messages import Job
+from workbench.cluster.messages import Job, Site
 from workbench.errors import DeviceError, UserError, describe_os_error
 from workbench.hardware.detect import Target
 from workbench.problems import locate
@@ -18,6 +18,7 @@ from workbench.proposers.choose import make_proposer
 from workbench.proposers.protocol import Proposer
 from workbench.records import Progress, quiet
 from workbench.runs import writer
+from workbench.runs.environment import COST_MODEL
 from workbench.runs.reader import RESULTS, Run, open_run
 from workbench.runs.schema import Resumed, Settings
 from workbench.text import read_source
@@ -25,7 +26,6 @@ from workbench.tuning import founding
 from workbench.workers.forks import ForkServer
 
 if TYPE_CHECKING:
-    from workbench.evaluation.inductor_start import Inductor
     from workbench.problems.problem import Problem
 
 
@@ -42,7 +42,6 @@ def tune(
     on_round: Callable[[Run], None] = lambda run: None,
     proposer: Proposer | None = None,
     server: ForkServer | None = None,
-    inductor: "Inductor | None" = None,
     stations: Stations | None = None,
     **settings: Any,
 ) -> Run:
@@ -50,7 +49,7 @@ def tune(
 
     `settings` are the fields of `Settings` and, with `example_inputs`, those that `write_problem` takes.
     `ray` is a cluster's address, or "local". It is no setting, because a run's folder names no host.
-    Several runs may share `stations`, or a `server` and an `inductor`, which then stay open.
+    Several runs may share `stations` or a `server`, which then stay open.
     A `proposer` takes the place of the one that `agent` names.
     """
     if example_inputs is not None or not isinstance(problem, str | os.PathLike | None):
@@ -60,7 +59,7 @@ def tune(
         with tempfile.TemporaryDirectory() as scratch:
             file = write_problem(problem, example_inputs, Path(scratch, name_of(problem)), **fields)
             reports: dict[str, Any] = {"announce": announce, "progress": progress, "on_round": on_round}
-            places: dict[str, Any] = {"ray": ray, "server": server, "inductor": inductor, "stations": stations}
+            places: dict[str, Any] = {"ray": ray, "server": server, "stations": stations}
             return tune(file, start=start, out=out, resume=resume, proposer=proposer, **places, **reports, **settings)
     given = given_settings(settings)
     earlier = open_run(resume, out) if resume else None
@@ -94,13 +93,17 @@ def tune(
     writer.check_writable(earlier.folder if earlier else Path(out))
     with ExitStack() as opened:
         stations = stations or opened.enter_context(
-            closing(open_stations(gpu, jobs, ray, announce, progress, server=server, inductor=inductor))
+            closing(open_stations(gpu, jobs, ray, announce, progress, server=server))
         )
         from workbench.tuning.loop import Loop  # See Station for why PyTorch is imported late.
 
         _check_target(stations.site.target, chosen, earlier)
         announce(stations.site.target.announcement)
         announce(f"Agent: {agent.description}.")
+        if earlier and _has_another_cost_model(earlier, stations.site):
+            announce(
+                "warning: the cost model has changed since this run began, so a gain over its rounds may be false."
+            )
         order = founding.order_for(file, chosen)
         preparing = [stations.start(Job(do="prepare", order=order), progress) for _ in range(jobs)]
         preparing[0]()
@@ -113,7 +116,7 @@ def tune(
         try:
             if earlier and (log.run.stopped or agent.channel != "submit" or chosen != log.run.settings):
                 log.append(Resumed(settings=founding.publishable(chosen), agent_description=agent.description))
-            Loop(log, stations, order, agent, progress, on_round).go()
+            Loop(log, stations, order, agent, jobs, progress, on_round).go()
         except (UserError, OSError) as error:
             cause = str(error) if isinstance(error, UserError) else f"{describe_os_error(error)}."
             kind = DeviceError if isinstance(error, DeviceError | OSError) else UserError
@@ -151,6 +154,10 @@ def _check_resumable(run: Run, problem: str | Path | None, start: str | Path | N
             f"The problem in {run.folder} has been edited, so its rounds no longer compare. Undo that, or "
             "start a new run."
         )
+
+
+def _has_another_cost_model(run: Run, site: Site) -> bool:
+    return run.info.evidence == "estimated" and run.info.versions.get(COST_MODEL) != site.versions[COST_MODEL]
 
 
 def _check_target(target: Target, chosen: Settings, earlier: Run | None) -> None:

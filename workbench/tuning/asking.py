@@ -1,8 +1,9 @@
 """Asks an agent for several kernels at once."""
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ def ask(agent: Proposer, count: int, request_for: Callable[[int], Request], prog
     asked: list[futures.Future[Reply | None]] = []
     given: set[futures.Future] = set()
 
-    def arrived(done: Iterator[futures.Future[Reply | None]]) -> Iterator[Reply]:
+    def arrived(done: Iterable[futures.Future[Reply | None]]) -> Iterator[Reply]:
         for future in done:
             if future not in given and not future.exception() and (reply := future.result()):
                 given.add(future)
@@ -37,8 +38,11 @@ def ask(agent: Proposer, count: int, request_for: Callable[[int], Request], prog
     try:
         for place in range(count):
             asked.append(_in_a_thread(agent, request_for(place), labelled(f"request {place + 1}", progress), abandoned))
-            futures.wait(asked[-1:], HEAD_START_S)
-            yield from arrived(each for each in asked if each.done())
+            with contextlib.suppress(TimeoutError):
+                for future in futures.as_completed(asked, HEAD_START_S):
+                    yield from arrived([future])
+                    if future is asked[-1]:
+                        break
             if any(each.done() and (each.exception() or not each.result()) for each in asked):
                 break
         yield from arrived(futures.as_completed(asked))
@@ -69,7 +73,7 @@ def _in_a_thread(
     def work() -> None:
         try:
             reply = _ask_once(agent, request, report)
-            report("")
+            progress("")
             future.set_result(reply)
         except BaseException as error:
             future.set_exception(error)

@@ -3,13 +3,16 @@
 import ast
 import contextlib
 import difflib
-import functools
+from weakref import WeakKeyDictionary
 
+from workbench.runs.edits import digest
 from workbench.runs.reader import Run
 from workbench.runs.schema import Round
 
+_FINGERPRINTS: WeakKeyDictionary[Run, dict[int, str]] = WeakKeyDictionary()
+"""So that a long run does not read all its kernels again in every round."""
 
-@functools.lru_cache(maxsize=1024)
+
 def _essence(source: str) -> str:
     with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
         tree = ast.parse(source)
@@ -20,13 +23,19 @@ def _essence(source: str) -> str:
     return source
 
 
+def _fingerprint(run: Run, number: int) -> str:
+    known = _FINGERPRINTS.setdefault(run, {})
+    if number not in known:
+        known[number] = digest(_essence(run.kernel(number) or ""))
+    return known[number]
+
+
 def twin_of(run: Run, source: str, *, before: int) -> int | None:
-    """The first earlier round with the same code. A timeout may be a busy machine's, and does not count."""
-    numbers = [each.number for each in run.rounds if each.outcome != "timeout"] + [each.round for each in run.waiting]
-    for number in numbers:
-        if number < before and (earlier := run.kernel(number)) is not None and _essence(earlier) == _essence(source):
-            return number
-    return None
+    """The first earlier round with the same code. A timeout or a crash may be the machine's, and does not count."""
+    ours = digest(_essence(source))
+    numbers = [each.number for each in run.rounds if each.judged.verdict not in (None, "timeout", "crash")]
+    numbers += [each.round for each in run.waiting if each.round < before]
+    return next((number for number in numbers if _fingerprint(run, number) == ours), None)
 
 
 def least_like_the_best(run: Run) -> Round | None:

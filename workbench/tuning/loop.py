@@ -10,7 +10,7 @@ from typing import Any
 
 from workbench.cluster.choose import Stations
 from workbench.cluster.messages import Answer, Job, Order
-from workbench.errors import AgentError, UserError
+from workbench.errors import AgentError
 from workbench.evaluation import pipeline
 from workbench.problems.locate import start_of
 from workbench.proposers.protocol import Proposer, Request
@@ -32,13 +32,13 @@ class Loop:
         stations: Stations,
         order: Order,
         agent: Proposer,
+        jobs: int,
         progress: Progress,
         on_round: Callable[[Run], None],
     ) -> None:
         self._writer, self._stations, self._order, self._agent = writer, stations, order, agent
-        self._progress, self._on_round = progress, on_round
+        self._jobs, self._progress, self._on_round = jobs, progress, on_round
         self._lessons = lessons.for_run(writer.run)
-        self._jobs = 1 if agent.channel == "submit" else writer.run.settings.jobs
         self._begun: dict[int, tuple[float, Callable[[], Answer]]] = {}
 
     @property
@@ -53,6 +53,7 @@ class Loop:
                 self._judge_all()
                 stopped = Stopped(reason="agent_error", detail=str(error))
             if stopped is None:
+                self._writer.publish()
                 return
             self._time_the_best_afresh()
         except KeyboardInterrupt:
@@ -120,12 +121,12 @@ class Loop:
     def _judge_all(self) -> None:
         while proposed := self.run.pending:
             self._judge(proposed)
-            self._writer.publish()
+            self._writer.publish(if_cheap=True)
             self._on_round(self.run)
 
     def _judge(self, proposed: Proposed) -> None:
         began, number, evidence = time.monotonic(), proposed.round, self.run.info.evidence
-        source, best = self.run.kernel(number), self.run.best.judged if self.run.best else None
+        source, best = self.run.kernel(number), self.run.evaluation(self.run.best.number) if self.run.best else None
         if source is None:
             self._writer.append(Judged(round=number, evidence=evidence))
             return
@@ -173,6 +174,4 @@ class Loop:
 
 def _evaluation_in(answer: Answer) -> Evaluation:
     assert answer.evaluation is not None
-    if answer.evaluation.verdict == "error":
-        raise UserError(answer.evaluation.reason)
     return answer.evaluation

@@ -11,6 +11,7 @@ from workbench.records import Evaluation, Progress, quiet
 from workbench.runs import best_file
 from workbench.runs.reader import RESULTS, Run, open_run
 from workbench.runs.schema import Round
+from workbench.runs.writer import check_writable
 from workbench.text import one_line, read_source
 from workbench.tuning import api, lessons
 from workbench.tuning.prompt import build_request
@@ -54,7 +55,8 @@ def submit(
     """Judges, times and logs one kernel as the run's next round. A run that has stopped needs `reopen`."""
     # A copy of best.py brings along its table of winners, which no longer fits.
     source, folder = best_file.without_table(read_source(Path(file))), open_run(run, out).folder
-    with (folder / "run.json").open("rb") as queue:
+    check_writable(folder)
+    with (folder / "run.json").open("r+b") as queue:  # NFS locks only a file that is open for writing.
         try:
             fcntl.flock(queue, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -6,7 +6,7 @@ from itertools import groupby, takewhile
 from workbench.hardware.cost_model import SUSTAINED_CLOCK, SUSTAINED_DRAM
 from workbench.records import Evaluation, Roofline
 from workbench.runs.reader import Run
-from workbench.runs.schema import Judged, Round, Stopped
+from workbench.runs.schema import Round, Stopped
 from workbench.text import format_cost
 from workbench.tuning import kinship
 from workbench.tuning.effort import EFFORTS
@@ -16,12 +16,18 @@ NEAR_ROOFLINE = 0.95
 """Of what the GPU sustains, which is less than its data sheet says."""
 
 
-def is_better(new: Evaluation, best: Judged | None) -> bool:
+def is_better(new: Evaluation, best: Evaluation | None) -> bool:
     """Measured kernels are compared through the baseline that each was timed beside, because clocks drift."""
     if new.verdict != "pass" or new.speedup is None:
         return False
     if best is None or best.speedup is None:
         return True
+    if [each.skipped_baselines.keys() for each in new.shapes] != [
+        each.skipped_baselines.keys() for each in best.shapes
+    ]:
+        # Two workers, or two days, had different rivals, and a speedup over a weaker one must not count for more.
+        assert new.interval_us and best.interval_us
+        return LEAST_GAIN * new.interval_us[1] < best.interval_us[0]
     apart = not (new.speedup_interval and best.speedup_interval) or new.speedup_interval[0] > best.speedup_interval[1]
     return apart and new.speedup > LEAST_GAIN * best.speedup
 

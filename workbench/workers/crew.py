@@ -15,7 +15,8 @@ from workbench.workers.worker import Clock, Worker
 
 Kind = Literal["interpreter", "inspector", "gpu"]
 Result = TypeVar("Result")
-LANES = min(8, len(os.sched_getaffinity(0)))
+LANES = min(int(os.environ.get("WORKBENCH_LANES", 8)), len(os.sched_getaffinity(0)))
+"""Ray gives a station a number of cores, and not which."""
 
 
 class Crew:

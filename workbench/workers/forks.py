@@ -10,13 +10,13 @@ import threading
 from pathlib import Path
 
 from workbench import caches
-from workbench.errors import UserError
-from workbench.text import SECRET_NAME, one_line
+from workbench.errors import DeviceError
+from workbench.text import SECRET_NAME, last_line
 
 _KEPT = (
     *("PATH", "HOME", "LANG", "LC_", "TMPDIR", "LD_", "LIBRARY_PATH", "CPATH", "CC", "CXX"),
     *("PYTHON", "CUDA", "NVIDIA_", "CUBLAS", "CUDNN", "TORCH", "PYTORCH_", "TRITON_", "CUPY_", "OPENBLAS_", "USER"),
-    *("WORKBENCH_LOCK_DIR", caches.LIMIT_VARIABLE),
+    *("HIP_", "ROCR_", "ROCM", "HSA_", "WORKBENCH_LOCK_DIR", caches.LIMIT_VARIABLE),
 )
 _SET = {
     # Workers run side by side, one to a core.
@@ -84,9 +84,7 @@ class ForkServer:
                 self._start()
                 pid = self._ask(b"fork", [channel, output])
             if pid is None:
-                self._log.seek(0)
-                last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-                raise UserError(f"Worker processes do not start: {one_line(last)}. Run `workbench doctor`.")
+                raise DeviceError(f"Worker processes do not start: {last_line(self._log)}. Run `workbench doctor`.")
             return pid
 
     def kill(self, pid: int) -> int | None:

@@ -7,7 +7,7 @@ import threading
 import time
 from pathlib import Path
 
-from workbench.errors import UserError
+from workbench.errors import DeviceError
 from workbench.records import Progress, quiet
 
 FOLDER_VARIABLE = "WORKBENCH_LOCK_DIR"
@@ -62,12 +62,12 @@ class GpuLock:
         # Not in TMPDIR, which schedulers give each job for itself.
         path = Path(os.environ.get(FOLDER_VARIABLE) or "/tmp") / f"workbench-{self.uuid}.lock"
         try:
-            # Linux refuses O_CREAT on another user's file in /tmp, and reading is enough for a lock.
+            # Linux refuses O_CREAT on another user's file in /tmp, and NFS a lock on a file that is only read.
             with contextlib.suppress(FileExistsError), path.open("x") as new:
-                os.fchmod(new.fileno(), 0o444)
-            return os.open(path, os.O_RDONLY)
+                os.fchmod(new.fileno(), 0o666)
+            return os.open(path, os.O_RDWR)
         except OSError as error:
-            raise UserError(
+            raise DeviceError(
                 f"Cannot use the GPU's lock {path}: {error.strerror}. Set {FOLDER_VARIABLE} to a folder that all who "
                 "use this GPU can write to."
             ) from None

@@ -1,26 +1,23 @@
 """A CUDA launch, as the workers see it."""
 
-import functools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-import triton
 
 from workbench.hardware.cost_model import Workload
 from workbench.hardware.gpus import Gpu
 from workbench.languages.cuda import api, arithmetic, driver, ptx, reasons, workload
 from workbench.languages.cuda.emulator import Emulator
-from workbench.languages.cuda.nvrtc import Compiled
 from workbench.languages.cuda.request import Call, Request
 from workbench.languages.cuda.sampling import Sample
-from workbench.languages.faults import DoesNotCompile, Unsupported
+from workbench.languages.faults import DoesNotCompile, Unsupported, not_the_kernels_fault
 from workbench.languages.launch import Buffers, Inspection, Launch, Pause, Simulated
 from workbench.languages.schedule import Schedule
-from workbench.profiling import sass
-from workbench.profiling.machine_code import MachineCode, describe
+from workbench.languages.triton.hooks import sass_of
+from workbench.profiling.machine_code import describe
 
 
 def intercept(on_launch: Callable[[Launch], None], pause: Pause, gpu: Gpu) -> None:
@@ -78,14 +75,16 @@ class CudaLaunch:
 
     def inspect(self, buffers: Buffers, gpu: Gpu, *, check_bounds: bool) -> Inspection:
         """The sampled blocks are always checked, since they run to their end in any case."""
-        request, code, programs = self.request, _machine_code(self.request.kernel), math.prod(self.grid)
+        request, programs = self.request, math.prod(self.grid)
+        code = sass_of(request.kernel.cubin, function=request.kernel.symbol)
         info, blocks_per_sm = describe(
             self.name, "cuda", code, gpu, warps=request.warps, shared_bytes=request.shared_bytes
         )
         if not programs:
             return Inspection(info, code.listing, Workload(0, 0, 0, 0), most_bytes_written=0)
         try:
-            sample = Sample(request, buffers)
+            with not_the_kernels_fault():
+                sample = Sample(request, buffers)
         except Unsupported:  # A GPU can still judge and time it.
             return Inspection(info, code.listing, Workload(0, 0, 0, 0), guessed=True)
         # Which line gets the credit for an index or a branch changes with the constants, so those are left out.
@@ -102,11 +101,3 @@ class CudaLaunch:
 
 def _is_coarse(op: ptx.Op) -> bool:
     return op.name in ("add", "fma", "atom", "red") and "f16" in op.types[-1]
-
-
-@functools.cache
-def _machine_code(compiled: Compiled) -> MachineCode:
-    tools = triton.knobs.nvidia
-    return sass.read(
-        compiled.cubin, nvdisasm=tools.nvdisasm.path, cuobjdump=tools.cuobjdump.path, function=compiled.symbol
-    )

@@ -129,6 +129,6 @@ def _refusal(source: Source, log: str) -> DoesNotCompile | DoesNotFit:
     place = re.compile(rf"{FILE_NAME}\((\d+)\)")
     own = [line for line in errors if not line.startswith("__nv_name_map")][:MAX_ERRORS]
     message = place.sub(lambda at: source.describe(int(at[1])), "\n".join(own))
-    message = re.sub(r"^/\S*/", "", message, flags=re.MULTILINE)
+    message = re.sub(r"^/[^\n(]*/", "", message, flags=re.MULTILINE)
     first = place.search(log, log.find(errors[0]))
     return source.fault(DoesNotCompile, f"the compiler refuses it: {message}", int(first[1]) if first else 0)

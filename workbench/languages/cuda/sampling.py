@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from workbench.hardware.gpus import SECTOR_BYTES
 from workbench.languages.cuda import dependence, ptx, reasons
 from workbench.languages.cuda.emulator import Emulator, Run, area_numbers
 from workbench.languages.cuda.request import Request
@@ -19,7 +20,6 @@ STEPS_PER_BLOCK = 2**31
 STEPS_IN_ALL = 2**28
 """Once these are spent, no more than MIN_BLOCKS are sampled."""
 TRACE_DEPTH = 4
-SECTOR_BYTES = 32
 BANKS = 32
 _GOLDEN = (5**0.5 - 1) / 2
 

@@ -1,4 +1,4 @@
-"""Every private Python interface of Triton that the workbench touches: its driver, compiler, launcher and autotuner."""
+"""The private Python interfaces of Triton that a candidate meets: its driver, compiler, launcher and autotuner."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -77,7 +77,7 @@ class AbsentDriver:
     def load_binary(self, name: str, binary: bytes, shared_bytes: int, device: int) -> tuple:
         if self._gpu.vendor == "amd":  # Its compiler already limits the registers to what the warps can have.
             return name, name, 0, 0, 1024
-        code = _sass(binary)
+        code = sass_of(binary)
         warps = occupancy(self._gpu, warps=1, registers=code.registers, shared_bytes=0).blocks
         return name, name, code.registers, code.stack_bytes // 4, 32 * (32 if code.registers <= 64 else warps)
 
@@ -86,13 +86,14 @@ class AbsentDriver:
 
 
 def machine_code(kernel: Any) -> MachineCode:
-    return amdgcn.read(kernel.asm["amdgcn"]) if "amdgcn" in kernel.asm else _sass(kernel.asm["cubin"])
+    return amdgcn.read(kernel.asm["amdgcn"]) if "amdgcn" in kernel.asm else sass_of(kernel.asm["cubin"])
 
 
 @functools.cache
-def _sass(cubin: bytes) -> MachineCode:
+def sass_of(cubin: bytes, **options: Any) -> MachineCode:
+    """With the tools that come inside Triton."""
     tools = triton.knobs.nvidia
-    return sass.read(cubin, nvdisasm=tools.nvdisasm.path, cuobjdump=tools.cuobjdump.path)
+    return sass.read(cubin, nvdisasm=tools.nvdisasm.path, cuobjdump=tools.cuobjdump.path, **options)
 
 
 class _FrontEndKernel:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from workbench.hardware.gpus import SECTOR_BYTES
 from workbench.languages.faults import Unsupported
 from workbench.languages.triton import access, formats
 from workbench.languages.triton.arithmetic import Function
@@ -14,7 +15,6 @@ from workbench.languages.triton.interpreter import Bound, pointer_function
 from workbench.languages.triton.ir import Block, Op
 from workbench.languages.triton.memory import as_array
 
-SECTOR_BYTES = 32
 MAX_COUNTED_PROGRAMS = 2**15
 SAMPLES = 16
 SAMPLES_IF_UNEVEN = 128

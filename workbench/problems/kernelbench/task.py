@@ -46,6 +46,7 @@ class Task:
         self.input_count, self.state_names = len(self._timed.inputs), list(self._timed.state)
         at_any_size(self._timed.model)
         self._axes = find_axes(self._script, self._timed)
+        self.ties = self._script.ties
         self.recipe = Recipe(source=source, state_names=self.state_names, places=self._axes.places)
 
     def as_problem(self) -> Problem:

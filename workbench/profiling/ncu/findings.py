@@ -7,13 +7,13 @@ time of the unit that carries it, and a cause of waiting has its part of the tim
 import math
 from collections.abc import Iterator
 
+from workbench.hardware.gpus import SECTOR_BYTES
 from workbench.profiling.ncu import metrics, roofline, stalls
 from workbench.profiling.ncu.launch import WARP_SIZE, Launch
 from workbench.records import Finding
 
 SATURATED = 0.6
 """ncu's own line: with both compute and memory below it, a kernel is waiting."""
-SECTOR_BYTES = 32
 LEAST_WASTE = 0.1
 MATRIX_FLOPS_PER_BYTE = 8
 """Elementwise kernels and reductions stay below this."""

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import pandas as pd
 
 from workbench.errors import UserError
-from workbench.profiling.ncu import metrics, quantities
+from workbench.profiling import quantities
+from workbench.profiling.ncu import metrics
 from workbench.text import one_line
 
 EXPORT_AGAIN = "Give the .ncu-rep file, or export it with `LC_ALL=C ncu -i REPORT --csv --page raw --print-units base`."

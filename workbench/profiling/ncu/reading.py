@@ -1,6 +1,5 @@
 """Tells what a file is by its content, and reads it into the tidy frame."""
 
-import codecs
 import gzip
 import io
 import os
@@ -14,6 +13,7 @@ import pandas as pd
 
 from workbench.errors import UserError
 from workbench.profiling.ncu import csv_pages, frame, report_file, text_log, tool
+from workbench.text import encoding_of
 
 MAX_BYTES = 2**29
 _TOO_LARGE = (
@@ -97,11 +97,8 @@ def _decode(data: bytes) -> str:
             data = _bounded(gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1))
         except (OSError, EOFError, zlib.error):
             raise UserError("it is a truncated or damaged gzip file. Copy it again.") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    for encoding, high_bytes in (("utf-16-le", data[1:64:2]), ("utf-16-be", data[0:64:2])):
-        if len(data) > 1 and not any(high_bytes):
-            return data.decode(encoding, errors="replace")
+    if (encoding := encoding_of(data)) != "utf-8-sig":
+        return data.decode(encoding, errors="replace")
     try:
         return data.decode("utf-8")
     except UnicodeDecodeError:

@@ -2,9 +2,7 @@
 
 import csv
 import io
-import os
 import re
-import subprocess
 from pathlib import Path
 
 from workbench.errors import UserError
@@ -63,20 +61,7 @@ def profile_command(ncu: str, arch: int, report: Path) -> list[str]:
 def export_csv(ncu: str, report: Path) -> str:
     """The raw page in base units, without anything that names the machine, the user or a path."""
     command = [ncu, *_NO_CONFIG_FILE, "--import", str(report), "--csv", "--page", "raw", "--print-units", "base"]
-    try:
-        done = subprocess.run(
-            command,
-            env=os.environ | {"LC_ALL": "C"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            timeout=EXPORT_TIMEOUT_S,
-        )
-    except subprocess.TimeoutExpired:
-        raise UserError(f"ncu did not export the report in {EXPORT_TIMEOUT_S} s. Profile fewer launches.") from None
-    except OSError as error:
-        raise UserError(f"Cannot run ncu: {error.strerror}. Install Nsight Compute again.") from None
+    done = toolkit.export(command, EXPORT_TIMEOUT_S, "Profile fewer launches.")
     table = list(csv.reader(line for line in done.stdout.splitlines() if line.startswith('"')))
     if done.returncode or len(table) < 3 or any(len(row) != len(table[0]) for row in table):
         said = _complaint(done.stdout + done.stderr)

@@ -98,7 +98,7 @@ def _run(script: Script, plan: Plan, tool: Sequence[str]) -> Outcome:
                 f"{script.file} ended with status {process.returncode} before the recording was complete. "
                 f"Check that it runs with python alone{f', and that {Path(tool[0]).name} works' if tool else ''}."
             )
-        return Outcome.model_validate_json(outcome.read_text())
+        return Outcome.model_validate_json(outcome.read_bytes())
 
 
 def _let_finish(process: subprocess.Popen, outcome: Path) -> None:

@@ -15,6 +15,7 @@ from workbench.profiling.timeline.events import LINE_MARK
 
 MARKS_PER_LINE = 500
 """In one step. A line that runs more often is in a tight loop, which marks would slow and bloat."""
+_FOREIGN = ("site-packages", "dist-packages", "torchinductor_")
 _LIBRARIES = tuple(
     f"{folder}{os.sep}"
     for folder in (sysconfig.get_path("stdlib"), Path(torch.__file__).parent, Path(__file__).parents[2])
@@ -26,7 +27,7 @@ class _UsersFiles(dict[str, str]):
 
     def __missing__(self, file: str) -> str:
         generated = file.startswith("<") and not file.startswith("<ipython")
-        foreign = generated or file.startswith(_LIBRARIES) or "-packages" in file or "torchinductor_" in file
+        foreign = generated or file.startswith(_LIBRARIES) or any(part in file for part in _FOREIGN)
         self[file] = "" if foreign else file.rpartition(os.sep)[2]
         return self[file]
 

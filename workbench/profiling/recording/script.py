@@ -40,7 +40,7 @@ def main(plan: str, outcome: str, script: str, *arguments: str) -> bool:
             f"{script} failed{f' at {place}' if place else ''} with {type(error).__name__}: "
             f"{one_line(str(error), 500).rstrip('.')}. Run it with python alone to see more."
         )
-    Path(outcome).write_text(recorder.outcome.model_copy(update={"failure": failure}).model_dump_json())
+    Path(outcome).write_text(recorder.outcome.model_copy(update={"failure": failure}).model_dump_json(), "utf-8")
     return not failure and not recorder.outcome.stopped_early
 
 

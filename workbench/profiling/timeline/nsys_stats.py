@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from workbench.errors import UserError
-from workbench.profiling.ncu import quantities
+from workbench.profiling import quantities
 from workbench.profiling.timeline import events
 from workbench.profiling.timeline.events import Collector, Timeline
 
@@ -43,7 +43,10 @@ class _Table:
     def numbers(self, *headings: str) -> list[float]:
         """In base units. A kernel has no bytes, so those may be empty."""
         unit, texts = next((self.units[each] for each in headings if each in self.units), ""), self.texts(*headings)
-        factor, empty = quantities.base_unit(unit)[1], "0" if "bytes" in headings or not self.has(*headings) else ""
+        base, factor = quantities.base_unit(unit)
+        if base not in ("ns", "byte", ""):
+            raise UserError(f"its column {headings[0]} has the unknown unit {unit[:20]!r}. {_AGAIN}")
+        empty = "0" if "bytes" in headings or not self.has(*headings) else ""
         readings = [[quantities.number(text or empty, mark) for text in texts] for mark in quantities.DECIMAL_MARKS]
         whole = factor == 1  # Counts and nanoseconds, in which 1.234 and 1,234 can only be grouped digits.
         fitting = [each for each in readings if all(n is not None and n >= 0 and not (whole and n % 1) for n in each)]

@@ -1,6 +1,5 @@
 """Runs the `nsys` program."""
 
-import subprocess
 from pathlib import Path
 
 from workbench.errors import UserError
@@ -43,12 +42,7 @@ def export(report: Path, database: Path) -> None:
             "`nsys export --type sqlite REPORT` from a machine that has it."
         )
     command = [nsys, "export", "--type=sqlite", f"--output={database}", str(report.absolute())]
-    try:
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=EXPORT_TIMEOUT_S
-        )
-    except subprocess.TimeoutExpired:
-        raise UserError(f"nsys did not export it in {EXPORT_TIMEOUT_S} s. Record fewer steps.") from None
+    done = toolkit.export(command, EXPORT_TIMEOUT_S, "Record fewer steps.")
     if done.returncode or not database.is_file():
         raise UserError(
             f"nsys could not export it ({one_line(done.stderr or done.stdout, 300)}). It may be truncated, or from "

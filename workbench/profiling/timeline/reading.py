@@ -1,6 +1,5 @@
 """Tells a timeline's file by its content, and reads it within the limits."""
 
-import codecs
 import gzip
 import io
 import re
@@ -15,6 +14,7 @@ from workbench.profiling.timeline import chrome, nsys_database, nsys_stats, nsys
 from workbench.profiling.timeline.events import Timeline
 from workbench.profiling.timeline.json_stream import TRUNCATED
 from workbench.profiling.timeline.nsys_stats import Sums
+from workbench.text import encoding_of
 
 MAX_BYTES = 8 * 2**30
 """Of JSON or CSV, unpacked."""
@@ -37,7 +37,7 @@ def form_of(path: Path) -> Form | None:
         return "sqlite"
     if head.startswith(b"NVIDIA Tegra") or path.suffix in (".nsys-rep", ".qdrep"):
         return "report"
-    text = head.decode(_encoding(head), errors="replace")
+    text = head.decode(encoding_of(head), errors="replace")
     if re.search(r"(?m)^==PROF==", text):
         return None
     if re.match(r'\s*(\{\s*["}]|\[\s*[\[\]{])', text):
@@ -78,7 +78,7 @@ def read(path: Path) -> Timeline | Sums:
         if form == "json" and not tail.rstrip(b"\0 \t\r\n").endswith((b"}", b"]")):
             raise UserError(TRUNCATED)
         with _open(path) as file:
-            encoding = _encoding(file.read(4))
+            encoding = encoding_of(file.read(4))
             file.seek(0)
             text = io.TextIOWrapper(file, encoding, errors="replace")
             return chrome.read(text) if form == "json" else nsys_stats.read(text)
@@ -123,7 +123,7 @@ def _looks_like_a_trace(path: Path) -> bool:
             head = file.read(_HEAD_BYTES)
     except _DAMAGED_GZIP:
         return True  # To be refused, and not to vanish from among the ranks.
-    return bool(re.search(r'"(traceEvents|schemaVersion|ph)"', head.decode(_encoding(head), errors="replace")))
+    return bool(re.search(r'"(traceEvents|schemaVersion|ph)"', head.decode(encoding_of(head), errors="replace")))
 
 
 def _is_packed(path: Path) -> bool:
@@ -133,9 +133,3 @@ def _is_packed(path: Path) -> bool:
 
 def _open(path: Path) -> IO[bytes]:
     return gzip.open(path) if _is_packed(path) else path.open("rb")  # type: ignore[return-value]
-
-
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    return "utf-16-le" if head[1:4:2] == b"\0\0" else "utf-16-be" if head[0:4:2] == b"\0\0" else "utf-8-sig"

@@ -26,7 +26,7 @@ class Frame(NamedTuple):
 
     @property
     def is_users(self) -> bool:
-        installed = re.search(r"-packages/|/lib/python\d|^<(?!ipython)|workbench/profiling/", self.file)
+        installed = re.search(r"(site|dist)-packages/|/lib/python\d|^<(?!ipython)|workbench/profiling/", self.file)
         return not installed and self.file.partition("/")[0].removesuffix(".py") not in _LIBRARIES
 
 

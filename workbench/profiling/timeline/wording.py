@@ -3,9 +3,9 @@
 from workbench.profiling.kernel_names import short_name
 from workbench.profiling.timeline.analysis import Analysis, Total
 from workbench.profiling.timeline.bottleneck import Bottleneck, counted, duration
+from workbench.records import Table
 
 ROWS_SHOWN = 8
-Table = tuple[list[str], list[list[str]]]
 NO_FINDING = "No bottleneck passes its threshold."
 RANKING = "Bottlenecks, by the share of the time that they cost. Shares may overlap, and a ? is unknown."
 
