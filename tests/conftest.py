@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 import tempfile
 
 import pytest
@@ -12,6 +13,7 @@ def pytest_configure(config):
     """Only `pytest -m gpu` sees a GPU, so that every other test behaves the same on all machines."""
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Idle threads would spin on the cores that workers need.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # As for users. Hundreds of processes would compile the package.
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` has it ignored, also by what tests start.
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         locks = tempfile.TemporaryDirectory(prefix="workbench-locks-")  # Each of xdist's workers has GPUs of its own.

@@ -350,7 +350,7 @@ def test_a_missing_sdk_is_explained(serve, monkeypatch):
         (b'provider = "anthropic"\nmodel = "m"\napi = "chat"', "api applies only"),
         (b'provider = "anthropic"\nmodel = "m"\nreasoning_effort = "none"', "lowest"),
         (b"provider = openai", "not valid TOML.*line 1"),
-        (b"\xff\xfep\x00", "not UTF-8"),
+        (b"model = 'caf\xe9'", "not UTF-8"),
         (b"", "provider: Field required"),
     ],
 )
