@@ -2,9 +2,12 @@
 
 import json
 import os
+import random
+import re
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +17,7 @@ from workbench.cluster.messages import Said
 from workbench.text import one_line
 
 MOST_CORES = 8
+CLIENT_TRIES = 4
 
 
 class Host:
@@ -31,15 +35,26 @@ class Host:
         return self._link.receive()
 
 
+def _join(address: str) -> list[dict[str, float]] | str:
+    """The resources of each living node, or why they cannot be had."""
+    # Ray's client port now and then fails a client that arrives together with others, also just after letting it in.
+    for attempt in range(CLIENT_TRIES if address.startswith("ray://") else 1):
+        time.sleep(random.uniform(0, attempt))
+        try:
+            ray.init(address=address, log_to_driver=False, logging_level="error")
+            return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        except Exception as error:
+            cause = re.sub(r"(?s)Traceback.*\n(?=\S)", "", str(error).strip())
+        with suppress(Exception):
+            ray.shutdown()
+    return f"Cannot join the Ray cluster: {one_line(cause, 500).rstrip('.')}. Check the address given to --ray."
+
+
 def _place(address: str, gpu: str | None, kind: str | None, on_gpu: bool | None, aside: int) -> Any:
     """The actor, or why there can be none. It may have to wait for room."""
-    try:
-        ray.init(address=address, log_to_driver=False, logging_level="error")
-    except Exception as error:
-        return (
-            f"Cannot join the Ray cluster: {one_line(str(error), 500).rstrip('.')}. Check the address given to --ray."
-        )
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU")]
+    if isinstance(joined := _join(address), str):
+        return joined
+    nodes = [node for node in joined if node.get("GPU")]
     label = (kind or "").upper()
     alike = [node for node in nodes if f"accelerator_type:{label}" in node]
     gpus = sum(node["GPU"] for node in alike or nodes)
