@@ -80,6 +80,34 @@ def test_a_missing_cuda_compiler_is_no_fault_of_the_candidate(softmax):
     assert evaluation.verdict == "error" and "Install cupy-cuda13x" in evaluation.reason
 
 
+def test_without_the_compiler_that_judges_cuda_no_agent_is_paid(tune, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(DeviceError, match=r"apt install g\+\+$"):
+        tune([], language="cuda")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(("kills", "verdict"), [(1, "pass"), (99, "crash")])
+def test_a_candidate_whose_process_is_killed_gets_one_more_try(softmax, tmp_path, kills, verdict):
+    killed = f"""
+import os, tempfile
+if len(os.listdir({str(tmp_path)!r})) < {kills}:
+    tempfile.mkdtemp(dir={str(tmp_path)!r})
+    os.kill(os.getpid(), 9)
+"""
+    assert evaluate_source(softmax, FAST + killed, timed=False).verdict == verdict
+
+
+def test_an_estimate_is_not_said_to_be_over_a_start_that_never_passed(tune, tmp_path):
+    (tmp_path / "broken.py").write_text("def run(x)")
+    run, _ = tune([reply("one pass", FAST)], start=tmp_path / "broken.py", rounds=1)
+    assert cli("report", "--all", "--out", run.folder.parent).returncode == 0
+    for name in ("README.md", "report.html"):
+        text = (run.folder / name).read_text()
+        assert "est. vs round 1" in text and "vs start" not in text
+    assert "1.00x round 1" in (run.folder.parent / "README.md").read_text()
+
+
 def test_a_broken_package_is_named(tmp_path):
     (tmp_path / "torch.py").write_text("raise ImportError('libnvrtc.so.13: file too short')")
     result = cli("check", SOFTMAX, SOFTMAX / "fast.py", PYTHONPATH=str(tmp_path))

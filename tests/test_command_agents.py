@@ -118,6 +118,7 @@ def test_a_failing_program_is_reported(agent, name, program, body, expected):
 def test_a_program_that_leaves_no_new_kernel_loses_its_round(agent, body):
     proposal = agent(body).propose(REQUEST, quiet)
     assert (proposal.kernel, proposal.flaw, proposal.usage.cost_usd) == (None, "no_kernel", None)
+    assert proposal.idea.startswith("No new kernel.py was left")
 
 
 def gone(mark):

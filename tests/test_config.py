@@ -93,3 +93,8 @@ def test_no_color_is_heeded_on_a_terminal(command):
         return re.findall(rb"\x1b\[(?:\d+;)*(?:[34]\d|9\d)[;m]", printed)
 
     assert colours(NO_COLOR="") and not colours(NO_COLOR="1")
+
+
+def test_help_is_given_beside_a_bad_file(tmp_path):
+    (tmp_path / "workbench.toml").write_text("timeout = -1")
+    assert "--rounds" in cli("tune", "--help", cwd=tmp_path).stdout

@@ -65,7 +65,7 @@ def _options(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
 ) -> None:
-    if command := context.invoked_subcommand:
+    if (command := context.invoked_subcommand) and "--help" not in sys.argv:
         context.default_map = {command: config.defaults_for(command)}
 
 

@@ -64,6 +64,8 @@ def _setting(key: str) -> str:
 
 
 def _checked(written: str, value: Any) -> tuple[str, Any]:
+    from pydantic import ValidationError
+
     from workbench.hardware import gpus
     from workbench.runs.schema import Settings
 
@@ -81,7 +83,9 @@ def _checked(written: str, value: Any) -> tuple[str, Any]:
     try:
         if key == "gpu":
             gpus.named(value)
-        Settings.given({_setting(key): value} if key not in ("out", "ray") else {})
+        Settings.model_validate({_setting(key): value} if key not in ("out", "ray") else {})
+    except ValidationError as error:
+        raise UserError(f"{said}. {error.errors()[0]['msg']}.") from None
     except UserError as error:
         raise UserError(f"{said}. {error}") from None
     return key, str(Path(value).expanduser()) if key == "out" else value

@@ -79,7 +79,7 @@ def submit(
             turn.run.summary() | turn.evaluation.model_dump(mode="json") | this_round | {"feedback": turn.feedback}
         )
     else:
-        screen.table((wording.round_headings(turn.run.info.evidence), [wording.round_row(turn.round)]))
+        screen.table(wording.rounds_table(turn.run, [turn.round]))
         _show(screen, turn)
     raise typer.Exit(exit_status(turn.evaluation.verdict))
 

@@ -55,8 +55,7 @@ class Screen:
         lines = [_dim(f"  {message}") for message in list(self._under_way.values())]
         if not (self._run and self._run.rounds):
             return Group(self._spinner, *lines)
-        rows = [wording.round_row(each) for each in self._run.rounds[-LIVE_ROUNDS:]]
-        return Group(drawn((wording.round_headings(self._run.info.evidence), rows)), self._spinner, *lines)
+        return Group(drawn(wording.rounds_table(self._run, self._run.rounds[-LIVE_ROUNDS:])), self._spinner, *lines)
 
     def say(self, text: str = "", style: str = "", indent: int = 0) -> None:
         """Prose, which a terminal wraps between words."""
@@ -103,8 +102,8 @@ class Screen:
         self.progress(f"round {run.agent_rounds}: ")
         if self._live:
             return
-        headings = wording.round_headings(run.info.evidence)
-        for number, idea, verdict, *figures in map(wording.round_row, run.rounds[self._rounds_printed :]):
+        headings, rows = wording.rounds_table(run, run.rounds[self._rounds_printed :])
+        for number, idea, verdict, *figures in rows:
             named = [f"{heading} {value}" for heading, value in zip(headings[3:], figures, strict=True) if value]
             self.say(f"round {number}: {verdict} | {' | '.join([idea, *named])}")
         self._rounds_printed = len(run.rounds)

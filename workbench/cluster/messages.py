@@ -6,7 +6,7 @@ from pydantic import Field
 
 from workbench.hardware.detect import Target
 from workbench.problems.overrides import Overrides
-from workbench.records import Config, Evaluation, Record
+from workbench.records import Config, Evaluation, Language, Record
 
 
 class Order(Record):
@@ -18,6 +18,7 @@ class Order(Record):
     seed: int
     timeout_s: float
     search_budget: int
+    language: Language = "triton"
     loaded: Any = Field(None, exclude=True)
     """The Problem itself, which saves a station in the same process from loading it again."""
 

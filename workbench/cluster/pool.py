@@ -23,6 +23,7 @@ MAX_STRIKES = 3
 PLACING_S = 1800
 """How long a run waits while it has no station at all."""
 AFTER_A_REFUSAL_S = 60
+USUAL_START_S = 30
 
 
 @dataclass
@@ -88,7 +89,7 @@ class Pool:
                 had_one = time.monotonic()
             elif time.monotonic() - had_one > self._patience_s:
                 raise DeviceError(f"{self._trouble} No worker came free in {self._patience_s} seconds.".strip())
-            elif time.monotonic() - had_one > 1:
+            elif time.monotonic() - had_one > (1 if self._site.done() else USUAL_START_S):
                 self._progress("waiting for a worker")
 
     def _keep_filled(self, slot: int) -> None:

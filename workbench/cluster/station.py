@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -75,6 +76,8 @@ class Station:
         if (wanted := order.model_dump_json()) == self._order:
             self._session.lock.progress = progress
             return self._session
+        if order.language == "cuda" and self.site.target.evidence == "estimated" and not shutil.which("g++"):
+            raise DeviceError("Without a GPU, no CUDA kernel can pass until g++ is on PATH. Try: apt install g++")
         self._order = ""
         self._for_the_problem.close()
         vars(self).pop("_session", None)

@@ -11,7 +11,10 @@ from workbench.judge import statistics
 from workbench.profiling import findings
 from workbench.records import Config, Coverage, Evaluation, Progress, ShapeResult, quiet
 from workbench.text import format_config, format_shape, publishable
+from workbench.workers.crew import Crew
 from workbench.workers.worker import Failed
+
+TRIES_IF_KILLED = 2
 
 
 def prepare(session: Session, progress: Progress, *, timed: bool = True) -> None:
@@ -43,24 +46,33 @@ def evaluate_source(
     except ProblemError as error:
         return blank.model_copy(update={"verdict": "error", "reason": publishable(str(error))})
 
-    shapes, warnings = session.problem.shapes, list(session.warnings)
-    with probe.doubting_the_device(session), session.crew(source) as crew:
-        compiler = Compiler(crew, session.cases)
-        verifier = Verifier(compiler, session.oracle, on_gpu=session.target.evidence == "measured")
-        try:
-            progress("compiling and checking")
-            verifier.verify({}, shapes)
-            verifier.verify_autotuned({})
-            for config in crew.loaded.winners:
-                verifier.verify(config, [])
-            outcome = _time(session, verifier, earlier, search, progress, warnings) if timed else {}
-            outcome = {"reason": _summary(verifier.coverage), "coverage": verifier.coverage} | outcome
-        except Failed as failed:
-            outcome = failed.failure.model_dump()
+    for _ in range(TRIES_IF_KILLED):
+        with probe.doubting_the_device(session), session.crew(source) as crew:
+            outcome = _judge(session, crew, timed, earlier, search, progress)
+        if not crew.clock.was_killed:
+            break
     probe.check_disks()  # Also after a pass, whose search may have lost configs to it.
     if "verdict" in outcome:
         probe.check_device(session, str(outcome["reason"]))
-    return blank.model_copy(update={"kernels": verifier.kernels, "warnings": list(dict.fromkeys(warnings))} | outcome)
+    return blank.model_copy(update=outcome)
+
+
+def _judge(
+    session: Session, crew: Crew, timed: bool, earlier: Sequence[Config], search: bool, progress: Progress
+) -> dict:
+    warnings = list(session.warnings)
+    verifier = Verifier(Compiler(crew, session.cases), session.oracle, on_gpu=session.target.evidence == "measured")
+    try:
+        progress("compiling and checking")
+        verifier.verify({}, session.problem.shapes)
+        verifier.verify_autotuned({})
+        for config in crew.loaded.winners:
+            verifier.verify(config, [])
+        outcome = _time(session, verifier, earlier, search, progress, warnings) if timed else {}
+        outcome = {"reason": _summary(verifier.coverage), "coverage": verifier.coverage} | outcome
+    except Failed as failed:
+        outcome = failed.failure.model_dump()
+    return {"kernels": verifier.kernels, "warnings": list(dict.fromkeys(warnings))} | outcome
 
 
 def sanitized(session: Session, source: str, evaluation: Evaluation, progress: Progress = quiet) -> Evaluation:

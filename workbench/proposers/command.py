@@ -66,7 +66,9 @@ class CommandProposer:
             )
         note = publishable(shorten(printed.note, MAX_NOTE_CHARACTERS) + complaint)
         is_new = kernel is not None and kernel.strip() not in ("", request.kernel.strip())
-        return parse_note(note, kernel if is_new else None).model_copy(update={"usage": usage})
+        proposal = parse_note(note, kernel if is_new else None)
+        idea = proposal.idea if is_new else f"No new kernel.py was left: {proposal.idea}"
+        return proposal.model_copy(update={"usage": usage, "idea": idea})
 
     def _usage(self, printed: Printed) -> Usage:
         usage, prices = printed.usage, self._profile.prices

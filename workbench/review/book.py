@@ -68,7 +68,7 @@ def _section(runs: list[Run]) -> Section:
                 run.folder.name,
                 " then ".join(run.agents),
                 run.settings.language,
-                *_figures(results.get(run)),
+                *_figures(run, results.get(run)),
                 "control" if run is control else _against(results[control] if control else None, results.get(run)),
                 f"{sum(each.outcome == 'pass' for each in run.rounds if each.number)} of {run.agent_rounds}",
                 f"{tokens:,}" if (tokens := sum(each.input_tokens + each.output_tokens for each in usage)) else "",
@@ -90,11 +90,12 @@ def _is_builtin(run: Run) -> bool:
     return run.agents == ["builtin"]
 
 
-def _figures(result: Evaluation | None) -> list[str]:
+def _figures(run: Run, result: Evaluation | None) -> list[str]:
     if result is None:
         return ["no kernel", "", ""]
     time = wording.time_with_interval(result.time_us, result.interval_us)
-    return [time, f"{result.speedup:.2f}x", f"{result.roofline_share:.0%}"]
+    over = f" {over}" if (over := wording.yardstick(run)).startswith("round") else ""
+    return [time, f"{result.speedup:.2f}x{over}", f"{result.roofline_share:.0%}"]
 
 
 def _against(control: Evaluation | None, result: Evaluation | None) -> str:

@@ -22,9 +22,9 @@ def shape_names(shapes: list[Shape]) -> list[str]:
     return [format_shape({axis: size for axis, size in shape.items() if axis in axes} or shape) for shape in shapes]
 
 
-def round_headings(evidence: Evidence) -> list[str]:
+def round_headings(evidence: Evidence, over: str = "the start") -> list[str]:
     figures = (
-        ["est. time", "est. vs start", "est. roofline"]
+        ["est. time", f"est. vs {over.removeprefix('the ')}", "est. roofline"]
         if evidence == "estimated"
         else ["time", "vs PyTorch", "roofline"]
     )
@@ -44,8 +44,9 @@ def round_row(each: Round) -> list[str]:
     ]
 
 
-def rounds_table(run: Run) -> Table:
-    return round_headings(run.info.evidence), [round_row(each) for each in run.rounds]
+def rounds_table(run: Run, only: list[Round] | None = None) -> Table:
+    rows = [round_row(each) for each in (run.rounds if only is None else only)]
+    return round_headings(run.info.evidence, yardstick(run)), rows
 
 
 def plan(each: Round) -> str:

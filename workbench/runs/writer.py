@@ -37,9 +37,8 @@ def check_writable(folder: Path) -> None:
         with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
             file.write(b"?")
     except OSError as error:
-        raise UserError(
-            f"Cannot write to {folder}: {error.strerror}. Mend that, or name another folder, as with --out DIR."
-        ) from None
+        other = "copy the run elsewhere" if (folder / "run.json").exists() else "name another folder, as with --out DIR"
+        raise UserError(f"Cannot write to {folder}: {error.strerror}. Mend that, or {other}.") from None
 
 
 def write_file(path: Path, text: str) -> None:

@@ -33,6 +33,7 @@ def order_for(file: Path, settings: Settings) -> Order:
         seed=settings.seed,
         timeout_s=settings.timeout_s,
         search_budget=EFFORTS[settings.effort].configs,
+        language=settings.language,
         loaded=problem,
     )
 

@@ -83,8 +83,7 @@ class Loop:
     def _ask(self, count: int) -> None:
         first, redesign = self.run.agent_rounds + 1, needs_redesign(self.run)
         if self._agent.channel != "submit":
-            which = f"round {first}" if count == 1 else f"rounds {first} to {first + count - 1}"
-            self._progress(f"asking the agent for {'a different design in ' * redesign}{which}")
+            self._progress(f"asking the agent for {'a different design in ' * redesign}{_named(first, count)}")
 
         def request_for(place: int) -> Request:
             return build_request(self.run, self._lessons, self._agent.channel, place=place, together=count)
@@ -119,6 +118,8 @@ class Loop:
         return time.monotonic(), self._start(number, do="evaluate", configs=configs)
 
     def _judge_all(self) -> None:
+        if self._jobs > 1 and (waiting := self.run.waiting):
+            self._progress(f"judging {_named(waiting[0].round, len(waiting))}")
         while proposed := self.run.pending:
             self._judge(proposed)
             self._writer.publish(if_cheap=True)
@@ -170,6 +171,10 @@ class Loop:
             fresh = _evaluation_in(self._start(best.number, do="retime", configs=configs, passed=result)())
             self._writer.write(best.number, "retimed.json", fresh.model_dump_json(indent=1) + "\n")
             self._writer.append(Retimed(round=best.number))
+
+
+def _named(first: int, count: int) -> str:
+    return f"round {first}" if count == 1 else f"rounds {first} to {first + count - 1}"
 
 
 def _evaluation_in(answer: Answer) -> Evaluation:

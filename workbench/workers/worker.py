@@ -40,6 +40,8 @@ class Clock:
         self.limit_s, self._waited_s = limit_s, waited_s
         self._started = self._now()
         self.cancelled = False
+        self.was_killed = False
+        """Whether one of them was ended from outside, as a machine that is short of memory does."""
 
     def _now(self) -> float:
         return time.monotonic() - self._waited_s()
@@ -184,5 +186,6 @@ class Worker:
         output = f"\nIts last output:\n{printed}" if printed else ""
         if status is not None and status >= 0:
             return Failed("crash", f"the process exited with status {status} instead of returning a result.{output}")
+        self.clock.was_killed |= status in (None, -signal.SIGKILL)
         cause = signal.strsignal(-status) if status else "its parent died"
         return Failed("crash", f"the process died ({cause}).{output}")
