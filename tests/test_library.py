@@ -67,7 +67,13 @@ def test_baselines_that_need_no_gpu_agree_with_the_reference(name, baselines, op
     session.prepare()
     answer = session.oracle.answer(session.cases.small[0])
     for baseline in baselines:
-        assert compare.excess(session.problem.baselines[baseline](*answer.inputs), answer.expected[0]) <= 1
+        try:
+            result = session.problem.baselines[baseline](*answer.inputs)
+        except RuntimeError as error:
+            if "only supports per-tensor scaling for CPU" not in str(error):
+                raise
+            pytest.skip("this PyTorch scales by rows only on a GPU")
+        assert compare.excess(result, answer.expected[0]) <= 1
 
 
 def measured(time_us, work, copy_gbps=None, **baselines):

@@ -9,6 +9,7 @@ from workbench.inductor.layout import Names
 from workbench.inductor.private import HELPERS_FILE
 
 _HOST_FUNCTIONS = ("min", "max", "abs", "int", "float", "round", "math.", "torch.empty_strided", "_view", "_launch")
+_BOOKKEEPING = re.compile(r"\bargs\b|get_raw_stream|^assert_|^s\d+ = |^\w+ = \w+\.(size|stride)\(\)$")
 _STRIDED_REDUCTION = re.compile(r"tl\.load\((?=.*r0_\d).*[( ]x\d+ \+")
 
 
@@ -40,7 +41,7 @@ class Converted:
         numels: dict[str, ast.expr] = {}
         for statement in call.body:
             code = ast.unparse(statement)
-            if isinstance(statement, ast.Delete) or re.search(r"\bargs\b|get_raw_stream|^assert_|^s\d+ = ", code):
+            if isinstance(statement, ast.Delete) or _BOOKKEEPING.search(code):
                 continue
             if isinstance(statement, ast.Assign) and code.startswith("triton_"):
                 numels[ast.unparse(statement.targets[0])] = statement.value
