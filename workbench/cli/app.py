@@ -85,7 +85,8 @@ def main() -> None:
     except OSError as error:
         _fail(f"{describe_os_error(error)}. What was already written is kept.")
     finally:
-        gc.freeze()  # Spares the collections at exit.
+        if "triton" not in sys.modules:  # Triton 3.9 would list its objects as leaked.
+            gc.freeze()  # Spares the collections at exit.
 
 
 def _fail(message: str) -> None:

@@ -47,6 +47,8 @@ class Converted:
                 numels[ast.unparse(statement.targets[0])] = statement.value
                 continue
             if launch := re.match(r"(\w+)\.run\(", code):
+                if launch[1] not in kernels:
+                    raise ValueError("this version of it writes code in a form that the workbench cannot read")
                 given = [numels.get(ast.unparse(each), each) for each in statement.value.args]  # type: ignore[attr-defined]
                 statement = ast.parse(self._launch(kernels[launch[1]], given, table, slots, wide)).body[0]
             body.append(ast.unparse(host.visit(statement)))

@@ -16,6 +16,7 @@ import triton
 from torch._dynamo.source import ConstantSource
 from torch._inductor import config, ir
 from torch._inductor.codegen.simd import SIMDScheduling
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.graph import GraphLowering
@@ -164,6 +165,8 @@ def _for_any_size() -> Iterator[None]:
         patch.object(GraphLowering, "codegen", take),
         # It would read a tensor of no dimensions on the host, taking it for a CPU's.
         patch.object(GraphLowering, "is_unspec_arg", lambda *_: False),
+        # Each kernel is to come as a string of its own, as it always does up to torch 2.14.
+        patch.object(PythonWrapperCodegen, "defines_triton_kernels_as_code", lambda _: False, create=True),
         patch.object(ir.Reduction, "num_splits", staticmethod(splits)),
         patch.object(SIMDScheduling, "can_use_32bit_indexing", staticmethod(lambda *_: False)),
         patch.object(triton.runtime.driver, "_active", AbsentDriver(gpus.DEFAULT)),
