@@ -1,5 +1,8 @@
 """A user's own operator: `new`, a start from TorchInductor, --shape and --dtype, and mistakes in the file."""
 
+from contextlib import closing
+from unittest import mock
+
 import pytest
 import torch
 from model_servers import ModelServer, isolate
@@ -8,7 +11,7 @@ from support import FAST, changed, cli, reply, write_problem
 
 import workbench
 from workbench.errors import NoStart, UserError
-from workbench.evaluation.inductor_start import shapes_to_compare
+from workbench.evaluation.inductor_start import Inductor, shapes_to_compare
 from workbench.evaluation.pipeline import evaluate_source
 from workbench.inductor.start import write_start
 from workbench.problems.load import load_file
@@ -41,6 +44,15 @@ def test_a_new_problem_is_tuned_as_it_is_at_another_shape_and_dtype(tmp_path):
     assert (kept.shapes, kept.dtype) == ([{"rows": 128, "cols": 256}], torch.float16)
     with pytest.raises(UserError, match="keeps its shapes"):
         workbench.tune(resume=run.folder, dtype=torch.float32)
+
+
+def test_an_inductor_that_is_given_is_asked_and_left_open(tmp_path, softmax):
+    problem = problem_in(tmp_path, "lambda x: torch.conv1d(x[None], x[:, :, None].transpose(0, 1)[:1])")
+    with closing(Inductor()) as real:
+        inductor = mock.Mock(wraps=real)
+        with pytest.raises(NoStart):
+            workbench.tune(problem, out=tmp_path / "out", server=softmax.server, inductor=inductor)
+    assert [call[0] for call in inductor.method_calls] == ["start_for"]
 
 
 @pytest.mark.parametrize(("name", "words"), [("mine", "exists"), ("mine/problem.py", "exists"), ('a"b', "cannot name")])

@@ -1,7 +1,7 @@
 """Turns --jobs and --ray into something that does jobs."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from workbench.cluster.messages import Answer, Job, Site
 from workbench.cluster.places import ThisMachine
@@ -11,6 +11,9 @@ from workbench.cluster.station import Station
 from workbench.hardware import gpus
 from workbench.records import Progress
 from workbench.workers.forks import ForkServer
+
+if TYPE_CHECKING:
+    from workbench.evaluation.inductor_start import Inductor
 
 
 class Stations(Protocol):
@@ -29,11 +32,12 @@ def open_stations(
     announce: Progress,
     progress: Progress,
     server: ForkServer | None = None,
+    inductor: "Inductor | None" = None,
 ) -> Stations:
-    """`server` is for a station in this process."""
+    """`server` and `inductor` are for a station in this process."""
     if gpu:
         gpus.named(gpu)  # A wrong name is refused before anything starts.
     if jobs == 1 and ray is None:
-        return Station(gpu, server=server)
+        return Station(gpu, server=server, inductor=inductor)
     progress("starting the workers")
     return Pool(ThisMachine(gpu, jobs) if ray is None else OnRay(gpu, ray), jobs, announce, progress)

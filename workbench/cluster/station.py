@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from workbench.cluster.messages import Answer, Job, Order, Site
 from workbench.errors import DeviceError
@@ -14,6 +15,9 @@ from workbench.evaluation.session import Session
 from workbench.records import Progress
 from workbench.runs import environment
 from workbench.workers.forks import ForkServer
+
+if TYPE_CHECKING:
+    from workbench.evaluation.inductor_start import Inductor
 
 
 class Station:
@@ -23,8 +27,9 @@ class Station:
         *,
         remote: bool = False,
         server: ForkServer | None = None,
+        inductor: "Inductor | None" = None,
     ) -> None:
-        """A `server` that is given stays open."""
+        """A `server` or an `inductor` that is given stays open."""
         with ExitStack() as opened:
             self._server = server or opened.enter_context(closing(ForkServer()))
             # PyTorch is imported only now, so that the server imports it at the same time.
@@ -32,7 +37,7 @@ class Station:
             from workbench.hardware.detect import choose_target
 
             target = choose_target(gpu, remote=remote)
-            self._inductor = opened.enter_context(closing(Inductor()))
+            self._inductor = inductor or opened.enter_context(closing(Inductor()))
             self._for_the_problem = opened.enter_context(ExitStack())
             self._opened = opened.pop_all()
         self._gpu, self._order = gpu, ""

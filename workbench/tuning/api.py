@@ -26,6 +26,7 @@ from workbench.tuning import founding
 from workbench.workers.forks import ForkServer
 
 if TYPE_CHECKING:
+    from workbench.evaluation.inductor_start import Inductor
     from workbench.problems.problem import Problem
 
 
@@ -42,6 +43,7 @@ def tune(
     on_round: Callable[[Run], None] = lambda run: None,
     proposer: Proposer | None = None,
     server: ForkServer | None = None,
+    inductor: "Inductor | None" = None,
     stations: Stations | None = None,
     **settings: Any,
 ) -> Run:
@@ -49,7 +51,7 @@ def tune(
 
     `settings` are the fields of `Settings` and, with `example_inputs`, those that `write_problem` takes.
     `ray` is a cluster's address, or "local". It is no setting, because a run's folder names no host.
-    Several runs may share `stations` or a `server`, which then stay open.
+    Several runs may share `stations`, or a `server` and an `inductor`, which then stay open.
     A `proposer` takes the place of the one that `agent` names.
     """
     if example_inputs is not None or not isinstance(problem, str | os.PathLike | None):
@@ -59,7 +61,7 @@ def tune(
         with tempfile.TemporaryDirectory() as scratch:
             file = write_problem(problem, example_inputs, Path(scratch, name_of(problem)), **fields)
             reports: dict[str, Any] = {"announce": announce, "progress": progress, "on_round": on_round}
-            places: dict[str, Any] = {"ray": ray, "server": server, "stations": stations}
+            places: dict[str, Any] = {"ray": ray, "server": server, "inductor": inductor, "stations": stations}
             return tune(file, start=start, out=out, resume=resume, proposer=proposer, **places, **reports, **settings)
     given = given_settings(settings)
     earlier = open_run(resume, out) if resume else None
@@ -93,7 +95,7 @@ def tune(
     writer.check_writable(earlier.folder if earlier else Path(out))
     with ExitStack() as opened:
         stations = stations or opened.enter_context(
-            closing(open_stations(gpu, jobs, ray, announce, progress, server=server))
+            closing(open_stations(gpu, jobs, ray, announce, progress, server=server, inductor=inductor))
         )
         from workbench.tuning.loop import Loop  # See Station for why PyTorch is imported late.
 
