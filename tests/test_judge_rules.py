@@ -1,8 +1,11 @@
 """Cheats, memory faults and runaway candidates: each gets its verdict, and a reason that names it."""
 
+import shutil
+
 import pytest
 from support import FAST, SLOW, SOFTMAX, changed, in_run, processes_marked
 
+import workbench
 from workbench.evaluation.pipeline import evaluate_source
 from workbench.evaluation.session import Session
 from workbench.languages import faults
@@ -95,6 +98,14 @@ FAULTS = {
     "wrong shape": (changed(FAST, "return y", "return y.view(-1)"), "wrong", "of shape (27,)"),
     "nothing returned": (changed(FAST, "return y", ""), "wrong", "returns 0 tensors"),
     "on the cpu": (changed(FAST, "empty_like(x)", "empty(x.shape, dtype=x.dtype)"), "crash", "is on the CPU"),
+    "bad view": (in_run("x.view(7, 1000)"), "crash", "is invalid for input of size"),
+    "bad allocation": (in_run("x.new_empty(-1)"), "crash", "negative dimension"),
+    "bad signature": (changed(FAST, "def run(x):", "def run(x, other):"), "crash", "missing 1 required"),
+    "bad grid": (changed(FAST, "(rows,)", "(rows / 1,)"), "crash", "cannot be interpreted as an integer"),
+    "bad autotuned call": (changed(FAST, *WITH_N, "(x, y, cols,", "(x, y, cols, wrong=1,"), "crash", "wrong"),
+    "a library's function as run": ("import torch\nrun = torch.nn.functional.softmax\n", "rejected", "aten._softmax"),
+    "needs a context": (in_run("torch.cuda.get_rng_state()"), "unverified", "only a GPU"),
+    "times itself": (in_run("triton.testing.do_bench(int)"), "unverified", "times its own launches"),
     "exception": (in_run("1 / 0"), "crash", "ZeroDivisionError: division by zero\nkernel.py, line 16: 1 / 0"),
     "segfault": (in_run("import ctypes\nctypes.string_at(8)"), "crash", "Segmentation fault"),
     "flood": (in_run("while True:\n    print('x' * 100000)"), "crash", "printed over"),
@@ -153,6 +164,63 @@ def test_a_bug_in_the_simulation_is_not_blamed_on_the_kernel():
         raise IndexError
     with pytest.raises(faults.BadAccess), faults.not_the_kernels_fault():
         raise faults.BadAccess
+
+
+QUESTIONS = """
+device = torch.device("cuda")
+probe = torch.empty(2, device=torch.device(type="cuda", index=0))
+assert torch.device(probe.device) == torch.device("cuda:0") == torch.empty_like(input=probe).device
+assert probe.type() == "torch.cuda.FloatTensor" and torch.device("cpu").type == "cpu"
+table = torch.tensor([1, 2], pin_memory=True)
+assert not table.is_cuda and table.to(probe).is_cuda and table.pin_memory().type_as(probe).dtype == torch.float32
+with torch.device("cuda"):
+    assert torch.zeros(1).is_cuda and not torch.zeros(1, device="cpu").is_cuda
+with torch.cuda.device(probe.device), torch.cuda.device_of(probe), torch.cuda._DeviceGuard(0), torch.cuda.stream(None):
+    torch.cuda.Event().record(torch.cuda.current_stream(device))
+gpu = torch.get_device_module(torch.accelerator.current_accelerator())
+assert gpu is torch.cuda and torch.accelerator.is_available() and torch.accelerator.current_device_index() == 0
+assert gpu.current_stream().cuda_stream == torch._C._cuda_getCurrentRawStream(0) == gpu.default_stream().cuda_stream
+assert gpu.is_bf16_supported() and gpu.is_tf32_supported() and not gpu.is_current_stream_capturing()
+properties, driver = gpu.get_device_properties(device), triton.runtime.driver.active
+assert gpu.mem_get_info()[1] == properties.total_memory and gpu.memory_allocated() == 0
+assert driver.get_active_torch_device() == probe.device and driver.get_device_interface() is gpu
+assert driver.get_device_capability(0) == gpu.get_device_capability()
+rates = driver.utils.get_device_properties(driver.get_current_device())
+seen = (
+    gpu.get_device_name(),
+    gpu.get_device_capability(),
+    properties.total_memory >> 30,
+    round(2 * rates["mem_clock_rate"] * rates["mem_bus_width"] / 8e6),
+    driver.get_current_target().backend,
+    (torch.version.cuda is not None, torch.version.hip is not None),
+)
+"""
+
+
+@pytest.mark.parametrize(
+    ("gpu", "answers"),
+    [
+        ("h100", ("NVIDIA H100 80GB HBM3", (9, 0), 80, 3350, "cuda", (True, False))),
+        ("mi300x", ("AMD Instinct MI300X", (9, 4), 192, 5300, "hip", (False, True))),
+    ],
+)
+def test_a_launcher_gets_the_targets_answers_at_import_and_in_a_call(gpu, answers, open_session):
+    questions = f"{QUESTIONS}assert seen == {answers}, seen\n"
+    evaluation = evaluate_source(open_session(SOFTMAX, gpu=gpu), in_run(questions) + questions, timed=False)
+    assert evaluation.verdict == "pass", evaluation.reason
+
+
+def test_an_exception_of_the_workbench_is_an_error_that_costs_one_round(softmax, tmp_path):
+    """The candidate plants the bug, by spoiling a table of the judge's in its process."""
+    planted = "import sys\nsys.modules['workbench.workers.inside.watch']._ALLOCATE = None\n"
+    shutil.copytree(SOFTMAX, tmp_path / "softmax")
+    (tmp_path / "softmax" / "variants").mkdir()
+    (tmp_path / "softmax" / "variants" / "1_fast.py").write_text(FAST)
+    (tmp_path / "softmax" / "start.py").write_text(planted + SLOW)
+    run = workbench.tune(tmp_path / "softmax", out=tmp_path, server=softmax.server)
+    assert [each.outcome for each in run.rounds] == ["error", "pass"]
+    reason = run.evaluation(0).reason
+    assert "bug in the workbench" in reason and "TypeError in watch.py" in reason and "empty_like" in reason
 
 
 def test_a_config_that_wins_is_judged_itself(softmax):

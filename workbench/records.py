@@ -5,6 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from workbench.blame import WORKBENCH_BUG
+
 Verdict = Literal["pass", "wrong", "rejected", "compile_error", "crash", "timeout", "unverified", "error"]
 Language = Literal["triton", "cuda"]
 Evidence = Literal["measured", "estimated"]
@@ -198,7 +200,12 @@ class Evaluation(Record):
     gpus: list[Fit] = []
     """Only with the GPU `all`."""
     attachments: dict[str, str] = Field({}, exclude=True, repr=False)
-    """Long texts by file name, which a run keeps beside the JSON: the machine code, and ncu's CSV."""
+    """Long texts by file name, which a run keeps beside the JSON: the machine code, and the tools' output."""
+
+    @property
+    def blames_the_set_up(self) -> bool:
+        """Whether the problem or the machine is at fault. A bug that one candidate meets need not stop the others."""
+        return self.verdict == "error" and WORKBENCH_BUG not in self.reason
 
 
 class Usage(Record):

@@ -52,9 +52,7 @@ class Station:
 
     def do(self, job: Job, progress: Progress) -> Answer:
         answer = self._answer(job, progress)
-        if (
-            answer.evaluation and answer.evaluation.verdict == "error"
-        ):  # The problem has been tested, so it is the machine.
+        if answer.evaluation and answer.evaluation.blames_the_set_up:  # The problem was tested, so it is the machine.
             raise DeviceError(answer.evaluation.reason)
         return answer
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from workbench.evaluation.compiler import Compiler
 from workbench.judge.cases import STRETCH, Case
@@ -15,6 +15,8 @@ from workbench.workers.replies import Inspected
 from workbench.workers.worker import Failed
 
 LONG_BATCHES = 4  # Not the number of cores, so that a verdict is the same on every machine.
+LEFT_TO_THE_GPU = ("unverified", "crash", "error")
+"""Where there is a GPU, it decides in place of an interpreter that gave one of these."""
 
 
 @dataclass
@@ -36,10 +38,16 @@ class Verifier:
 
     def verify_autotuned(self, config: Config) -> None:
         """Once shipped, @triton.autotune may pick any of its configs, so each must be right on every small shape."""
-        for choice in range(1, self.compiler.crew.loaded.autotune_configs):
-            trials = Trials(self.compiler.crew, self.oracle, "interpreter", config | {AUTOTUNE: choice})
+        crew, cases = self.compiler.crew, self.oracle.cases.one_per_shape
+        for choice in range(1, crew.loaded.autotune_configs):
+            trials = Trials(crew, self.oracle, "interpreter", config | {AUTOTUNE: choice})
             try:
-                self._accept(trials, trials.run(self.oracle.cases.one_per_shape))
+                outcomes = trials.run(cases)
+                self._accept(trials, outcomes)
+                if any(outcome.failure for outcome in outcomes):  # It cannot be interpreted, and there is a GPU.
+                    trials = replace(trials, kind="gpu")
+                    with self.oracle.gpu_lock:
+                        self._accept(trials, trials.run(cases))
             except Failed as failed:
                 if failed.failure.verdict != "compile_error":  # The autotuner passes over those.
                     raise failed.within(f"With config number {choice} of @triton.autotune") from None
@@ -111,9 +119,7 @@ class Verifier:
         for outcome in outcomes:
             if outcome.failure is None:
                 self._passed.append(outcome)
-            elif not (
-                self.on_gpu and trials.kind == "interpreter" and outcome.failure.verdict in ("unverified", "crash")
-            ):
+            elif not (self.on_gpu and trials.kind == "interpreter" and outcome.failure.verdict in LEFT_TO_THE_GPU):
                 raise diagnose(trials, outcome)
 
     def _reach(self, trials: Trials, shape: Shape, inspected: Inspected) -> None:

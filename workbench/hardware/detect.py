@@ -74,6 +74,7 @@ def describe(device: Any, *, rocm: bool) -> Gpu:
         "arch": arch,
         "gfx": device.gcnArchName.partition(":")[0] if rocm else None,
         "sms": sms,
+        "memory_bytes": device.total_memory,
         "warp_size": device.warp_size,
         "warps_per_sm": device.max_threads_per_multi_processor // device.warp_size,
         **{

@@ -25,6 +25,9 @@ class Gpu(Record):
     warps_per_sm: int
     blocks_per_sm: int
     l2_bytes: int
+    memory_bytes: int = 0
+    memory_bus_bits: int = 0
+    """These two are 0 in a run that did not record them."""
     registers_per_sm: int = 65536
     warp_size: int = 32
     gfx: str | None = None
@@ -41,6 +44,11 @@ class Gpu(Record):
     def clock_mhz(self) -> float:
         return self.fp32_tflops * 1e6 / (2 * self.fp32_lanes * self.sms)
 
+    @property
+    def memory_clock_mhz(self) -> float:
+        """The clock as CUDA reports it, at two transfers a cycle."""
+        return self.bandwidth_gbps * 8e3 / (2 * self.memory_bus_bits)
+
     def matrix_tflops(self, bits: int) -> float:
         """The tensor cores' rate for operands of this width. 32 bits means TF32."""
         if bits >= 32:
@@ -49,20 +57,21 @@ class Gpu(Record):
 
 
 _ROWS = [
-    # key, name, arch, fp16/bf16, tf32, fp32, GB/s, SMs, shared KiB per SM and block, warps, blocks, L2 MiB
-    ("t4", "T4", 75, 65, 0, 8.1, 320, 40, 64, 64, 32, 16, 4),
-    ("a100", "A100-SXM4-80GB", 80, 312, 156, 19.5, 2039, 108, 164, 163, 64, 32, 40),
-    ("l4", "L4", 89, 121, 60, 30.3, 300, 58, 100, 99, 48, 24, 48),
-    ("l40s", "L40S", 89, 362, 183, 91.6, 864, 142, 100, 99, 48, 24, 96),
-    ("rtx4090", "GeForce RTX 4090", 89, 165, 82.6, 82.6, 1008, 128, 100, 99, 48, 24, 72),
-    ("h100", "H100 80GB HBM3", 90, 989, 495, 66.9, 3350, 132, 228, 227, 64, 32, 50),
-    ("h100-pcie", "H100 PCIe", 90, 756, 378, 51, 2039, 114, 228, 227, 64, 32, 50),
-    ("h200", "H200", 90, 989, 495, 66.9, 4800, 132, 228, 227, 64, 32, 50),
-    ("b200", "B200", 100, 2250, 1100, 75, 7672, 148, 228, 227, 64, 32, 126),
+    # key, name, arch, fp16/bf16, tf32, fp32, GB/s, SMs, shared KiB per SM and block, warps, blocks, L2 MiB,
+    # memory in GiB, and its bus in bits
+    ("t4", "T4", 75, 65, 0, 8.1, 320, 40, 64, 64, 32, 16, 4, 15, 256),
+    ("a100", "A100-SXM4-80GB", 80, 312, 156, 19.5, 2039, 108, 164, 163, 64, 32, 40, 80, 5120),
+    ("l4", "L4", 89, 121, 60, 30.3, 300, 58, 100, 99, 48, 24, 48, 22, 192),
+    ("l40s", "L40S", 89, 362, 183, 91.6, 864, 142, 100, 99, 48, 24, 96, 45, 384),
+    ("rtx4090", "GeForce RTX 4090", 89, 165, 82.6, 82.6, 1008, 128, 100, 99, 48, 24, 72, 24, 384),
+    ("h100", "H100 80GB HBM3", 90, 989, 495, 66.9, 3350, 132, 228, 227, 64, 32, 50, 80, 5120),
+    ("h100-pcie", "H100 PCIe", 90, 756, 378, 51, 2039, 114, 228, 227, 64, 32, 50, 80, 5120),
+    ("h200", "H200", 90, 989, 495, 66.9, 4800, 132, 228, 227, 64, 32, 50, 140, 6016),
+    ("b200", "B200", 100, 2250, 1100, 75, 7672, 148, 228, 227, 64, 32, 126, 179, 7680),
     # Then registers per SM, lanes per warp and the target. The L2 figure is the Infinity Cache, which all dies share.
-    ("mi300x", "MI300X", 0, 1307, 654, 163, 5300, 304, 64, 64, 32, 32, 256, 131072, 64, "gfx942"),
+    ("mi300x", "MI300X", 0, 1307, 654, 163, 5300, 304, 64, 64, 32, 32, 256, 192, 8192, 131072, 64, "gfx942"),
 ]
-_UNITS = {"shared_bytes_per_sm": 2**10, "shared_bytes_per_block": 2**10, "l2_bytes": 2**20}
+_UNITS = {"shared_bytes_per_sm": 2**10, "shared_bytes_per_block": 2**10, "l2_bytes": 2**20, "memory_bytes": 2**30}
 
 
 def _from_row(row: tuple) -> Gpu:

@@ -34,6 +34,13 @@ class Unsupported(LaunchFault):
     """The kernel may be right, but only a GPU can run it."""
 
 
+class NeedsGpu(Unsupported, RuntimeError):
+    """The launcher wants what only a real device has. Libraries that probe for a GPU expect a RuntimeError."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}, so only a GPU can judge it"
+
+
 @contextlib.contextmanager
 def not_the_kernels_fault() -> Iterator[None]:
     """Around a simulation, whose own bugs must neither blame the candidate nor let it pass."""

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from workbench.blame import on_behalf
+
 
 class NotDifferentiable(Exception):
     """The gradients that the problem asks for cannot be taken."""
@@ -39,7 +41,7 @@ def forward_and_backward(function: Callable[..., Any]) -> Callable[..., Any]:
         with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
             for position in positions:
                 arguments[position] = arguments[position].detach().requires_grad_()
-            result = function(*arguments, **config)
+            result = on_behalf(function, *arguments, **config)
             outputs = list(result) if isinstance(result, tuple | list) else [result]
             if not all(type(each) is type(arguments[positions[0]]) for each in outputs):
                 return result  # The caller says what is wrong with it.
@@ -52,7 +54,8 @@ def forward_and_backward(function: Callable[..., Any]) -> Callable[..., Any]:
                     ours, theirs = (f"{each.dtype} of shape {tuple(each.shape)}" for each in (output, upstream))
                     raise NotDifferentiable(f"an output is {ours} where the reference gives {theirs}")
             # torch.autograd.grad would switch off the caller's function mode until the backward pass is over.
-            gradients = torch.autograd.Variable._execution_engine.run_backward(
+            gradients = on_behalf(
+                torch.autograd.Variable._execution_engine.run_backward,
                 *zip(*pairs, strict=True),
                 False,
                 False,

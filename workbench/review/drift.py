@@ -24,8 +24,8 @@ def status_of(then: Evaluation, now: Evaluation, threshold: float) -> tuple[Stat
     if then.verdict != "pass":
         if then.verdict == now.verdict:
             return "holds", ""
-        # A time limit says as much about the machine as about the kernel.
-        is_drift = alike and "timeout" not in (then.verdict, now.verdict)
+        # A time limit says as much about the machine as about the kernel, and an error says nothing about it.
+        is_drift = alike and not {"timeout", "error"} & {then.verdict, now.verdict}
         return "drifted" if is_drift else "not comparable", f"It was {then.verdict}, and is now {now.verdict}."
     if now.verdict != "pass":
         status: Status = "not comparable" if now.verdict == "unverified" and not alike else "broke"

@@ -106,7 +106,7 @@ class Replayer:
             search=not (is_same and configs),
             progress=progress,
         )
-        if now.verdict == "error":
+        if now.blames_the_set_up:
             raise UserError(f"{run.folder} cannot be replayed here: {now.reason}")
         if now.verdict == "pass" and now.evidence == "measured":
             if each.judged.improved or then.verdict != "pass" or not is_same:

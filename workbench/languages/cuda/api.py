@@ -20,6 +20,8 @@ class CudaKernel:
     """
 
     def __init__(self, source: str, name: str, defines: Mapping[str, bool | int | float | str] | None = None) -> None:
+        if not (isinstance(source, str) and isinstance(name, str) and isinstance(defines or {}, Mapping)):
+            raise BadArguments("`source` and `name` must be strings, and `defines` a dict.")
         macros = tuple((key, str(+value if type(value) is bool else value)) for key, value in (defines or {}).items())
         self._source = Source(source, name, macros, sys._getframe(1).f_code.co_filename)
 

@@ -13,7 +13,7 @@ from workbench.languages.cuda import api, arithmetic, driver, ptx, reasons, work
 from workbench.languages.cuda.emulator import Emulator
 from workbench.languages.cuda.request import Call, Request
 from workbench.languages.cuda.sampling import Sample
-from workbench.languages.faults import DoesNotCompile, Unsupported, not_the_kernels_fault
+from workbench.languages.faults import DeviceFault, DoesNotCompile, Unsupported, not_the_kernels_fault
 from workbench.languages.launch import Buffers, Inspection, Launch, Pause, Simulated
 from workbench.languages.schedule import Schedule
 from workbench.languages.triton.hooks import sass_of
@@ -56,7 +56,10 @@ class CudaLaunch:
         return [self.request.block, *(each for each in self.request.arguments if isinstance(each, bytes))]
 
     def start(self) -> None:
-        driver.start(self.request)
+        try:
+            driver.start(self.request)
+        except RuntimeError as error:  # CuPy raises the driver's errors as these.
+            raise DeviceFault(f"the driver refuses the launch: {error}") from error
 
     def simulate(self, buffers: Buffers, schedule: Schedule) -> Simulated:
         emulator = Emulator(self.request, buffers)

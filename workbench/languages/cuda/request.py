@@ -58,6 +58,8 @@ class Call:
     shared_bytes: int
 
     def prepare(self, arch: int, max_shared_bytes: int) -> Request:
+        if not (isinstance(self.args, Sequence) and hasattr(self.shared_bytes, "__index__")):
+            raise signature.BadArguments("`args` must be a tuple or a list, and `shared_bytes` an integer.")
         kernel = nvrtc.compile_for(self.source, arch)
         request = Request(
             kernel,

@@ -1,6 +1,7 @@
 """The private Python interfaces of Triton that a candidate meets: its driver, compiler, launcher and autotuner."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -9,21 +10,26 @@ from typing import Any
 import torch
 import triton
 import triton.compiler
+import triton.testing
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import CudaDriver
 from triton.compiler.compiler import CompiledKernel, make_backend
 from triton.compiler.errors import CompilationError
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.cache import triton_key
 from triton.runtime.errors import OutOfResources
 
+from workbench.blame import on_behalf
 from workbench.hardware.gpus import Gpu
 from workbench.hardware.occupancy import occupancy
+from workbench.languages.faults import NeedsGpu
 from workbench.languages.launch import Pause
 from workbench.profiling import amdgcn, sass
 from workbench.profiling.machine_code import MachineCode
 
 _compile = triton.compiler.compile
+_DRIVER_CALLS = ("cuOccupancyMaxActiveClusters", "set_printf_fifo_size", "fill_tma_descriptor")
 
 
 @dataclass
@@ -57,6 +63,24 @@ class AbsentDriver:
     def get_current_device(self) -> int:
         return 0
 
+    def set_current_device(self, device: int) -> None:
+        pass
+
+    def is_active(self) -> bool:
+        return True
+
+    def get_device_interface(self) -> Any:
+        return torch.cuda
+
+    def get_device_capability(self, device: int = 0) -> tuple[int, int]:
+        return torch.cuda.get_device_capability(device)
+
+    def get_benchmarker(self) -> Callable[..., Any]:
+        return triton.testing.do_bench
+
+    def get_empty_cache_for_benchmark(self) -> torch.Tensor:
+        raise NeedsGpu("it times its own launches")
+
     def get_current_stream(self, device: int = 0) -> int:
         return torch.cuda.current_stream().cuda_stream
 
@@ -67,8 +91,12 @@ class AbsentDriver:
         return {
             "max_shared_mem": self._gpu.shared_bytes_per_block,
             "max_num_regs": self._gpu.registers_per_sm,
+            "max_threads_per_sm": self._gpu.warp_size * self._gpu.warps_per_sm,
             "multiprocessor_count": self._gpu.sms,
             "warpSize": self._gpu.warp_size,
+            "sm_clock_rate": round(1000 * self._gpu.clock_mhz),
+            "mem_clock_rate": round(1000 * self._gpu.memory_clock_mhz),
+            "mem_bus_width": self._gpu.memory_bus_bits,
         }
 
     def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
@@ -83,6 +111,15 @@ class AbsentDriver:
 
     def unload_module(self, module: Any) -> None:
         pass
+
+    def __getattr__(self, name: str) -> Any:
+        if hasattr(CudaDriver, name) or name in _DRIVER_CALLS:
+            return functools.partial(_refuse, name)
+        raise AttributeError(f"Triton's driver has no attribute {name!r}")
+
+
+def _refuse(name: str, *_: Any, **__: Any) -> None:
+    raise NeedsGpu(f"it calls {name} of Triton's driver")
 
 
 def machine_code(kernel: Any) -> MachineCode:
@@ -163,11 +200,11 @@ def intercept(on_launch: Callable[[Request], None], pause: Pause, *, front_end_o
 
     def load_kernel(kernel: Any) -> None:
         with pause():
-            load(kernel)
+            on_behalf(load, kernel)
 
     def run(kernel: Any) -> Callable[..., None]:
         start = launcher(kernel) if isinstance(kernel, CompiledKernel) else lambda *_: None
-        return lambda *raw: on_launch(as_request(kernel, raw, lambda: start(*raw)))
+        return lambda *raw: on_launch(as_request(kernel, raw, lambda: on_behalf(start, *raw)))
 
     triton.compiler.compile = compile_kernel
     CompiledKernel._init_handles = load_kernel
@@ -188,7 +225,8 @@ def as_request(kernel: Any, raw: tuple, start: Callable[[], None]) -> Request:
     arguments = [
         each for (name, kind), value in zip(signature, raw[9:], strict=False) for each in flatten(name, kind, value)
     ]
-    return Request(kernel, (raw[0].__index__(), raw[1].__index__(), raw[2].__index__()), raw[3], arguments, start)
+    x, y, z = (on_behalf(operator.index, size) for size in raw[:3])
+    return Request(kernel, (x, y, z), raw[3], arguments, start)
 
 
 def steer_autotuners(pause: Pause) -> SimpleNamespace:
@@ -201,23 +239,23 @@ def steer_autotuners(pause: Pause) -> SimpleNamespace:
     loser = triton.Config({"never chosen": 0})
 
     def counted(tuner: Any, *args: Any, **kwargs: Any) -> None:
-        create(tuner, *args, **kwargs)
+        on_behalf(create, tuner, *args, **kwargs)
         state.most = max(state.most, len(tuner.configs))
 
     def steered_run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         tuner.cache = tuner.__dict__.setdefault("caches", {}).setdefault(state.choice, {})
         tuner.cache_results = False
-        tuner.do_bench = lambda call, quantiles: call()
-        return run(tuner, *args, **kwargs)
+        tuner.do_bench = lambda call, quantiles: on_behalf(call)
+        return on_behalf(run, tuner, *args, **kwargs)
 
     def steered_prune(tuner: Any, kwargs: Any) -> list[Any]:
-        configs = list(prune(tuner, kwargs))
+        configs = list(on_behalf(prune, tuner, kwargs))
         return [configs[state.choice % len(configs)], loser]
 
     def steered_bench(tuner: Any, *args: Any, config: Any, **meta: Any) -> list[float]:
         if config is not loser and state.rehearse:
             with pause():
-                bench(tuner, *args, config=config, **meta)
+                on_behalf(bench, tuner, *args, config=config, **meta)
         return [float(config is loser)] * 3
 
     Autotuner.run, Autotuner.prune_configs, Autotuner._bench = steered_run, steered_prune, steered_bench

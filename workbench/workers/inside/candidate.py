@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from workbench.blame import WORKBENCH_BUG, on_behalf, own_frame
 from workbench.hardware.gpus import Gpu
 from workbench.languages import faults, registry
 from workbench.languages.launch import Launch
@@ -76,7 +77,7 @@ class Candidate:
         assert spec is not None
         module = sys.modules["candidate"] = importlib.util.module_from_spec(spec)
         solution.refuse_extensions(source)
-        self._watched(lambda: exec(compile(source, path, "exec"), vars(module)), importing=True)
+        self._watched(lambda: on_behalf(exec, compile(source, path, "exec"), vars(module)), importing=True)
         if task and hasattr(module, "ModelNew"):
             self._run = solution.Solution(module.ModelNew, task, self.watch)
             return Loaded(space={}, defaults={}, winners=[], autotune_configs=self.autotune.most), []
@@ -134,7 +135,7 @@ class Candidate:
         self.launches = []
         keywords = dict(config)
         self.autotune.choice = keywords.pop(AUTOTUNE, 0)
-        result = self._watched(lambda: run(*arguments, **keywords), sealed=sealed)
+        result = self._watched(lambda: on_behalf(run, *arguments, **keywords), sealed=sealed)
         outputs = [] if result is None else list(result) if type(result) in (tuple, list) else [result]
         for output in outputs:
             if type(output) is not torch.Tensor:
@@ -211,6 +212,10 @@ class Candidate:
         if not self._rehearsing:
             self.launches.append(launch)
 
+    def has_caused(self, error: BaseException) -> bool:
+        """Whether an exception is the candidate's doing wherever it was raised."""
+        return isinstance(error, Invalid | MemoryError | RecursionError | torch.OutOfMemoryError)
+
     def failure(self, error: BaseException) -> Failure:
         """The verdict and the reason for an exception, with the candidate's own line."""
         error = self.watch.violation or error
@@ -224,6 +229,9 @@ class Candidate:
             verdict, message, line = "compile_error", f"SyntaxError: {error.msg}", error.lineno or 0
         elif isinstance(error, SystemExit):
             verdict, message = "rejected", "it exits the process instead of returning a result"
+        elif verdict is None and (own := own_frame(error, self._file)) and not self.has_caused(error):
+            where = f"{Path(own.filename).name}, line {own.lineno}"
+            verdict, message = "error", f"{WORKBENCH_BUG}\n{type(error).__name__} in {where}: {message}"
         elif verdict is None:
             verdict = "crash" if self._run else "compile_error"
             message = message if isinstance(error, Invalid) else f"{type(error).__name__}: {message}"
@@ -241,7 +249,7 @@ class Candidate:
 def _describe(names: dict[str, Any]) -> Loaded:
     if not callable(names.get("run")):
         raise Invalid("the file defines no function `run`, which must take the problem's inputs and return its outputs")
-    parameters = inspect.signature(names["run"]).parameters
+    parameters = on_behalf(inspect.signature, names["run"]).parameters
     space = names.get("SPACE", {})
     try:
         space = {key: list(values) for key, values in space.items()}

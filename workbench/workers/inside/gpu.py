@@ -29,6 +29,14 @@ def _halves(values: list[Any]) -> list[list[Any]]:
     return [values[: len(values) // 2], values[len(values) // 2 :]]
 
 
+def _context_is_broken() -> bool:
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
 class OnGpu(Candidate):
     def __init__(self, gpu: Gpu, *, cold: bool, guard_bands: bool) -> None:
         self._stopwatch = Stopwatch(gpu, cold=cold)
@@ -39,6 +47,10 @@ class OnGpu(Candidate):
         launch.start()
         if not self.watch.timing:
             torch.cuda.synchronize()  # So that a fault is raised from the line that launched it.
+
+    def has_caused(self, error: BaseException) -> bool:
+        """A kernel's fault is raised by whichever call next waits for the GPU."""
+        return super().has_caused(error) or _context_is_broken()
 
     @contextlib.contextmanager
     def _at_full_speed(self) -> Iterator[None]:
@@ -136,8 +148,5 @@ class Baselines:
 
     def failure(self, error: BaseException) -> Failure:
         reason = one_line(f"{type(error).__name__}: {error}")
-        try:
-            torch.cuda.synchronize()
-        except RuntimeError:  # The context is broken, and the judge must start another process.
-            return Failure(verdict="crash", reason=reason)
-        return Failure(verdict="error", reason=reason)
+        # After a crash, the judge starts another process.
+        return Failure(verdict="crash" if _context_is_broken() else "error", reason=reason)

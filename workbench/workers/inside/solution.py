@@ -1,11 +1,13 @@
 """Calls a KernelBench solution, a class `ModelNew`, as if it were a candidate's `run`."""
 
 import ast
+import inspect
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map
 
+from workbench.blame import on_behalf
 from workbench.problems.kernelbench import model
 from workbench.problems.kernelbench.script import Script
 from workbench.problems.kernelbench.task import Recipe
@@ -53,6 +55,7 @@ class Solution:
         if repr(shape) not in self._built:
             self._built[repr(shape)] = self._build(shape, arguments[count:])
         module, places, own = self._built[repr(shape)]
+        on_behalf(inspect.signature(module.forward).bind, *arguments[:count])
         first = next(each for each in arguments if isinstance(each, torch.Tensor))
         state = {name: arguments[count + place].view(own[name].shape) for name, place in places.items()}
         for name in own.keys() - places.keys():
@@ -62,9 +65,11 @@ class Solution:
 
     def _build(self, shape: dict[str, int], given: tuple) -> tuple[torch.nn.Module, dict[str, int], dict]:
         with _WithoutValues(self._watch):
-            module = self._class(*self._script.run(shape)["get_init_inputs"]())
+            module = on_behalf(self._class, *self._script.run(shape)["get_init_inputs"]())
         if not isinstance(module, torch.nn.Module):
             raise Misfit("`ModelNew` must be a subclass of torch.nn.Module")
+        if getattr(module.forward, "__func__", None) is torch.nn.Module.forward:
+            raise Misfit("`ModelNew` defines no method `forward`")
         model.without_dropout(module)
         own = model.state_of(module)
         return module, _pair(own, dict(zip(self._recipe.state_names, given, strict=True))), own

@@ -9,9 +9,12 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils import _device as default_device
 from torch.utils._pytree import tree_leaves
 
+from workbench.blame import on_behalf
 from workbench.problems.outline import Mode
+from workbench.workers.inside.absent_cuda import DEVICE
 from workbench.workers.inside.ledger import Ledger, Violation
 
 MAX_CONSTANT_ELEMENTS = 4096
@@ -23,6 +26,7 @@ _FILLED = {
 }
 _VIEWS = {"_unsafe_view", "is_same_size", "is_pinned", "record_stream"}
 _READS = {"numpy", "tolist", "item", "__array__", "__dlpack__", "__repr__", "__format__", "__reduce_ex__", "cpu"}
+_ON_A_GPU = {"device": DEVICE, "is_cuda": True, "is_cpu": False, "get_device": 0}
 _ESCAPES = "it starts a {}, whose work would escape the timing. Launch kernels from `run` itself."
 _NEW_PROCESS = ("os.fork", "os.forkpty", "os.posix_spawn", "os.system", "os.exec", "subprocess.Popen")
 
@@ -75,7 +79,7 @@ class Watch:
         def guarded(*args: Any, **kwargs: Any) -> Any:
             if self.on:
                 raise self.refuse(_ESCAPES.format("thread"))
-            return start_thread(*args, **kwargs)
+            return on_behalf(start_thread, *args, **kwargs)
 
         return guarded
 
@@ -83,8 +87,8 @@ class Watch:
         entry = self.ledger.find(tensor)
         return entry is not None and entry.role == "constant"
 
-    def _on_device(self, tensor: torch.Tensor) -> bool:
-        entry = self.ledger.find(tensor)
+    def _on_device(self, value: Any) -> bool:
+        entry = self.ledger.find(value) if isinstance(value, torch.Tensor) else None
         return entry is not None and entry.on_device
 
     def function(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -93,44 +97,56 @@ class Watch:
             if not self._is_constant(args[0]):
                 raise self.refuse(f"it reads a tensor's values on the host, with .{name}(). {RULE}")
             with self.paused():
-                return func(*args, **kwargs)
-        return func(*args, **kwargs) if self.ledger.device != "cpu" else self._as_if_on_gpu(func, name, args, kwargs)
+                return on_behalf(func, *args, **kwargs)
+        if self.ledger.device != "cpu" or func is torch.device or name == "_parse_to":  # These only name a device.
+            return on_behalf(func, *args, **kwargs)
+        return self._as_if_on_gpu(func, name, args, kwargs)
 
     def _as_if_on_gpu(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Without a GPU, tensors live on the CPU and say that they are on one, as launchers expect."""
+        first = args[0] if args else kwargs.get("input")
         attribute = getattr(func.__self__, "__name__", "") if name == "__get__" else name
-        answers = {"device": torch.device("cuda", 0), "is_cuda": True, "is_cpu": False, "get_device": 0}
-        if attribute in answers and args and self._on_device(args[0]):
-            return answers[attribute]
-        if name == "cuda" or (name == "to" and any(map(_is_cuda, (*args[1:2], kwargs.get("device"))))):
-            dtype = next((each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype)), args[0].dtype)
-            func, args, kwargs = (
-                torch.Tensor.to,
-                args[:1],
-                {"device": "cuda", "dtype": dtype, "copy": not self._on_device(args[0])},
-            )
-        if kwargs.get("device") is None:
-            self._for_device = any(isinstance(each, torch.Tensor) and self._on_device(each) for each in args[:1])
-            return func(*args, **kwargs)
-        self._for_device = _is_cuda(kwargs["device"])
-        return func(*args, **{**kwargs, "device": "cpu" if self._for_device else kwargs["device"]})
+        if attribute in _ON_A_GPU and self._on_device(first):
+            return _ON_A_GPU[attribute]
+        if name == "type" and len(args) == 1 and not kwargs and self._on_device(first):
+            return func(first).replace("torch.", "torch.cuda.")
+        if name == "pin_memory":
+            return first
+        if moves_to := self._moves_to_the_device(name, args, kwargs):
+            func, args, kwargs = torch.Tensor.to, args[:1], moves_to
+        kwargs = {key: value for key, value in kwargs.items() if key != "pin_memory"}
+        device = kwargs.get("device")
+        if device is None and func in default_device._device_constructors():
+            device = default_device.CURRENT_DEVICE
+        self._for_device = self._on_device(first) if device is None else _is_cuda(device)
+        return on_behalf(func, *args, **(kwargs | {"device": "cpu"} if _is_cuda(device) else kwargs))
+
+    def _moves_to_the_device(self, name: str, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Returns the keywords of Tensor.to that do the same, if this call moves a tensor to the GPU."""
+        target = args[1] if len(args) > 1 else kwargs.get("device", kwargs.get("other"))
+        if name != "cuda" and not (name in ("to", "type_as") and (_is_cuda(target) or self._on_device(target))):
+            return {}
+        dtypes = (each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype))
+        dtype = next(dtypes, getattr(target, "dtype", args[0].dtype))
+        return {"device": "cuda", "dtype": dtype, "copy": not self._on_device(args[0])}
 
     def operator(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
         if name in _ALLOCATE or name in _FILLED:
-            made = func(*args, **(kwargs if self.ledger.holds_data else {**kwargs, "device": torch.device("meta")}))
+            kwargs = kwargs if self.ledger.holds_data else {**kwargs, "device": torch.device("meta")}
+            made = on_behalf(func, *args, **kwargs)
             if name in _FILLED:
                 self.fill_bytes.append(made.nbytes)
             return self._adopt(made, "allocated", copy=name in _FILLED)
         if name == "lift_fresh":
             return self._constant(args[0])
         if func.is_view or name in _VIEWS or torch.Tag.inplace_view in func.tags:
-            return func(*args, **kwargs)
+            return on_behalf(func, *args, **kwargs)
         if name in ("fill_", "zero_", "copy_") and all(map(self._is_constant, tensors[1:])):
             return self._fill(func, args, kwargs)
         if tensors and all(map(self._is_constant, tensors)):
-            result = func(*args, **kwargs)
+            result = on_behalf(func, *args, **kwargs)
             return self._constant(result) if isinstance(result, torch.Tensor) else result
         if name in ("clone", "_to_copy", "copy_"):
             raise self.refuse(
@@ -155,10 +171,10 @@ class Watch:
         self.fill_bytes.append(args[0].nbytes)
         entry = self.ledger.find(args[0])
         if entry is None or self.timing:
-            return func(*args, **kwargs)
+            return on_behalf(func, *args, **kwargs)
         if entry.has_data:
             self.ledger.audit(entry)
-            func(*args, **kwargs)
+            on_behalf(func, *args, **kwargs)
             self.ledger.accept(entry)
         return args[0]
 
