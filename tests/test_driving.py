@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from mcp import Client, StdioServerParameters
 from support import FAST, FIXTURES, SOFTMAX, changed, cli, environment
 from timelines import program
 
@@ -76,7 +75,8 @@ def test_a_submission_that_was_cut_short_is_judged_once_and_a_stopped_run_can_be
 
 
 def test_the_mcp_client_takes_a_run_from_start_to_plateau(tmp_path):
-    server = StdioServerParameters(
+    mcp = pytest.importorskip("mcp")
+    server = mcp.StdioServerParameters(
         command=sys.executable, args=["-m", "workbench", "mcp"], env=environment(), cwd=tmp_path
     )
     heard = []
@@ -85,7 +85,7 @@ def test_the_mcp_client_takes_a_run_from_start_to_plateau(tmp_path):
         heard.append(message)
 
     async def drive():
-        async with Client(server) as client:
+        async with mcp.Client(server) as client:
 
             async def call(name, **arguments):
                 result = await client.call_tool(name, arguments, progress_callback=listen)

@@ -5,6 +5,7 @@ import ast
 import pytest
 from support import ROOT
 
+from workbench.diagnostics import targets
 from workbench.evaluation.compiler import Compiler
 from workbench.evaluation.session import Session
 from workbench.hardware import roofline
@@ -14,7 +15,6 @@ from workbench.judge.numerics import Trials
 from workbench.problems import locate
 from workbench.problems.load import load_file
 from workbench.records import ShapeResult, Timing, Work
-from workbench.review import targets
 
 NAMES = sorted(path.parent.name for path in ROOT.glob("kernels/*/problem.py"))
 

@@ -1,20 +1,22 @@
 """The GPU path, unchanged, against the strict stand-in device and the CPU's clock."""
 
 import json
-import re
-import subprocess
 import sys
 from collections import Counter
 from itertools import groupby
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import test_backward
 from model_servers import ModelServer
-from support import FAST, FIXTURES, ROOT, SOFTMAX, changed, cli, environment, in_run, reply
+from support import FAST, FIXTURES, ROOT, SOFTMAX, changed, cli, in_run, reply
 
 import workbench
+from workbench.evaluation import under_tool
 from workbench.evaluation.pipeline import evaluate_source
 from workbench.review.report import write_report
+from workbench.workers.worker import Clock, Worker
 
 STAND_IN = ROOT / "tests" / "stand_in_gpu"
 STORE = "tl.store(y_ptr + base + at, e / tl.sum(e, 0), mask=at < cols)"
@@ -97,15 +99,21 @@ def test_a_measured_run(gpu, tmp_path):
     assert shape.interval_us[0] < shape.time_us < shape.interval_us[1] and len(shape.samples_us) == 10
     assert "out of memory" in shape.skipped_baselines["hungry"] and "wrong" in shape.skipped_baselines["incorrect"]
     assert "baseline hungry was skipped" in result.stderr
+    assert shape.duty_cycle == pytest.approx(shape.baselines["fast"].duty_cycle, rel=0.3)
     assert shape.samples_us != first.shapes[0].samples_us and shape.roofline.measured_ceiling > 0
 
     trials = {trial.config["warps"]: trial for trial in first.shapes[0].trials}
     assert "illegal memory access" in trials[2].failure and trials[4].time_us and trials[8].time_us
     launches = Counter(each["warps"] for each in events(tmp_path, "launch"))
-    assert trials[16].time_us > 2 * trials[4].time_us and launches[16] == 3 < launches[4]  # A clear loser is dropped.
+    assert trials[16].time_us > 2 * trials[4].time_us and launches[16] == 6 < launches[8]  # A clear loser is dropped.
+    assert trials[16].estimate_us > trials[4].estimate_us > 0
     assert [(each["dynamic"], each["shape"]) for each in events(tmp_path, "torch.compile")] == [(False, [16, 512])]
     flushes = [each for each in events(tmp_path, "zero_") if each["bytes"] == 4 * 2**16]
     assert len(list(groupby(flushes, key=lambda each: each["pid"]))) > 20  # The two processes took turns.
+    copies = [each for each in events(tmp_path, "copy_") if each["dtype"] == "torch.float32"]
+    assert {2 * each["bytes"] for each in copies} == {
+        2 * 16 * 512 * 2
+    }  # The ceiling's, which moves the problem's bytes.
     assert {each["file"] for each in events(tmp_path, "unlocked")} == {"detect.py"}  # Its one addition finds the GPU.
 
     profiled = [each["warps"] for each in events(tmp_path, "launch") if each["profiled"]]
@@ -113,6 +121,7 @@ def test_a_measured_run(gpu, tmp_path):
     prompt = server.requests[0].prompt
     assert first.counters and all(f"{name} {value:.4g}" in prompt for name, value in first.counters[0].values.items())
     assert "uncoalesced" in prompt and "from the counters" in prompt and "Measured on" in prompt
+    assert "ERROR SUMMARY: 0 errors" in run.file(0, "sanitizer.txt").read_text()
     assert run.file(0, "ncu.csv").exists() and not any("sanitizer" in warning for warning in first.warnings)
 
     page = write_report(run).read_text()
@@ -151,6 +160,7 @@ def test_faults_that_only_the_device_shows_on_two_jobs_with_a_broken_card_and_a_
     assert [each.outcome for each in run.rounds] == ["pass", "wrong", "wrong", "wrong"]
     reasons = [run.evaluation(number).reason for number in (1, 2, 3)]
     assert "past the end of `y_ptr`" in reasons[0] and "In a timed call" in reasons[1] and "kernel.py:10" in reasons[2]
+    assert "Invalid __global__ read" in run.file(3, "sanitizer.txt").read_text()
     assert result.stderr.count("No hardware counters") == 1 and "permission" in result.stderr.lower()
     assert "compute-sanitizer does not work here" in result.stderr
     assert "from the cost model" in server.requests[0].prompt and "ncu," not in server.requests[0].prompt
@@ -189,39 +199,54 @@ def test_a_gpu_that_torch_cannot_use_is_an_error_before_any_paid_call(gpu, tmp_p
     assert "cannot use it" in result.stderr and "driver on your system is too old" in result.stderr
 
 
-def test_the_kernel_table_of_gpu_check_carries_on_past_failures(gpu, tmp_path):
-    """It has no time, so the good problem stops at its first kernel that is right."""
-    problem = (SOFTMAX / "problem.py").read_text()
-    for name, source in {
-        "broken/problem.py": problem + "problem.reference = torch.zeros_like\n",
-        "good/problem.py": problem + "problem.baselines, problem.cache = {'cublas': lambda x: x}, 'warm'\n",
-        "good/start.py": FAST,
-        "good/variants/1_fast.py": FAST,
-        "good/variants/2_bad.py": "run = 1",
-    }.items():
-        (tmp_path / "kernels" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "kernels" / name).write_text(source)
-    code = "from workbench.review.library_table import *\n"
-    code += "print(write_tables(Path('.'), {name: content.problems()[name] for name in ('broken', 'good')}, 0))"
-    result = subprocess.run(
-        [sys.executable, "-c", code], env=environment(**gpu), cwd=tmp_path, capture_output=True, text=True
-    )
-    assert result.stdout == "False\n", result.stderr
-    kernels, baselines, targets = (
-        [" ".join(line.split()) for line in (tmp_path / f"{name}.txt").read_text().splitlines()]
-        for name in ("kernels", "baselines", "targets")
-    )
-    assert "measured_us model_estimate_us" in kernels[0]
-    assert 4 * 2**16 not in {each["bytes"] for each in events(tmp_path, "zero_")}  # A warm cache is never flushed.
-    assert [line.split()[:2] for line in kernels[1:]] == [
-        ["broken/problem", "error"],
-        ["good/2_bad", "compile_error"],
-        ["good/1_fast", "pass"],
-    ]
-    assert [line.split()[3] for line in baselines[1:]] == ["eager", "torch.compile", "cublas"]
-    assert targets[1] == "broken - - - not measured" and targets[3] == "good 1_fast 95% of cublas - not measured"
-    assert re.fullmatch(r"good 1_fast 90% of copy bandwidth [\d.]+% (met|MISSED)", targets[2])
-    assert re.fullmatch(r"good 1_fast 100% of torch.compile [\d.]+% (met|MISSED)", targets[4])
+def test_every_autotune_config_of_a_kernel_that_cannot_be_interpreted_is_judged_on_the_device(gpu, tmp_path):
+    inline = '    x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float32, True, 1)\n    e = '
+    tuned = "@triton.autotune([triton.Config({'N': 1}), triton.Config({'N': 2})], key=['cols'])\n@triton.jit"
+    source = changed(FAST, "@triton.jit", tuned, "constexpr", "constexpr, N: tl.constexpr", "e / tl", "N * e / tl")
+    (tmp_path / "kernel.py").write_text(changed(source, "    e = ", inline))
+    result = cli("check", SOFTMAX, tmp_path / "kernel.py", "--json", **gpu)
+    assert result.data["verdict"] == "wrong" and "config number 1 of @triton.autotune" in result.data["reason"]
+
+
+def test_a_kill_under_ncu_keeps_the_time_of_the_round(gpu, tmp_path):
+    install_tool(tmp_path, "ncu", "import os, signal\nos.kill(os.getppid(), signal.SIGKILL)")
+    (tmp_path / "kernel.py").write_text(changed(FAST, "return y", "torch.cuda.synchronize()\n    return y"))
+    arguments = ["--rounds", 0, "--out", tmp_path / "out"]
+    assert cli("tune", SOFTMAX, "--start", tmp_path / "kernel.py", *arguments, **gpu).returncode == -9
+    run = workbench.open_run("latest", tmp_path / "out")
+    saved = run.saved_timing(0).evaluation
+    assert (run.rounds, saved.verdict, saved.counters) == ([], "pass", [])
+    assert any("the candidate waits for the GPU" in warning for warning in saved.warnings)
+
+    install_ncu(tmp_path)
+    assert cli("tune", "--resume", "latest", *arguments, **gpu).returncode == 0
+    run = workbench.open_run(run.folder)
+    assert run.evaluation(0).shapes == saved.shapes and run.evaluation(0).counters
+    assert run.file(0, "machine_code.txt").exists() and not run.file(0, "timed.json").exists()
+
+
+def test_a_tool_that_hangs_is_waited_for_once(softmax, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(under_tool, "PATIENCE_S", 0.5)
+    (tmp_path / "ncu").write_text(f"#!/bin/sh\necho started | tee -a '{tmp_path}/starts'\nsleep 60")
+    (tmp_path / "ncu").chmod(0o755)
+
+    def run():
+        with softmax.crew(FAST) as crew:
+            return under_tool.run_under([str(tmp_path / "ncu")], crew, [], tmp_path, {})
+
+    first, second = run(), run()
+    assert (first.output, first.succeeded, second.succeeded) == ("started", False, False)
+    assert "ncu did not finish" in first.hung == second.hung and (tmp_path / "starts").read_text() == "started\n"
+    monkeypatch.setattr(under_tool, "REST_S", 0)
+    assert run().output == "started"
+
+
+@pytest.mark.parametrize(("total_gib", "limit_gib"), [(1, 4), (18, 6), (128, 8)])
+def test_a_workers_memory_limit_has_a_floor(softmax, monkeypatch, total_gib, limit_gib):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=total_gib * 2**30))
+    with Worker(softmax.server, Clock(10)) as worker:
+        assert worker._memory_limit == limit_gib * 2**30
 
 
 @pytest.mark.gpu

@@ -9,7 +9,6 @@ import pytest
 from markdown_it import MarkdownIt
 from support import FAST, FIXTURES, ROOT, SOFTMAX, cli, environment
 
-from workbench.cli.gpu_check import run_step
 from workbench.errors import UserError
 from workbench.records import Evaluation
 from workbench.runs.reader import Run, run_folders
@@ -119,15 +118,6 @@ def test_doctor_says_what_is_absent_and_that_the_judge_works():
 def test_help_and_review_do_not_import_torch():
     code = "import sys, workbench.cli.app, workbench.cli.screen; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], env=environment()).returncode == 0
-
-
-def test_a_step_of_gpu_check_may_fail_or_hang(tmp_path):
-    def step(code, limit_s=60):
-        return run_step([sys.executable, "-c", code], tmp_path / "log", limit_s)
-
-    assert step("while True: pass", 0.2) == "FAILED: out of time"
-    assert (step("pass"), step("print(1); exit(3)")) == ("passed", "FAILED with exit status 3")
-    assert (tmp_path / "log").read_text() == "1\n"
 
 
 def test_damage_and_newer_formats_are_named(folder):

@@ -158,6 +158,20 @@ def test_a_report_without_nsys_says_what_to_do(analyzed, monkeypatch):
         analyzed(b"NVIDIA Tegra Profiler Report 2025")
 
 
+@pytest.mark.parametrize("writes", ["nsys-rep", "qdstrm"])
+def test_the_nsys_inside_nsight_compute_records_only_once_it_has_made_a_report(tmp_path, monkeypatch, writes):
+    nsys = tmp_path / "host" / "target-linux-x64" / "nsys"
+    nsys.parent.mkdir(parents=True)
+    script = f'#!/bin/sh\nfor word; do case $word in --output=*) f=${{word#*=}}; : >"${{f%.*}}.{writes}";; esac; done'
+    for tool in (nsys, tmp_path / "ncu"):
+        tool.write_text(script)
+        tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    assert nsys_tool.find() == str(nsys)
+    assert nsys_tool.find_recorder() == (str(nsys) if writes == "nsys-rep" else None)
+
+
 @pytest.mark.skipif(not nsys_tool.find(), reason="nsys is not installed")
 def test_the_real_nsys_takes_our_flags_and_exports_its_report(tmp_path):
     report = tmp_path / "run.nsys-rep"

@@ -73,6 +73,8 @@ class Timing(Record):
     time_us: float
     interval_us: Interval
     samples_us: list[list[float]]
+    duty_cycle: float | None = None
+    """The calls' share of the time that the GPU spent on them and on spinning before them."""
 
 
 class Trial(Record):
@@ -80,6 +82,8 @@ class Trial(Record):
 
     config: Config
     time_us: float | None
+    estimate_us: float | None = None
+    """What the cost model gives for it, beside a time that may be measured."""
     failure: str | None = None
     same_as: Config | None = None
     """An earlier config that makes the very same launches. Its time was taken over."""
@@ -106,7 +110,7 @@ class Roofline(Record):
     data_sheet: float
     """The ceiling that binds, in TFLOP/s or GB/s."""
     measured_ceiling: float | None = None
-    """The same ceiling as this device reached it, in a large matrix product or copy."""
+    """The same ceiling as this device reached it, in a large matrix product or a copy of the problem's size."""
 
     @property
     def achieved(self) -> float:
@@ -141,6 +145,8 @@ class ShapeResult(Record):
     roofline: Roofline
     estimate_us: float
     samples_us: list[list[float]] = []
+    duty_cycle: float | None = None
+    """As in Timing. The baselines that were timed beside it were given the same."""
     baselines: dict[str, Timing] = {}
     skipped_baselines: dict[str, str] = {}
     trials: list[Trial] = []

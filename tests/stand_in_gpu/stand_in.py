@@ -7,7 +7,7 @@ Its clock is the CPU time spent on its work.
 CUDA_STAND_IN_LOG names a file that gets one JSON line for each event. CUDA_STAND_IN_FLAW is `driver` for a GPU
 that PyTorch cannot use, or `clock` for one whose clock does not see kernels. The machine has four cards, which
 CUDA_VISIBLE_DEVICES picks among. CUDA_STAND_IN_BROKEN names one that fails every kernel, and CUDA_STAND_IN_HOT one
-that is always throttled.
+that is always throttled. With TRITON_LIBCUDA_PATH, launches go through Triton's real launcher first.
 """
 
 import contextlib
@@ -17,26 +17,34 @@ import os
 import threading
 import time
 import traceback
+from collections import deque
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pynvml
+import real_launcher
 import torch
 import triton
+from torch.autograd.profiler_util import FunctionEvent
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from triton.runtime.cache import get_cache_manager
 
 import workbench
 from workbench.hardware.detect import describe
+from workbench.languages.cuda import driver as cuda_driver
+from workbench.languages.cuda.launch import CudaLaunch
 from workbench.languages.faults import LaunchFault
 from workbench.languages.launch import Buffer
 from workbench.languages.schedule import Schedule
-from workbench.languages.triton import hooks
+from workbench.languages.triton import hooks, libdevice
 from workbench.languages.triton.launch import TritonLaunch
 from workbench.problems.outline import Mode
 
 FLAW = os.environ.get("CUDA_STAND_IN_FLAW")
+CLOCK_HZ = 1.98e9
 CUDA = torch.device("cuda", 0)
 CARDS = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3").split(",")
 PROPERTIES = SimpleNamespace(
@@ -55,6 +63,7 @@ PROPERTIES = SimpleNamespace(
     memory_bus_width=256,
 )
 state = SimpleNamespace(owner=None, broken=False, queue=[], clock_s=0.0, epoch=0, stream=0, profiling=False)
+state.kernels = deque(maxlen=1000)
 
 
 def log(event, **details):
@@ -138,7 +147,8 @@ class Memory(Mode):
         if mixed and name != "copy_" and target is None:
             raise RuntimeError(f"Expected all tensors to be on the same device, but found cuda:0 and cpu ({name})")
         if name in ("copy_", "zero_", "fill_") and not mixed and all(map(on_gpu, tensors)):
-            log(name, bytes=args[0].nbytes) if name == "zero_" else None
+            if name == "zero_" or (name == "copy_" and args[0].dtype != torch.uint8):  # Not the refills.
+                log(name, bytes=args[0].nbytes, dtype=str(args[0].dtype))
             state.queue.append(lambda: clocked(lambda: func(*args, **kwargs)))
             return args[0]
         if name == "clone":
@@ -159,12 +169,15 @@ class Event:
         assert enable_timing
         self.at_s = self.epoch = None
 
-    def record(self):
+    def record(self, stream=None):
         self.epoch = state.epoch
         state.queue.append(lambda: setattr(self, "at_s", state.clock_s))
 
     def query(self):
         return state.epoch > self.epoch
+
+    def synchronize(self):
+        synchronize()
 
     def elapsed_time(self, end):
         if not (self.query() and end.query()):
@@ -172,24 +185,86 @@ class Event:
         return 1000 * (end.at_s - self.at_s)
 
 
+@dataclass
+class Stream:
+    cuda_stream: int = 1
+
+    def synchronize(self):
+        synchronize()
+
+
+def spin(cycles):
+    """It takes time only on the device's clock."""
+    state.queue.append(lambda: setattr(state, "clock_s", state.clock_s + cycles / CLOCK_HZ))
+
+
+def enqueue(launch, warps):
+    use()
+    if not all(on_gpu(tensor) for _, tensor in launch.tensors):
+        raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+    log("launch", name=launch.name, warps=warps, profiled=state.profiling)
+
+    def run():
+        began_s = state.clock_s
+        clocked(lambda: execute(launch), FLAW != "clock")
+        state.kernels.append((launch.name, 1e6 * began_s, 1e6 * state.clock_s))
+
+    state.queue.append(run)
+
+
+def launcher_of(source, metadata):
+    ir = Path(get_cache_manager(metadata.hash).get_file(f"{metadata.name}.ttir")).read_text()
+    kernel = SimpleNamespace(src=source, name=metadata.name, asm={"ttir": ir})
+    return lambda *raw: enqueue(TritonLaunch(hooks.as_request(kernel, raw, None)), metadata.num_warps)
+
+
 class Driver(hooks.AbsentDriver):
+    launcher_cls = staticmethod(launcher_of)
+
     def get_current_target(self):
         use()
         return super().get_current_target()
 
-    def launcher_cls(self, source, metadata):
-        ir = Path(get_cache_manager(metadata.hash).get_file(f"{metadata.name}.ttir")).read_text()
-        kernel = SimpleNamespace(src=source, name=metadata.name, asm={"ttir": ir})
+    def get_empty_cache_for_benchmark(self):
+        return torch.empty(PROPERTIES.L2_cache_size, device="cuda")
 
-        def launch(*raw):
-            use()
-            request = TritonLaunch(hooks.as_request(kernel, raw, None))
-            if not all(on_gpu(tensor) for _, tensor in request.tensors):
-                raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
-            log("launch", name=metadata.name, warps=metadata.num_warps, profiled=state.profiling)
-            state.queue.append(lambda: clocked(lambda: execute(request), FLAW != "clock"))
+    def clear_cache(self, cache):
+        cache.zero_()
 
-        return launch
+
+def _start_cuda_kernel(request, start=cuda_driver.start):
+    """The real lines that call CuPy run first, over a module that loads nothing."""
+    import cupy
+
+    function = type("Function", (), {"ptr": 1, "__call__": lambda *_: None})()
+    module = SimpleNamespace(load=lambda cubin: use(), get_function=lambda symbol: function)
+    driver = SimpleNamespace(funcSetAttribute=lambda *_: None)
+    cuda = SimpleNamespace(Module=lambda: module, Device=contextlib.nullcontext, Stream=cupy.cuda.Stream, driver=driver)
+    with mock.patch.object(cupy, "cuda", cuda):
+        start(request)
+    enqueue(CudaLaunch(request), request.warps)
+
+
+class Profile(torch.profiler.profile):
+    """Asked for the device's activity alone, it lists the stand-in's kernels."""
+
+    def __enter__(self):
+        self.sees_only_kernels = self.activities == {torch.profiler.ProfilerActivity.CUDA}
+        state.kernels.clear()
+        return self if self.sees_only_kernels else super().__enter__()
+
+    def __exit__(self, *error):
+        return synchronize() if self.sees_only_kernels else super().__exit__(*error)
+
+    def events(self):
+        if not getattr(self, "sees_only_kernels", False):
+            return super().events()
+        return [FunctionEvent(0, name, 0, start_us, end_us) for name, start_us, end_us in state.kernels]
+
+
+def _inline_assembly(text, result, known=libdevice.inline_assembly):
+    """The device runs one instruction that the judge's interpreter does not."""
+    return (lambda x: x) if "mov.b32" in text else known(text, result)
 
 
 def execute(launch):
@@ -198,7 +273,8 @@ def execute(launch):
         storages = [tensor.untyped_storage() for _, tensor in launch.tensors]
         buffers = {s.data_ptr(): Buffer("", s.data_ptr(), getattr(s, "room", s.nbytes()), True) for s in storages}
         try:
-            launch.simulate(buffers, Schedule())
+            with mock.patch.object(libdevice, "inline_assembly", _inline_assembly):
+                launch.simulate(buffers, Schedule())
             state.broken = CARDS[0] == os.environ.get("CUDA_STAND_IN_BROKEN")
         except LaunchFault:
             log("illegal access")
@@ -235,6 +311,7 @@ def _patch_tensors():
     tensor.to, tensor.numpy, storage.__getitem__ = move, to_numpy, sliced
     tensor.cpu, tensor.cuda = lambda self: move(self, "cpu"), lambda self: move(self, "cuda")
     tensor.device = property(lambda self: CUDA if on_gpu(self) else device.__get__(self))
+    tensor.get_device = lambda self: 0 if on_gpu(self) else -1
     tensor.is_cuda = property(lambda self: self.device.type == "cuda")
     storage.device = property(lambda self: CUDA if getattr(self, "on_gpu", False) else storage_device.__get__(self))
 
@@ -275,15 +352,15 @@ def install():
         _lazy_init=use,
         synchronize=synchronize,
         Event=Event,
-        Stream=lambda: SimpleNamespace(cuda_stream=1),
+        Stream=Stream,
         stream=_stream,
-        current_stream=lambda *_: SimpleNamespace(cuda_stream=state.stream),
+        current_stream=lambda *_: Stream(state.stream),
         get_device_properties=_properties,
         current_device=lambda: 0,
         device_count=lambda: len(CARDS),
         set_per_process_memory_fraction=lambda share: log("memory limit", bytes=share * PROPERTIES.total_memory),
         empty_cache=lambda: None,
-        _sleep=lambda cycles: None,
+        _sleep=spin,
         is_initialized=lambda: state.owner is not None,
         is_current_stream_capturing=lambda: False,
         get_rng_state=lambda device=0: torch.get_rng_state(),
@@ -294,7 +371,7 @@ def install():
         range_end=lambda begun: log("range", **begun, end=time.monotonic_ns(), profiled=state.profiling),
     )
     vars(torch.cuda.profiler).update(start=lambda: _set_profiling(True), stop=lambda: _set_profiling(False))
-    torch.compile = _compile
+    torch.compile, torch.profiler.profile, cuda_driver.start = _compile, Profile, _start_cuda_kernel
     vars(pynvml).update(
         nvmlInit=lambda: None,
         nvmlDeviceGetCount=lambda: 4,
@@ -314,7 +391,10 @@ def install():
         nvmlDeviceGetComputeRunningProcesses=lambda handle: [],
         nvmlDeviceGetUtilizationRates=lambda handle: SimpleNamespace(gpu=0),
     )
-    triton.runtime.driver.set_active(Driver(describe(PROPERTIES, rocm=False)))
+    if "TRITON_LIBCUDA_PATH" in os.environ:
+        real_launcher.install(launcher_of)
+    else:
+        triton.runtime.driver.set_active(Driver(describe(PROPERTIES, rocm=False)))
     Memory().__enter__()
     run = threading.Thread.run
 

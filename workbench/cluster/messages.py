@@ -26,13 +26,13 @@ class Order(Record):
 class Job(Record):
     """It holds all that it needs, so any station can do it, and do it again."""
 
-    do: Literal["prepare", "write_start", "evaluate", "sanitize", "retime"]
+    do: Literal["prepare", "write_start", "evaluate", "profile", "sanitize", "retime"]
     order: Order
     source: str = ""
     configs: list[Config] = []
     """For each shape, the one that won before."""
     passed: Evaluation | None = None
-    """What is to be sanitized, or timed again."""
+    """What is to be profiled, sanitized, or timed again."""
 
 
 class Answer(Record):

@@ -65,13 +65,18 @@ class Station:
                 start, why_not = self._inductor.start_for(session)
                 return Answer(start=start, why_no_start=why_not)
             case "evaluate", _:
-                evaluation = pipeline.evaluate_source(session, job.source, earlier=job.configs, progress=progress)
-                return Answer(evaluation=evaluation, attachments=evaluation.attachments)
+                evaluation = pipeline.evaluate_source(
+                    session, job.source, earlier=job.configs, counters=False, progress=progress
+                )
+            case "profile", passed if passed:
+                evaluation = pipeline.with_counters(session, job.source, passed, progress)
             case "sanitize", passed if passed:
-                return Answer(evaluation=pipeline.sanitized(session, job.source, passed, progress))
+                evaluation = pipeline.sanitized(session, job.source, passed, progress)
             case "retime", passed if passed:
-                return Answer(evaluation=pipeline.timed_afresh(session, job.source, job.configs, passed))
-        return Answer()
+                evaluation = pipeline.timed_afresh(session, job.source, job.configs, passed)
+            case _:
+                return Answer()
+        return Answer(evaluation=evaluation, attachments=evaluation.attachments)
 
     def _session_for(self, order: Order, progress: Progress) -> Session:
         from workbench.evaluation import pipeline

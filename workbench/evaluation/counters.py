@@ -46,7 +46,7 @@ class Profiler:
             requests = [({"do": "profile", "config": result.config}, inputs)]
             finished = run_under(tool.profile_command(ncu, self._gpu.arch, report), crew, requests, Path(folder), {})
             if not (finished.succeeded and report.exists()):
-                why = tool.explain_failure(finished.output)
+                why = finished.hung or tool.explain_failure(finished.output)
                 self._hopeless = why if "ERR_NVGPUCTRPERM" in finished.output else None
                 raise UserError(why)
             csv = tool.export_csv(ncu, report)

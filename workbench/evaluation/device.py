@@ -5,6 +5,7 @@ from typing import Protocol
 from workbench.evaluation.compiler import Compiler
 from workbench.evaluation.counters import Profile
 from workbench.records import Config, Evidence, Progress, Shape, ShapeResult
+from workbench.workers.crew import Crew
 
 
 class Device(Protocol):
@@ -19,7 +20,7 @@ class Device(Protocol):
     def result(self, compiler: Compiler, shape: Shape, config: Config, warnings: list[str]) -> ShapeResult:
         """The time that is reported, taken afresh. Raises Failed."""
 
-    def profile(self, compiler: Compiler, result: ShapeResult, warnings: list[str]) -> Profile | None:
+    def profile(self, crew: Crew, result: ShapeResult, warnings: list[str]) -> Profile | None:
         """Hardware counters, where they can be had."""
 
     def close(self) -> None: ...

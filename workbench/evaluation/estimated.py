@@ -5,6 +5,7 @@ from workbench.hardware import roofline
 from workbench.hardware.gpus import Gpu
 from workbench.judge.cases import Cases
 from workbench.records import Config, Evidence, Progress, Shape, ShapeResult
+from workbench.workers.crew import Crew
 
 
 class Estimated:
@@ -36,7 +37,7 @@ class Estimated:
             roofline=roofline.place(self._gpu, self._cases.outline(shape).work, inspected.estimate_us),
         )
 
-    def profile(self, compiler: Compiler, result: ShapeResult, warnings: list[str]) -> None:
+    def profile(self, crew: Crew, result: ShapeResult, warnings: list[str]) -> None:
         pass
 
     def close(self) -> None:

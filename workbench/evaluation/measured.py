@@ -4,11 +4,12 @@ import contextlib
 import functools
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from statistics import median
 from typing import Any
 
 from workbench.errors import ProblemError
+from workbench.evaluation import duty_cycle
 from workbench.evaluation.compiler import Compiler
 from workbench.evaluation.counters import Profile, Profiler
 from workbench.hardware import health, nvml, roofline
@@ -17,8 +18,9 @@ from workbench.judge import mismatch, statistics
 from workbench.judge.cases import Case
 from workbench.judge.oracle import Answer, Oracle
 from workbench.languages.schedule import POISON_BYTES
-from workbench.records import Config, Evidence, Progress, Shape, ShapeResult, Timing
+from workbench.records import Config, Evidence, Progress, Shape, ShapeResult, Timing, Work
 from workbench.text import format_shape, one_line
+from workbench.workers.crew import Crew
 from workbench.workers.forks import ForkServer
 from workbench.workers.replies import Ceiling, Done, Timed
 from workbench.workers.worker import Clock, Failed, Worker
@@ -41,7 +43,7 @@ class Measured:
         self._server, self._oracle, self._gpu = server, oracle, gpu
         self._problem, self._lock, self._card = oracle.problem, oracle.gpu_lock, nvml.Card(uuid)
         self._profiler = Profiler(gpu)
-        self._ceilings: dict[tuple[str, int | None], float | None] = {}
+        self._ceilings: dict[tuple[str, float | None], float | None] = {}
         self._rivals: Worker | None = None
         self._screened: dict[str, tuple[dict[str, Timing], dict[str, str]]] = {}
         self._random = random.SystemRandom()  # A candidate must not be able to foresee which call is checked.
@@ -69,9 +71,9 @@ class Measured:
             self._screened[repr(shape)] = times, skipped
 
     def _screen(self, shape: Shape, name: str, read_health: Callable[[], None]) -> Timing:
-        blocks = [self._block(self._baselines(), shape, name, 3).samples_us for _ in range(3)]
+        blocks = [self._block(self._baselines(), shape, name, 3) for _ in range(3)]
         read_health()
-        return statistics.timing(blocks)
+        return _timing(blocks)
 
     def trial(self, compiler: Compiler, shape: Shape, config: Config, to_beat_us: float) -> float:
         with self._lock, compiler.crew.borrow("gpu") as worker:
@@ -87,14 +89,17 @@ class Measured:
         names = [name for name, timing in screened.items() if timing.time_us < OUT_OF_THE_RACE * fastest_us]
         with self._lock, compiler.crew.borrow("gpu") as worker:
             count = _samples(max(fastest_us, self._block(worker, shape, config, 2, checked=True).samples_us[-1]))
-            rivals: dict[str | None, Callable[[bool], Timed]] = {
-                None: lambda last: self._block(worker, shape, config, count, checked=last)
-            }
-            rivals |= {name: lambda _, name=name: self._baseline_block(shape, name, count) for name in names}  # type: ignore[misc]
-            (blocks, doubts), state = health.watched(self._card, functools.partial(self._alternate, rivals))
+
+            def take_block(name: str | None, checked: bool, spin_us: float) -> Timed:
+                if name is None:
+                    return self._block(worker, shape, config, count, checked=checked, spin_us=spin_us)
+                return self._baseline_block(shape, name, count, spin_us)
+
+            race = functools.partial(self._alternate, [None, *names], take_block)
+            (blocks, doubts), state = health.watched(self._card, race)
         warnings += doubts
-        ours = statistics.timing(blocks.pop(None))
-        theirs = {name: statistics.timing(blocks[name]) for name in names}
+        ours = _timing(blocks.pop(None))
+        theirs = {name: _timing(blocks[name]) for name in names}
         baseline = min(theirs, key=lambda name: theirs[name].time_us)
         work = self._oracle.cases.outline(shape).work
         place = roofline.place(self._gpu, work, ours.time_us)
@@ -120,59 +125,59 @@ class Measured:
             baseline=baseline,
             speedup=speedup,
             speedup_interval=interval,
-            roofline=place.model_copy(update={"measured_ceiling": self._ceiling(place.bound, work.matrix_bits)}),
+            roofline=place.model_copy(update={"measured_ceiling": self._ceiling(place.bound, work)}),
             estimate_us=compiler.inspect(shape, config).estimate_us,
             baselines=screened | theirs,
             skipped_baselines=skipped,
             health=state,
         )
 
-    def profile(self, compiler: Compiler, result: ShapeResult, warnings: list[str]) -> Profile | None:
+    def profile(self, crew: Crew, result: ShapeResult, warnings: list[str]) -> Profile | None:
         with self._lock:
-            return self._profiler.profile(compiler.crew, result, self._answers(result.shape)[0].inputs, warnings)
+            return self._profiler.profile(crew, result, self._answers(result.shape)[0].inputs, warnings)
 
-    def _ceiling(self, bound: str, matrix_bits: int | None) -> float | None:
-        key = (bound, matrix_bits if bound == "compute" else None)
+    def _ceiling(self, bound: str, work: Work) -> float | None:
+        if bound == "compute" and work.matrix_bits == 8:  # PyTorch has no plain product of 8-bit matrices.
+            return None
+        key = (bound, work.matrix_bits if bound == "compute" else work.bytes)
         if key not in self._ceilings:
             self._ceilings[key] = None
-            if key[1] != 8:  # PyTorch has no plain product of 8-bit matrices.
-                with self._lock, contextlib.suppress(Failed):
-                    request = {"do": "ceiling", "bound": bound, "matrix_bits": matrix_bits}
-                    self._ceilings[key] = (
-                        self._baselines().ask(Ceiling, request, patience_s=BASELINE_PATIENCE_S)[0].rate
-                    )
+            with self._lock, contextlib.suppress(Failed):
+                request = {"do": "ceiling", "bound": bound, "work": work.model_dump()}
+                self._ceilings[key] = self._baselines().ask(Ceiling, request, patience_s=BASELINE_PATIENCE_S)[0].rate
         return self._ceilings[key]
 
     def _alternate(
-        self, rivals: dict[str | None, Callable[[bool], Timed]], read_health: Callable[[], None]
-    ) -> tuple[dict[str | None, list[list[float]]], list[str]]:
-        """Warms up until every rival's time has settled, then takes the blocks that count. Gives them, and warnings."""
-        warnings: list[str] = []
-        blocks: dict[str | None, list[list[float]]] = {name: [] for name in rivals}
+        self,
+        names: list[str | None],
+        take_block: Callable[[str | None, bool, float], Timed],
+        read_health: Callable[[], None],
+    ) -> tuple[dict[str | None, list[Timed]], list[str]]:
+        """Warms up until every time has settled, then takes the blocks that count. Returns them, and warnings.
+
+        The candidate's name is None. The warm-up also finds the spins that give all the same duty cycle.
+        """
+        blocks: dict[str | None, list[Timed]] = {name: [] for name in names}
+        spins_us = dict.fromkeys(names, 0.0)
 
         def take_turns(number: int, *, checked: bool) -> None:
-            for name in list(rivals)[:: -1 if number % 2 else 1]:  # Nobody always follows the same rival.
-                timed = rivals[name](checked)
-                blocks[name].append(timed.samples_us)
-                if timed.includes_host and checked:
-                    warnings.append(
-                        f"The GPU waited for the CPU while {name or 'the candidate'} was timed, so its time "
-                        "includes host work."
-                    )
+            for name in names[:: -1 if number % 2 else 1]:  # Nobody always follows the same contestant.
+                blocks[name].append(take_block(name, checked, spins_us[name]))
+            spins_us.update(duty_cycle.spins_us({name: blocks[name][-1] for name in names}))
 
         began = time.monotonic()
         for number in range(MAX_WARM_UP_BLOCKS):
             take_turns(number, checked=False)
-            if time.monotonic() - began > WARM_UP_S and all(map(statistics.has_settled, blocks.values())):
+            settled = all(statistics.has_settled([block.samples_us for block in each]) for each in blocks.values())
+            if settled and time.monotonic() - began > WARM_UP_S:
                 break
-        if not all(map(statistics.has_settled, blocks.values())):
-            warnings.append("Timings had not settled after the warm-up. Another process may be using the GPU.")
-        blocks = {name: [] for name in rivals}
+        unsettled = ["Timings had not settled after the warm-up. Another process may be using the GPU."] * (not settled)
+        blocks = {name: [] for name in names}
         spot_check = self._random.randrange(BLOCKS)
         for number in range(BLOCKS):
             take_turns(number, checked=number in (spot_check, BLOCKS - 1))
             read_health()
-        return blocks, warnings
+        return blocks, unsettled + [doubt for name in names for doubt in _doubts(name or "the candidate", blocks[name])]
 
     def _answers(self, shape: Shape) -> list[Answer]:
         answers = [self._oracle.answer(Case(tuple(shape.items()), draw=draw)) for draw in (0, 1)]
@@ -198,9 +203,9 @@ class Measured:
             )
         return self._rivals
 
-    def _baseline_block(self, shape: Shape, name: str, count: int) -> Timed:
+    def _baseline_block(self, shape: Shape, name: str, count: int, spin_us: float) -> Timed:
         try:
-            return self._block(self._baselines(), shape, name, count)
+            return self._block(self._baselines(), shape, name, count, spin_us=spin_us)
         except Failed as failed:
             raise Failed("error", f"The baseline {name} stopped working: {failed.failure.reason}") from None
 
@@ -212,6 +217,7 @@ class Measured:
         count: int,
         *,
         checked: bool = False,
+        spin_us: float = 0.0,
         patience_s: float = BASELINE_PATIENCE_S,
     ) -> Timed:
         answers, mutates = self._answers(shape), self._oracle.mutates
@@ -223,7 +229,7 @@ class Measured:
         order[keep] = 1 - order[keep - 1]  # The last call's result is not the right one for the call that is checked.
         request = {"do": "time", "what": what, "order": order, "keep": keep if checked else None, "mutates": mutates}
         began = time.perf_counter()
-        timed, results = worker.ask(Timed, request, patience_s=patience_s)
+        timed, results = worker.ask(Timed, request | {"spin_us": spin_us}, patience_s=patience_s)
         wall_us = 1e6 * (time.perf_counter() - began)
         if len(timed.samples_us) != count or not 0 <= min(timed.samples_us) <= sum(timed.samples_us) <= wall_us:
             raise Failed("rejected", "the times from its process do not agree with the judge's own clock")
@@ -232,6 +238,18 @@ class Measured:
             if found.mismatch:
                 raise Failed("wrong", f"In a timed call at {format_shape(shape)}: {found.mismatch}")
         return timed
+
+
+def _timing(blocks: list[Timed]) -> Timing:
+    timing = statistics.timing([block.samples_us for block in blocks])
+    return timing.model_copy(update={"duty_cycle": median(block.duty_cycle for block in blocks)})
+
+
+def _doubts(name: str, blocks: list[Timed]) -> Iterator[str]:
+    if any(block.includes_host for block in blocks):
+        yield f"The GPU waited for the CPU while {name} was timed, so its time includes host work."
+    elif any(block.synchronizes for block in blocks):
+        yield f"In each call, {name} waits for the GPU. Its time leaves the wait out, but a model would stall there."
 
 
 def _samples(time_us: float) -> int:

@@ -33,12 +33,14 @@ def evaluate_source(
     timed: bool = True,
     earlier: Sequence[Config] = (),
     search: bool = True,
+    counters: bool = True,
     progress: Progress = quiet,
 ) -> Evaluation:
     """A failed candidate is a value with a verdict. Without `timed`, it stops after the first check.
 
     `earlier` has for each shape the config that won in an earlier round, which the search tries early. Without
-    `search`, those configs are the ones that are judged and timed. Raises DeviceError.
+    `search`, those configs are the ones that are judged and timed. Without `counters`, ncu is left for a later call
+    of `with_counters`. Raises DeviceError.
     """
     blank = Evaluation(verdict="pass", reason="", evidence=session.target.evidence, gpu=session.target.gpu.name)
     try:
@@ -54,7 +56,8 @@ def evaluate_source(
     probe.check_disks()  # Also after a pass, whose search may have lost configs to it.
     if "verdict" in outcome:
         probe.check_device(session, str(outcome["reason"]))
-    return blank.model_copy(update=outcome)
+    evaluation = blank.model_copy(update=outcome)
+    return with_counters(session, source, evaluation, progress) if counters and evaluation.shapes else evaluation
 
 
 def _judge(
@@ -75,16 +78,34 @@ def _judge(
     return {"kernels": verifier.kernels, "warnings": list(dict.fromkeys(warnings))} | outcome
 
 
+def with_counters(session: Session, source: str, timed: Evaluation, progress: Progress = quiet) -> Evaluation:
+    """Adds ncu's counters and their findings to a timed evaluation, where they can be had."""
+    progress("profiling")
+    # ncu replays each kernel many times, so it gets one shape: the one with the most time to gain.
+    weighted = zip(timed.shapes, session.problem.weights, strict=True)
+    furthest = max(weighted, key=lambda pair: (1 - pair[0].roofline.share) * pair[1])[0]
+    warnings = list(timed.warnings)
+    with probe.doubting_the_device(session), session.crew(source) as crew:
+        profile = session.device.profile(crew, furthest, warnings)
+    if profile is None:
+        return timed.model_copy(update={"warnings": warnings})
+    counted = {finding.id for finding in profile.findings}
+    ranked = profile.findings + [finding for finding in timed.findings if finding.id not in counted]
+    attachments = timed.attachments | {"ncu.csv": profile.csv}
+    return timed.model_copy(update={"findings": ranked, "counters": profile.counters, "attachments": attachments})
+
+
 def sanitized(session: Session, source: str, evaluation: Evaluation, progress: Progress = quiet) -> Evaluation:
     """The last hurdle for a measured candidate that is about to become the best."""
     progress("running compute-sanitizer")
     configs = list({repr(result.config): result.config for result in evaluation.shapes}.values())
-    try:
-        with probe.doubting_the_device(session), session.crew(source) as crew:
-            warning = sanitizer.sanitize(crew, session.oracle, configs)
-    except Failed as failed:
-        return _after_all(session, evaluation, failed)
-    return evaluation.model_copy(update={"warnings": [*evaluation.warnings, *filter(None, [warning])]})
+    with probe.doubting_the_device(session), session.crew(source) as crew:
+        found = sanitizer.sanitize(crew, session.oracle, configs)
+    attachments = evaluation.attachments | ({"sanitizer.txt": found.output + "\n"} if found.output else {})
+    if found.bad_access:
+        evaluation = _after_all(session, evaluation, Failed("wrong", found.bad_access))
+    warnings = [*evaluation.warnings, *filter(None, [found.warning])]
+    return evaluation.model_copy(update={"warnings": warnings, "attachments": attachments})
 
 
 def timed_afresh(session: Session, source: str, configs: list[Config], earlier: Evaluation) -> Evaluation:
@@ -157,13 +178,10 @@ def _time(
             for name, why in results[-1].skipped_baselines.items()
         ]
     warnings += _disturbances(results)
-    return totals(results, session.problem.weights) | _profile(session, compiler, results, progress, warnings)
+    return totals(results, session.problem.weights) | _machine_code(session, compiler, results)
 
 
-def _profile(
-    session: Session, compiler: Compiler, results: list[ShapeResult], progress: Progress, warnings: list[str]
-) -> dict:
-    progress("profiling")
+def _machine_code(session: Session, compiler: Compiler, results: list[ShapeResult]) -> dict:
     weights = list(session.problem.weights)
     inspected = [compiler.inspect(each.shape, each.config, check_bounds=True) for each in results]
     ranked = findings.rank([each.findings for each in inspected], weights)
@@ -173,7 +191,7 @@ def _profile(
         for kernel, listing in zip(each.kernels, each.listings, strict=True)
     }
     launches = list(zip(results, inspected, strict=True))
-    outcome: dict = {
+    return {
         "kernels": [
             kernel.model_copy(update={"config": next(won.config for won, each in launches if kernel in each.kernels)})
             for kernel in distinct_kernels(inspected)
@@ -181,14 +199,6 @@ def _profile(
         "findings": ranked,
         "attachments": {"machine_code.txt": "\n".join(listings)},
     }
-    # ncu replays each kernel many times, so it gets one shape: the one with the most time to gain.
-    furthest = max(zip(results, weights, strict=True), key=lambda pair: (1 - pair[0].roofline.share) * pair[1])[0]
-    if profile := session.device.profile(compiler, furthest, warnings):
-        counted = {finding.id for finding in profile.findings}
-        outcome["findings"] = profile.findings + [finding for finding in ranked if finding.id not in counted]
-        outcome["counters"] = profile.counters
-        outcome["attachments"]["ncu.csv"] = profile.csv
-    return outcome
 
 
 def _summary(coverage: Coverage) -> str:

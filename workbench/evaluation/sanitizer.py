@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 from workbench.evaluation.under_tool import run_under
@@ -9,16 +10,23 @@ from workbench.judge.oracle import Answer, Oracle
 from workbench.languages.schedule import Schedule
 from workbench.profiling import toolkit
 from workbench.records import Config
-from workbench.text import one_line, publishable
+from workbench.text import one_line, publishable, shorten
 from workbench.workers.crew import Crew
-from workbench.workers.worker import Failed
 
 
-def sanitize(crew: Crew, oracle: Oracle, configs: list[Config]) -> str | None:
-    """Raises Failed on a bad access. Gives a warning if the tool is missing or does not work here."""
+@dataclass(frozen=True)
+class Sanitized:
+    output: str = ""
+    """What the tool printed, fit to be published."""
+    bad_access: str | None = None
+    warning: str | None = None
+    """Says that the tool is missing, or does not work here."""
+
+
+def sanitize(crew: Crew, oracle: Oracle, configs: list[Config]) -> Sanitized:
     tool = toolkit.find("compute-sanitizer")
     if tool is None:
-        return "compute-sanitizer is not installed, so the new best was not run under it."
+        return Sanitized(warning="compute-sanitizer is not installed, so the new best was not run under it.")
     call = {"do": "call", "schedule": Schedule().model_dump(), "mutates": oracle.mutates}
     answers = [answer for answer in map(oracle.answer, oracle.cases.one_per_shape) if isinstance(answer, Answer)]
     requests = [(call | {"config": config}, answer.inputs) for config in configs for answer in answers]
@@ -26,9 +34,11 @@ def sanitize(crew: Crew, oracle: Oracle, configs: list[Config]) -> str | None:
     with oracle.gpu_lock, tempfile.TemporaryDirectory(prefix="workbench-") as folder:
         # Without the caching allocator each tensor is an allocation of its own, whose ends the tool knows.
         finished = run_under(command, crew, requests, Path(folder), {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
+    output = shorten(publishable(finished.output), 20_000)
     if found := re.search(r"(Invalid __\w+__ .*)\n=+\s+at (.*)", finished.output):
-        raise Failed("wrong", f"compute-sanitizer found an access out of bounds: {found[1]}, at {found[2]}")
+        return Sanitized(output, f"compute-sanitizer found an access out of bounds: {found[1]}, at {found[2]}")
     if finished.succeeded and "ERROR SUMMARY: 0 errors" in finished.output:
-        return None
-    said = one_line(publishable(finished.output).replace("=========", "").replace("COMPUTE-SANITIZER", ""))
-    return f"compute-sanitizer does not work here, so the new best was not checked by it: {said}"
+        return Sanitized(output)
+    said = finished.hung or one_line(output.replace("=========", "").replace("COMPUTE-SANITIZER", ""))
+    warning = f"compute-sanitizer does not work here, so the new best was not checked by it: {said}"
+    return Sanitized(output, warning=warning)

@@ -1,18 +1,24 @@
 """Runs a candidate in a fresh process under one of NVIDIA's tools, which cannot attach to a worker."""
 
+import contextlib
+import hashlib
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from workbench import caches
 from workbench.workers import wire
 from workbench.workers.crew import Crew
 from workbench.workers.forks import SERVER_COMMAND, worker_environment
 
 PATIENCE_S = 120
+REST_S = 3600
+"""How long a tool that has hung is left alone. A file remembers it, because each `submit` is a new process."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,8 @@ class Finished:
     succeeded: bool
     """Whether the tool exited well, and the candidate's process answered every request."""
     output: str
+    hung: str = ""
+    """Says that the tool hung, now or a short while ago."""
 
 
 def run_under(
@@ -29,6 +37,14 @@ def run_under(
     folder: Path,
     environment: dict[str, str],
 ) -> Finished:
+    stamp = caches.root() / f"hung-{hashlib.sha256(tool[0].encode()).hexdigest()[:12]}"
+    hung = (
+        f"{Path(tool[0]).name} did not finish in {PATIENCE_S} s, and is left alone for an hour. To try it again now, "
+        f"delete {stamp.name} in the workbench's cache folder."
+    )
+    with contextlib.suppress(OSError):
+        if 0 <= time.time() - stamp.stat().st_mtime < REST_S:
+            return Finished(False, "", hung)
     become, load = crew.opening("gpu")
     asked, replies, output = (folder / name for name in ("requests", "replies", "output"))
     with asked.open("wb") as file:
@@ -46,10 +62,15 @@ def run_under(
     try:
         status = process.wait(PATIENCE_S)
     except subprocess.TimeoutExpired:
-        return Finished(False, f"it did not finish in {PATIENCE_S} s")
+        status = None
+        with contextlib.suppress(OSError):
+            stamp.touch()
     finally:
         if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)
             process.wait()
     with output.open(errors="replace") as file:
-        return Finished(status == 0 and replies.exists(), file.read(2**20).strip() or f"exit status {status}")
+        printed = file.read(2**20).strip()
+    if status is None:
+        return Finished(False, printed, hung)
+    return Finished(status == 0 and replies.exists(), printed or f"exit status {status}")

@@ -100,8 +100,9 @@ class _Race:
         return self.trials[-1].time_us
 
     def _try(self, config: Config, best_us: float) -> Trial:
-        fingerprint = self.compiler.inspect(self.shape, config).fingerprint
-        if twin := self._by_fingerprint.get(fingerprint):
-            return Trial(config=config, time_us=twin.time_us, same_as=twin.config)
+        inspected = self.compiler.inspect(self.shape, config)
+        if twin := self._by_fingerprint.get(inspected.fingerprint):
+            return twin.model_copy(update={"config": config, "same_as": twin.config})
         time_us = self.device.trial(self.compiler, self.shape, config, best_us)
-        return self._by_fingerprint.setdefault(fingerprint, Trial(config=config, time_us=time_us))
+        trial = Trial(config=config, time_us=time_us, estimate_us=inspected.estimate_us)
+        return self._by_fingerprint.setdefault(inspected.fingerprint, trial)

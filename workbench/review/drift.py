@@ -78,4 +78,4 @@ def _pooled(results: Sequence[ShapeResult]) -> ShapeResult:
     baselines = last.baselines | {last.baseline or "": statistics.timing(theirs)}
     paired: dict = {"speedup": speedup, "speedup_interval": interval, "baselines": baselines}
     paired["health"] = next((each.health for each in results if each.disturbances), last.health)
-    return last.model_copy(update=statistics.timing(ours).model_dump() | paired)
+    return last.model_copy(update=statistics.timing(ours).model_dump(exclude={"duty_cycle"}) | paired)

@@ -1,5 +1,6 @@
 """Opens a run's folder. The log is the truth; best.py and README.md are derived from it."""
 
+import contextlib
 import itertools
 import json
 from pathlib import Path
@@ -10,7 +11,19 @@ from pydantic import ValidationError
 from workbench.errors import UserError
 from workbench.records import Evaluation, KernelInfo
 from workbench.runs import sanity
-from workbench.runs.schema import EVENT, FORMAT, Event, Judged, Proposed, Resumed, Retimed, Round, RunInfo, Stopped
+from workbench.runs.schema import (
+    EVENT,
+    FORMAT,
+    Event,
+    Judged,
+    Proposed,
+    Resumed,
+    Retimed,
+    Round,
+    RunInfo,
+    SavedTiming,
+    Stopped,
+)
 from workbench.text import read_source
 
 if TYPE_CHECKING:
@@ -132,6 +145,14 @@ class Run:
             return evaluation
         except (OSError, ValueError):
             raise UserError(f"{path} is missing or damaged. Restore it from a copy of the run.") from None
+
+    def saved_timing(self, number: int) -> SavedTiming | None:
+        """Returns the timing of a round that has no verdict yet. A damaged one is simply taken again."""
+        with contextlib.suppress(OSError, ValueError):
+            saved = SavedTiming.model_validate_json(self.file(number, "timed.json").read_bytes())
+            sanity.checked(saved.evaluation)
+            return saved
+        return None
 
     def machine_code(self, number: int | None) -> tuple[int, list[KernelInfo], str]:
         """The round, by default the best one, with its kernels and their listing."""

@@ -6,7 +6,7 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from workbench.errors import UserError
 from workbench.hardware.gpus import Gpu
-from workbench.records import Evidence, Flaw, Interval, Language, Record, Shape, Usage, Verdict
+from workbench.records import Evaluation, Evidence, Flaw, Interval, Language, Record, Shape, Usage, Verdict
 
 FORMAT = 1
 MAX_JOBS = 64
@@ -122,6 +122,13 @@ class Stopped(Record):
 
 Event = Proposed | Judged | Retimed | Resumed | Stopped
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
+
+
+class SavedTiming(Record):
+    """timed.json, which a measured round has between its timing and its verdict, while ncu and the sanitizer run."""
+
+    kernel_sha256: str
+    evaluation: Evaluation
 
 
 class Round(Record):

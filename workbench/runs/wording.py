@@ -88,7 +88,8 @@ def environment_table(run: Run) -> Table:
 
 def roofline(place: Roofline) -> str:
     unit = "TFLOP/s" if place.bound == "compute" else "GB/s"
-    reached = f"; the device's own best is {place.measured_ceiling:.0f}" if place.measured_ceiling else ""
+    best = "the device's own best is" if place.bound == "compute" else "the device's copy reaches"
+    reached = f"; {best} {place.measured_ceiling:.0f}" if place.measured_ceiling else ""
     return f"{place.share:.0%} ({place.achieved:.0f} of {place.data_sheet:.0f} {unit}{reached})"
 
 

@@ -33,7 +33,7 @@ def _fingerprint(run: Run, number: int) -> str:
 def twin_of(run: Run, source: str, *, before: int) -> int | None:
     """The first earlier round with the same code. A timeout or a crash may be the machine's, and does not count."""
     ours = digest(_essence(source))
-    numbers = [each.number for each in run.rounds if each.judged.verdict not in (None, "timeout", "crash")]
+    numbers = [each.number for each in run.rounds if each.judged.verdict not in (None, "timeout", "crash", "error")]
     numbers += [each.round for each in run.waiting if each.round < before]
     return next((number for number in numbers if _fingerprint(run, number) == ours), None)
 

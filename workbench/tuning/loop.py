@@ -17,12 +17,15 @@ from workbench.proposers.protocol import Proposer, Request
 from workbench.records import Evaluation, Progress, labelled
 from workbench.runs import changes, edits
 from workbench.runs.reader import Run
-from workbench.runs.schema import Judged, Proposed, Retimed, Stopped
+from workbench.runs.schema import Judged, Proposed, Retimed, SavedTiming, Stopped
 from workbench.runs.writer import Writer
 from workbench.text import read_source
 from workbench.tuning import asking, kinship, lessons
 from workbench.tuning.prompt import build_request
 from workbench.tuning.stopping import is_better, needs_redesign, parent_of_the_next, reason_to_stop, rounds_left
+
+Begun = tuple[float, Callable[[], Answer]]
+"""When a round's evaluation began, and the function that waits for it."""
 
 
 class Loop:
@@ -39,7 +42,7 @@ class Loop:
         self._writer, self._stations, self._order, self._agent = writer, stations, order, agent
         self._jobs, self._progress, self._on_round = jobs, progress, on_round
         self._lessons = lessons.for_run(writer.run)
-        self._begun: dict[int, tuple[float, Callable[[], Answer]]] = {}
+        self._begun: dict[int, Begun] = {}
 
     @property
     def run(self) -> Run:
@@ -111,15 +114,37 @@ class Loop:
         if source is not None and kinship.twin_of(self.run, source, before=number) is None:
             self._begun[number] = self._start_evaluating(number)
 
-    def _start_evaluating(self, number: int) -> tuple[float, Callable[[], Answer]]:
+    def _start_evaluating(self, number: int) -> Begun:
+        saved = self.run.saved_timing(number)
+        if saved and saved.kernel_sha256 == edits.digest(self.run.kernel(number) or ""):
+            return time.monotonic(), lambda: Answer(evaluation=saved.evaluation)
         passed = next((each for each in reversed(self.run.rounds) if each.outcome == "pass"), None)
         last = self.run.evaluation(passed.number) if passed else None
         configs = [each.config for each in last.shapes] if last else []
         return time.monotonic(), self._start(number, do="evaluate", configs=configs)
 
+    def _profiled(self, number: int, began: float, wait: Callable[[], Answer]) -> Begun:
+        """Starts ncu on a measured round. Its time is saved first, so that a kill under a slow tool keeps it."""
+        if self.run.info.evidence != "measured":
+            return began, wait
+        evaluation = self._kept(number, wait())
+        if evaluation.verdict != "pass":
+            return began, lambda: Answer(evaluation=evaluation)
+        saved = SavedTiming(kernel_sha256=edits.digest(self.run.kernel(number) or ""), evaluation=evaluation)
+        self._writer.write(number, "timed.json", saved.model_dump_json(indent=1) + "\n")
+        return began, self._start(number, do="profile", passed=evaluation)
+
+    def _kept(self, number: int, answer: Answer) -> Evaluation:
+        """Returns the answer's evaluation, once its attachments are in the round's folder."""
+        assert answer.evaluation is not None
+        for name, text in answer.attachments.items():
+            self._writer.write(number, name, text)
+        return answer.evaluation.model_copy(update={"attachments": {}})
+
     def _judge_all(self) -> None:
         if self._jobs > 1 and (waiting := self.run.waiting):
             self._progress(f"judging {_named(waiting[0].round, len(waiting))}")
+        self._begun = {number: self._profiled(number, *begun) for number, begun in self._begun.items()}
         while proposed := self.run.pending:
             self._judge(proposed)
             self._writer.publish(if_cheap=True)
@@ -135,13 +160,12 @@ class Loop:
         twin = kinship.twin_of(self.run, source, before=number)
         evaluation = None if twin is None else self.run.evaluation(twin)
         if evaluation is None:
-            began, wait = self._begun.pop(number) if number in self._begun else self._start_evaluating(number)
-            answer = wait()
-            evaluation = self._over_the_start(_evaluation_in(answer))
+            if number not in self._begun:
+                self._begun[number] = self._profiled(number, *self._start_evaluating(number))
+            began, wait = self._begun.pop(number)
+            evaluation = self._over_the_start(self._kept(number, wait()))
             if evidence == "measured" and is_better(evaluation, best):
-                evaluation = _evaluation_in(self._start(number, do="sanitize", passed=evaluation)())
-            for name, text in answer.attachments.items():
-                self._writer.write(number, name, text)
+                evaluation = self._kept(number, self._start(number, do="sanitize", passed=evaluation)())
         if proposed.parent is not None:
             self._writer.write(number, "change.diff", changes.unified(self.run, proposed.parent, number))
         self._writer.write(number, "evaluation.json", evaluation.model_dump_json(indent=1) + "\n")
@@ -150,6 +174,7 @@ class Loop:
         self._writer.append(
             Judged(round=number, improved=is_better(evaluation, best), same_as=twin, seconds=seconds, **figures)
         )
+        self._writer.write(number, "timed.json", None)
 
     def _over_the_start(self, evaluation: Evaluation) -> Evaluation:
         """An estimate's speedup is over the run's first passing kernel, which a station does not know."""
@@ -168,15 +193,10 @@ class Loop:
         if best and result and result.evidence == "measured" and self.run.retimed != best.number:
             self._progress("timing the best kernel afresh")
             configs = [each.config for each in result.shapes]
-            fresh = _evaluation_in(self._start(best.number, do="retime", configs=configs, passed=result)())
+            fresh = self._kept(best.number, self._start(best.number, do="retime", configs=configs, passed=result)())
             self._writer.write(best.number, "retimed.json", fresh.model_dump_json(indent=1) + "\n")
             self._writer.append(Retimed(round=best.number))
 
 
 def _named(first: int, count: int) -> str:
     return f"round {first}" if count == 1 else f"rounds {first} to {first + count - 1}"
-
-
-def _evaluation_in(answer: Answer) -> Evaluation:
-    assert answer.evaluation is not None
-    return answer.evaluation

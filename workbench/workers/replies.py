@@ -2,6 +2,9 @@
 
 from workbench.records import Config, Finding, KernelInfo, Record
 
+MAX_SPIN_US = 20_000
+"""The longest that the GPU spins before a timed call."""
+
 
 class Loaded(Record):
     space: dict[str, list[bool | int | float | str | None]]
@@ -44,11 +47,20 @@ class Timed(Record):
     outputs: int
     includes_host: bool
     """Whether the GPU waited for the CPU during the samples."""
+    synchronizes: bool
+    """Whether the call waits for the GPU with `synchronize`. The samples leave those waits out."""
+    least_spin_us: float
+    """How long the GPU must spin in each call while the CPU queues it."""
+    duty_cycle: float
 
 
 class Ceiling(Record):
     rate: float
     """In TFLOP/s or GB/s."""
+
+
+class Duration(Record):
+    time_us: float
 
 
 class Written(Record):

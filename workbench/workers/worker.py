@@ -18,7 +18,8 @@ from workbench.workers.forks import ForkServer
 
 Reply = TypeVar("Reply", bound=Record)
 MAX_OUTPUT_BYTES = 2**25
-MAX_MEMORY_BYTES = min(8 * 2**30, psutil.virtual_memory().total // 3)
+MIN_MEMORY_BYTES, MAX_MEMORY_BYTES = 4 * 2**30, 8 * 2**30
+"""The bounds of a worker's third of the machine's memory. Some virtual machines report little until it is used."""
 POLL_S = 0.1
 
 
@@ -62,6 +63,7 @@ class Worker:
         os.set_blocking(self._output, False)
         self._tail, self._printed, self._sent_bytes = b"", 0, 0
         self._patience_s = self._asked = self._next_look = 0.0
+        self._share_bytes = min(MAX_MEMORY_BYTES, max(MIN_MEMORY_BYTES, psutil.virtual_memory().total // 3))
         self.alive = True
         self.staged: Shape | None = None
         """The shape whose inputs it holds for timing."""
@@ -110,7 +112,7 @@ class Worker:
 
     @property
     def _memory_limit(self) -> int:
-        return MAX_MEMORY_BYTES + 4 * self._sent_bytes
+        return self._share_bytes + 4 * self._sent_bytes
 
     def _send(self, data: memoryview) -> None:
         self._sent_bytes = max(self._sent_bytes, len(data))

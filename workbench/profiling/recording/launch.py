@@ -31,8 +31,11 @@ class Script:
 def record(script: Script, plan: Plan) -> Outcome:
     tool, report = [], plan.out / f"{plan.stem}.nsys-rep"
     if plan.tool == "nsys":
-        if not (nsys := nsys_tool.find()):
-            raise UserError("--nsys needs nsys, which is not on PATH. Install Nsight Systems, or leave --nsys out.")
+        if not (nsys := nsys_tool.find_recorder()):
+            raise UserError(
+                "--nsys needs an nsys that can make a report, and none is on PATH. Install Nsight Systems, or leave "
+                "--nsys out."
+            )
         plan.out.mkdir(parents=True, exist_ok=True)
         tool = nsys_tool.profile_command(nsys, report)
     outcome = _run(script, plan, tool)

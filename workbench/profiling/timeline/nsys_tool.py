@@ -1,5 +1,8 @@
 """Runs the `nsys` program."""
 
+import contextlib
+import sys
+import tempfile
 from pathlib import Path
 
 from workbench.errors import UserError
@@ -8,6 +11,7 @@ from workbench.profiling.ncu import tool as ncu
 from workbench.text import one_line
 
 EXPORT_TIMEOUT_S = 1800
+TRIAL_TIMEOUT_S = 30
 
 
 def find() -> str | None:
@@ -17,6 +21,20 @@ def find() -> str | None:
     homes = Path(compute).resolve().parents[:2] if (compute := ncu.find()) else ()
     patterns = ("host/target-linux-*/nsys", "nsight-compute*/host/target-linux-*/nsys")
     return next((str(each) for home in homes for pattern in patterns for each in home.glob(pattern)), None)
+
+
+def find_recorder() -> str | None:
+    """Returns an nsys to record with. The copy in Nsight Compute must first make a report, as some releases cannot."""
+    nsys = find()
+    if nsys is None or nsys == toolkit.find("nsys"):
+        return nsys
+    with tempfile.TemporaryDirectory(prefix="workbench-") as folder, contextlib.suppress(UserError):
+        report = Path(folder, "trial.nsys-rep")
+        words = [word for word in profile_command(nsys, report) if not word.startswith("--capture-range")]
+        toolkit.export([*words, sys.executable, "-S", "-c", ""], TRIAL_TIMEOUT_S, "")
+        if report.is_file():
+            return nsys
+    return None
 
 
 def profile_command(nsys: str, report: Path) -> list[str]:

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import torch
@@ -73,7 +72,7 @@ class OnGpu(Candidate):
         return Done(), []
 
     def time(
-        self, _: list[Any], what: Config, order: list[int], keep: int | None, mutates: list[int]
+        self, _: list[Any], what: Config, order: list[int], keep: int | None, mutates: list[int], spin_us: float
     ) -> tuple[Timed, list[Any]]:
         def call(arguments: list[Any]) -> list[torch.Tensor]:
             outputs = self.invoke(arguments, what, sealed=False)
@@ -85,7 +84,7 @@ class OnGpu(Candidate):
             return outputs
 
         with self._at_full_speed():
-            timed = self._stopwatch.time(repr(what), call, order, keep, mutates)
+            timed = self._stopwatch.time(repr(what), call, order, keep, mutates, spin_us)
         self.check_seals()
         self.ledger.check_guards()
         return timed
@@ -118,7 +117,8 @@ class Baselines:
         torch._dynamo.config.recompile_limit = 8 + len(problem.shapes)
         rivals = {"eager": problem.reference, "torch.compile": compiled, **problem.baselines}
         self._rivals = {name: problem.step(rival) for name, rival in rivals.items()}
-        self._stopwatch = Stopwatch(gpu, cold=problem.cache == "cold")
+        self._cold = problem.cache == "cold"
+        self._stopwatch = Stopwatch(gpu, cold=self._cold)
 
     def stage(self, values: list[Any]) -> tuple[Done, list[Any]]:
         self._stopwatch.stage(_halves(values), [wire.moved(value, "cuda") for value in _halves(values)[0]])
@@ -126,25 +126,17 @@ class Baselines:
         return Done(), []
 
     def time(
-        self, _: list[Any], what: str, order: list[int], keep: int | None, mutates: list[int]
+        self, _: list[Any], what: str, order: list[int], keep: int | None, mutates: list[int], spin_us: float
     ) -> tuple[Timed, list[Any]]:
         with torch.no_grad():
             return self._stopwatch.time(
-                what, lambda arguments: as_outputs(self._rivals[what](*arguments)), order, keep, mutates
+                what, lambda arguments: as_outputs(self._rivals[what](*arguments)), order, keep, mutates, spin_us
             )
 
-    def ceiling(self, _: list[Any], bound: str, matrix_bits: int | None) -> tuple[Ceiling, list[Any]]:
-        call, amount = ceilings.copy(self._gpu) if bound == "memory" else ceilings.product(self._gpu, matrix_bits)
-
-        def once(_: list[Any]) -> list[torch.Tensor]:
-            call()
-            return []
-
-        stopwatch = Stopwatch(self._gpu, cold=False)
-        stopwatch.stage([[]], [])
-        # The first half is the warm-up.
-        time_us = median(stopwatch.time(bound, once, [0] * 40, None, [])[0].samples_us[20:])
-        return Ceiling(rate=amount / time_us / (1e3 if bound == "memory" else 1e6)), []
+    def ceiling(self, _: list[Any], bound: str, work: dict) -> tuple[Ceiling, list[Any]]:
+        if bound == "memory":
+            return Ceiling(rate=ceilings.copy_gbps(self._gpu, work["bytes"], cold=self._cold)), []
+        return Ceiling(rate=ceilings.product_tflops(self._gpu, work["matrix_bits"])), []
 
     def failure(self, error: BaseException) -> Failure:
         reason = one_line(f"{type(error).__name__}: {error}")

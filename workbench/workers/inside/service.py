@@ -13,6 +13,7 @@ from workbench.workers import wire
 from workbench.workers.inside.gpu import Baselines, OnGpu
 from workbench.workers.inside.simulated import Inspector, Interpreted
 from workbench.workers.inside.starter import Starter
+from workbench.workers.inside.timers import Timers
 from workbench.workers.replies import Done
 
 
@@ -27,6 +28,8 @@ def _become(kind: str, gpu: dict, cold: bool = True, guard_bands: bool = True, p
         return Baselines(target, problem_file)
     if kind == "inductor":
         return Starter()
+    if kind == "timers":
+        return Timers(target)
     if kind == "gpu":
         return OnGpu(target, cold=cold, guard_bands=guard_bands)
     return {"interpreter": Interpreted, "inspector": Inspector}[kind](target)

@@ -1,0 +1,20 @@
+"""Gives every contestant in a timing the same duty cycle, so that none runs on a cooler GPU than another."""
+
+from collections.abc import Mapping
+from statistics import median
+from typing import TypeVar
+
+from workbench.judge.statistics import RESOLUTION_US
+from workbench.workers.replies import MAX_SPIN_US, Timed
+
+Name = TypeVar("Name")
+
+
+def spins_us(latest: Mapping[Name, Timed]) -> dict[Name, float]:
+    """Returns how long the GPU is to spin in each contestant's calls, from the latest block of each.
+
+    The one that needs the most spin for each microsecond of its work sets the ratio for all.
+    """
+    times_us = {name: max(median(timed.samples_us), RESOLUTION_US) for name, timed in latest.items()}
+    ratio = max(timed.least_spin_us / times_us[name] for name, timed in latest.items())
+    return {name: min(ratio * time_us, MAX_SPIN_US) for name, time_us in times_us.items()}
