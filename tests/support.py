@@ -15,6 +15,13 @@ FIXTURES = ROOT / "tests" / "fixtures"
 SOFTMAX = FIXTURES / "softmax"
 SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the third-party data in ../shared is absent")
+ON_STAND_IN = "stand_in" in sys.modules
+"""Whether the tests themselves run on the stand-in GPU, as those marked `gpu` do in `make rehearse`."""
+
+
+def needs_hardware(what):
+    return pytest.mark.skipif(ON_STAND_IN, reason=f"the stand-in GPU has no {what}")
+
 
 SLOW = (SOFTMAX / "start.py").read_text()
 FAST = (SOFTMAX / "fast.py").read_text()

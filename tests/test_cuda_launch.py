@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from fixtures.cuda.harness import emulate, prepare
+from support import needs_hardware
 
 from workbench import CudaKernel
 from workbench.errors import UserError
@@ -221,6 +222,7 @@ def test_a_launch_follows_the_work_on_the_current_stream():
 
 
 @pytest.mark.gpu
+@needs_hardware("CUDA graphs")
 def test_a_launch_can_be_captured_in_a_graph():
     x, y = torch.ones(2, 1000, device="cuda")
     scale(x, y)

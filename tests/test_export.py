@@ -15,7 +15,7 @@ import test_backward
 import torch
 from fixtures.cuda.harness import H100, buffers
 from model_servers import clean_environment
-from support import FIXTURES, ROOT, SOFTMAX, changed, cli
+from support import FIXTURES, ROOT, SOFTMAX, changed, cli, needs_hardware
 
 import workbench
 from workbench.errors import UserError
@@ -101,8 +101,13 @@ def test_installed_kernels_pass_opcheck_and_compile_without_the_workbench(export
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_every_exported_kernel_runs_and_is_measured(exports, tmp_path, tuned):
+@needs_hardware("driver that works without the workbench")
+def test_on_a_gpu_every_exported_kernel_runs(exports):
     assert "SKIPPED" not in run_their_tests(exports)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_an_export_is_measured(tmp_path, tuned):
     done = workbench.export(tuned(SOFTMAX, SOFTMAX / "fast.py"), tmp_path / "measured")
     assert [row["mode"] for row in done.measured[torch.cuda.get_device_name()]["rows"]] == ["eager", "compiled"]
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from support import FIXTURES, IMPORTS, changed, cli
+from support import FIXTURES, IMPORTS, ON_STAND_IN, changed, cli
 
 import workbench
 from workbench.errors import ProblemError
@@ -140,6 +140,8 @@ def test_a_folder_is_tuned_task_by_task_and_goes_on_where_it_stopped(tmp_path):
 
 @pytest.mark.gpu
 def test_a_task_is_measured_from_inductors_kernel(tmp_path):
-    run = workbench.tune(TANH, shapes=[{"batch_size": 1024}], effort="quick", out=tmp_path)
+    shape = {"batch_size": 16, "features": 256} if ON_STAND_IN else {"batch_size": 1024}
+    run = workbench.tune(TANH, shapes=[shape], effort="quick", out=tmp_path)
+    assert run.result, run.evaluation(0).reason
     assert (run.result.verdict, run.result.evidence) == ("pass", "measured"), run.result.reason
     assert set(run.result.shapes[0].baselines) == {"eager", "torch.compile"}

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import test_backward
 from model_servers import ModelServer
-from support import FAST, FIXTURES, ROOT, SOFTMAX, changed, cli, in_run, reply
+from support import FAST, FIXTURES, ROOT, SOFTMAX, changed, cli, in_run, needs_hardware, reply
 
 import workbench
 from workbench.evaluation import under_tool
@@ -171,9 +171,7 @@ def test_faults_that_only_the_device_shows_on_two_jobs_with_a_broken_card_and_a_
 
 
 def test_a_backward_pass_is_timed_on_both_sides_and_a_hot_card_marks_the_time(gpu, tmp_path):
-    (tmp_path / "kernel.py").write_text(
-        changed(test_backward.KERNEL, "assert x.is_cuda", "", "empty(x.shape, device=x.device)", "empty_like(x)")
-    )
+    (tmp_path / "kernel.py").write_text(test_backward.KERNEL)
     result = cli(
         "bench", test_backward.problem(tmp_path), tmp_path / "kernel.py", "--json", **gpu, CUDA_STAND_IN_HOT="0"
     )
@@ -250,6 +248,7 @@ def test_a_workers_memory_limit_has_a_floor(softmax, monkeypatch, total_gib, lim
 
 
 @pytest.mark.gpu
+@needs_hardware("memory system to saturate")
 def test_on_a_gpu_a_softmax_is_timed_near_the_bandwidth(tmp_path):
     (tmp_path / "problem.py").write_text(
         changed((SOFTMAX / "problem.py").read_text(), '16, "cols": 512', '16384, "cols": 4096')

@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 import torch._dynamo
-from support import FIXTURES, changed, cli
+from support import FIXTURES, changed, cli, needs_hardware
 from test_measured import STAND_IN, gpu, install_ncu, install_tool  # noqa: F401
 from torch import nn
 
@@ -254,6 +254,7 @@ def test_the_real_ncu_takes_our_filters(tmp_path):
 
 
 @pytest.mark.gpu
+@needs_hardware("CUPTI")
 def test_on_a_gpu_the_trace_has_kernels_and_the_wait_has_its_line(tmp_path):
     model, x = nn.Linear(4096, 4096, device="cuda"), torch.randn(4096, 4096, device="cuda")
     optimizer = torch.optim.SGD(model.parameters())

@@ -246,10 +246,13 @@ def _start_cuda_kernel(request, start=cuda_driver.start):
 
 
 class Profile(torch.profiler.profile):
-    """Asked for the device's activity alone, it lists the stand-in's kernels."""
+    """Asked for the device's activity alone, it lists the stand-in's kernels. Otherwise it records the CPU alone."""
+
+    def __init__(self, *, activities, **settings):
+        self.sees_only_kernels = list(activities) == [torch.profiler.ProfilerActivity.CUDA]
+        super().__init__(activities=[torch.profiler.ProfilerActivity.CPU], **settings)
 
     def __enter__(self):
-        self.sees_only_kernels = self.activities == {torch.profiler.ProfilerActivity.CUDA}
         state.kernels.clear()
         return self if self.sees_only_kernels else super().__enter__()
 
@@ -257,7 +260,7 @@ class Profile(torch.profiler.profile):
         return synchronize() if self.sees_only_kernels else super().__exit__(*error)
 
     def events(self):
-        if not getattr(self, "sees_only_kernels", False):
+        if not self.sees_only_kernels:
             return super().events()
         return [FunctionEvent(0, name, 0, start_us, end_us) for name, start_us, end_us in state.kernels]
 
@@ -281,6 +284,14 @@ def execute(launch):
             state.broken = True
 
 
+class Attribute(property):
+    """PyTorch's own attributes have a name, by which a function mode knows them."""
+
+    def __init__(self, name, get):
+        super().__init__(get)
+        self.__name__ = name
+
+
 def _patch_tensors():
     tensor, storage = torch.Tensor, torch.UntypedStorage
     to, numpy, get_slice = tensor.to, tensor.numpy, storage.__getitem__
@@ -302,6 +313,15 @@ def _patch_tensors():
             raise TypeError("can't convert cuda:0 device type tensor to numpy. Use Tensor.cpu() first.")
         return numpy(self, **kwargs)
 
+    def from_data(data, *, device=None, make=torch.tensor, **kwargs):
+        """PyTorch copies the data to the device behind the dispatcher's back. Interpreters replace `_lazy_init`."""
+        if str(device).startswith("cuda") and torch.cuda._lazy_init is use:
+            return torch.ops.aten._to_copy(make(data, **kwargs), device=CUDA)
+        return make(data, device=device, **kwargs)
+
+    def to_list(self, tolist=tensor.tolist):
+        return tolist(move(self, "cpu") if on_gpu(self) else self)
+
     def sliced(self, index):
         part = get_slice(self, index)
         if isinstance(index, slice):
@@ -310,9 +330,10 @@ def _patch_tensors():
 
     tensor.to, tensor.numpy, storage.__getitem__ = move, to_numpy, sliced
     tensor.cpu, tensor.cuda = lambda self: move(self, "cpu"), lambda self: move(self, "cuda")
-    tensor.device = property(lambda self: CUDA if on_gpu(self) else device.__get__(self))
+    tensor.device = Attribute("device", lambda self: CUDA if on_gpu(self) else device.__get__(self))
     tensor.get_device = lambda self: 0 if on_gpu(self) else -1
-    tensor.is_cuda = property(lambda self: self.device.type == "cuda")
+    torch.tensor, tensor.tolist = from_data, to_list
+    tensor.is_cuda = Attribute("is_cuda", lambda self: self.device.type == "cuda")
     storage.device = property(lambda self: CUDA if getattr(self, "on_gpu", False) else storage_device.__get__(self))
 
 

@@ -149,3 +149,5 @@ if __name__ == "__main__":
         sys.exit(not do(plan.named([sys.argv[1]])[0], Path(sys.argv[2])))
     except UserError as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("The step was stopped before its end.")
