@@ -74,7 +74,7 @@ def _stop_the_clock_in_waits() -> None:
         return wait
 
     for owner in (torch.cuda, torch.accelerator, torch.cuda.Stream, torch.cuda.Event):
-        owner.synchronize = between_spans(owner.synchronize)  # type: ignore[method-assign]
+        owner.synchronize = between_spans(owner.synchronize)  # type: ignore[method-assign, union-attr]
 
 
 @dataclass
