@@ -78,15 +78,20 @@ def test_a_moved_estimate_drifts_and_an_edited_problem_is_refused(copy, softmax)
     def replay(**options):
         return Replayer(softmax.server, only_best=True, **options).replay(Run(copy), softmax.target)
 
-    for name, change in (
-        ("rounds/002/evaluation.json", lambda data: {"time_us": data["time_us"] / 1.02}),
-        ("run.json", lambda data: {"versions": data["versions"] | {"cost model": "old"}}),
-    ):
+    def edit(name, change):
         data = json.loads((copy / name).read_text())
         (copy / name).write_text(json.dumps(data | change(data)))
+
+    edit("rounds/002/evaluation.json", lambda data: {"time_us": data["time_us"] / 1.02})
     done = replay()
     assert (done.status, done.kernels[0].why) == ("drifted", "Its estimated time moved by +2.0%.")
-    assert [(each.what, each.then) for each in done.differences] == [("cost model", "old")]
+
+    # A better cost model must not fail a user's nightly test.
+    edit("run.json", lambda data: {"versions": data["versions"] | {"cost model": "old"}})
+    result = cli("replay", copy, "--best", "--json")
+    assert (result.returncode, result.data["status"], result.data["kernels"][0]["time_compared"]) == (0, "holds", False)
+    assert [(each["what"], each["then"]) for each in result.data["differences"]] == [("cost model", "old")]
+    assert "the estimates are not comparable" in result.stderr
     (copy / "problem/problem.py").write_text((SOFTMAX / "problem.py").read_text().replace("512", "8"))
     assert (replay().status, replay().kernels) == ("broke", [])
 

@@ -72,14 +72,23 @@ def log(event, **details):
             file.write(json.dumps({"event": event, "pid": os.getpid(), "card": CARDS[0], **details}) + "\n")
 
 
-def note_use_without_the_lock():
-    if "CUDA_STAND_IN_LOG" not in os.environ:
-        return
+def is_locked():
     path = Path(os.environ.get("WORKBENCH_LOCK_DIR", "/tmp"), f"workbench-GPU-{PROPERTIES.uuid}.lock")
     try:
         with contextlib.suppress(FileNotFoundError), path.open() as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
+        return True
+    return False
+
+
+def note_compilation(*, cache_hit, **_):
+    if not cache_hit:
+        log("compile", locked=is_locked())
+
+
+def note_use_without_the_lock():
+    if "CUDA_STAND_IN_LOG" not in os.environ or is_locked():
         return
     files = (Path(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(None))
     log("unlocked", file=next((each.name for each in files if each.is_relative_to(workbench.__path__[0])), None))
@@ -416,6 +425,7 @@ def install():
         real_launcher.install(launcher_of)
     else:
         triton.runtime.driver.set_active(Driver(describe(PROPERTIES, rocm=False)))
+    triton.knobs.compilation.listener = note_compilation
     Memory().__enter__()
     run = threading.Thread.run
 

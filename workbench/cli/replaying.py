@@ -144,9 +144,9 @@ def show_replay(screen: "Screen", done: "Replay") -> None:
     else:
         screen.say("The environment is the same.")
     if done.ranking and not any(each.time_compared for each in done.kernels):
-        screen.say(
-            "Only verdicts were compared: the recorded times are of another GPU or kind of evidence. To watch the "
-            "times here, keep this replay's --json and give it to --against.",
-            "yellow",
-        )
+        why = "the recorded times are of another GPU or kind of evidence"
+        if any(not each.same_model and each.then.evidence == "estimated" for each in done.kernels):
+            why = "the cost model has changed, so the estimates are not comparable"
+        advice = "To watch the times here, keep this replay's --json and give it to --against."
+        screen.say(f"Only verdicts were compared: {why}. {advice}", "yellow")
     screen.say(f"{done.name}: {done.status}\n", f"bold {_STYLES[done.status]}")

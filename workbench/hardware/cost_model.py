@@ -9,6 +9,9 @@ import numpy as np
 from workbench.hardware.gpus import Gpu
 from workbench.hardware.occupancy import SCHEDULERS
 
+VERSION = "c091f46197"
+"""Estimates compare only within one version. Give a new one, such as "2", to any change that moves an estimate."""
+
 SUSTAINED_CLOCK = 0.81  # An H100 holds 798 of its 989 TFLOP/s in a long matmul: tensor cores meet the power limit.
 SUSTAINED_DRAM = 0.90  # And 3.0 of its 3.35 TB/s in a copy.
 OLDER_MMA_RATE = 0.62  # From Hopper on, the warp-level mma instruction reaches about this share of the peak.

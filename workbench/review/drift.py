@@ -18,8 +18,8 @@ def same_footing(then: Evaluation, now: Evaluation) -> bool:
     return (then.evidence, then.gpu) == (now.evidence, now.gpu)
 
 
-def status_of(then: Evaluation, now: Evaluation, threshold: float) -> tuple[Status, str]:
-    """With the reason, where there is something to say."""
+def status_of(then: Evaluation, now: Evaluation, threshold: float, *, same_model: bool = True) -> tuple[Status, str]:
+    """Returns the status and its reason. Without `same_model`, two estimates come from different cost models."""
     alike = same_footing(then, now)
     if then.verdict != "pass":
         if then.verdict == now.verdict:
@@ -30,7 +30,7 @@ def status_of(then: Evaluation, now: Evaluation, threshold: float) -> tuple[Stat
     if now.verdict != "pass":
         status: Status = "not comparable" if now.verdict == "unverified" and not alike else "broke"
         return status, f"{now.verdict}: {one_line(now.reason, 600)}"
-    if not alike:
+    if not alike or not same_model:
         return "holds", ""
     ratio, is_noise = speedup_between(then, now)
     if now.evidence == "estimated":

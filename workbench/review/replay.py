@@ -12,6 +12,7 @@ from workbench.records import Evaluation, Progress, labelled, quiet
 from workbench.review import drift
 from workbench.review.replayed import Difference, Replay, Replayed
 from workbench.runs import edits, environment
+from workbench.runs.environment import COST_MODEL
 from workbench.runs.reader import Run
 from workbench.runs.schema import Round
 from workbench.runs.writer import problem_is_edited
@@ -48,13 +49,16 @@ class Replayer:
                     f"{target.evidence} on the {target.gpu.name}. Make a new one here, with --json."
                 )
             is_whole = not problem_is_edited(run)
+            now = _environment(target.evidence, target.gpu.name, environment.versions() | target.state())
+            recorded = _environment(run.info.evidence, run.info.gpu.name, run.info.versions | run.info.gpu_state)
             references = earlier.timed if earlier else {}
-            kernels = [
-                self._kernel(session, run, each, file, references.get(each.number), is_edited=is_edited)
-                for each, file, is_edited in (self._files(run) if is_whole else [])
-            ]
-        now = _environment(target.evidence, target.gpu.name, environment.versions() | target.state())
-        then = _environment(run.info.evidence, run.info.gpu.name, run.info.versions | run.info.gpu_state)
+            kernels = []
+            for each, file, is_edited in self._files(run) if is_whole else []:
+                then = earlier.environment if earlier and each.number in references else recorded
+                same_model = target.evidence == "measured" or then.get(COST_MODEL) == now[COST_MODEL]
+                kernels.append(
+                    self._kernel(session, run, each, file, references.get(each.number), is_edited, same_model)
+                )
         return Replay(
             run=str(run.folder),
             name=run.name,
@@ -65,7 +69,7 @@ class Replayer:
             problem_edited=not is_whole,
             kernels=kernels,
             environment=now,
-            differences=_differences(earlier.environment if earlier else then, now),
+            differences=_differences(earlier.environment if earlier else recorded, now),
         )
 
     def _threshold(self, target: Target) -> float:
@@ -82,7 +86,14 @@ class Replayer:
         return found
 
     def _kernel(
-        self, session: Session, run: Run, each: Round, file: Path, then: Evaluation | None, *, is_edited: bool
+        self,
+        session: Session,
+        run: Run,
+        each: Round,
+        file: Path,
+        then: Evaluation | None,
+        is_edited: bool,
+        same_model: bool,
     ) -> Replayed:
         then = then or (run.result if each is run.best else run.evaluation(each.number))
         assert then is not None
@@ -119,11 +130,20 @@ class Replayer:
                 lambda: pipeline.timed_afresh(session, source, winners, first),
                 lambda results: pipeline.totals(results, session.problem.weights),
             )
-        status, why = drift.status_of(then, now, threshold)
+        status, why = drift.status_of(then, now, threshold, same_model=same_model)
         if is_edited:
             status = "broke" if status == "broke" else "drifted"
             why = f"It was edited after round {each.number} was judged. {why}".strip()
-        return Replayed(round=each.number, file=name, status=status, why=why, edited=is_edited, then=then, now=now)
+        return Replayed(
+            round=each.number,
+            file=name,
+            status=status,
+            why=why,
+            edited=is_edited,
+            then=then,
+            now=now,
+            same_model=same_model,
+        )
 
 
 def _environment(evidence: str, gpu: str, facts: dict) -> dict[str, str]:

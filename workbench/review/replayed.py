@@ -18,11 +18,13 @@ class Replayed(Record):
     edited: bool
     then: Evaluation
     now: Evaluation
+    same_model: bool = True
+    """False for two estimates that come from different versions of the cost model."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def time_compared(self) -> bool:
-        return same_footing(self.then, self.now) and self.then.verdict == self.now.verdict == "pass"
+        return self.same_model and same_footing(self.then, self.now) and self.then.verdict == self.now.verdict == "pass"
 
 
 class Difference(Record):

@@ -8,16 +8,11 @@ from importlib import metadata
 from pathlib import Path
 
 import workbench
+from workbench.hardware import cost_model
 
 COST_MODEL = "cost model"
 SOURCE = "workbench source"
 _LIBRARIES = ("torch", "triton", "numpy", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12")
-_COST_MODEL_FILES = (
-    "hardware/cost_model.py",
-    "hardware/occupancy.py",
-    "languages/*/workload.py",
-    "profiling/machine_code.py",
-)
 
 
 @functools.cache
@@ -26,7 +21,7 @@ def versions() -> dict[str, str]:
     for name in _LIBRARIES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
-    return found | {SOURCE: _digest("**/*.py", "languages/cuda/native/*"), COST_MODEL: _digest(*_COST_MODEL_FILES)}
+    return found | {SOURCE: _digest("**/*.py", "languages/*/native/*"), COST_MODEL: cost_model.VERSION}
 
 
 def _digest(*patterns: str) -> str:
