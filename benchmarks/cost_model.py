@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from workbench.evaluation.compiler import Compiler
+from workbench.evaluation.inspection_cache import InspectionCache
 from workbench.evaluation.session import Session
 from workbench.hardware import roofline
-from workbench.workers.worker import Failed
+from workbench.harness.child_process import Failed
 
 RECORDINGS = Path(__file__).resolve().parents[2] / "shared" / "recordings"
 EXPERTS = Path(__file__).with_name("experts")
@@ -25,8 +25,8 @@ SAMPLE, SEED = 160, 0
 def estimates(session: Session, tokens: int) -> pd.DataFrame:
     sweep = pd.read_csv(RECORDINGS / f"moe_h100_{tokens}.csv.gz").rename(columns=NAMES)
     sample = sweep.sample(SAMPLE, random_state=SEED).assign(estimate_us=float("nan"), roofline_us=float("nan"))
-    with session.crew((EXPERTS / "start.py").read_text()) as crew:
-        compiler = Compiler(crew, session.cases)
+    with session.processes((EXPERTS / "start.py").read_text()) as processes:
+        compiler = InspectionCache(processes, session.cases)
         for block_m, rows in sample.groupby("BLOCK_SIZE_M"):
             shape = {"tokens": tokens, "block_m": int(block_m), **LAYER}
             configs = rows[[*NAMES.values(), "num_warps", "num_stages"]].to_dict("index")

@@ -11,13 +11,13 @@ import time
 from contextlib import closing
 
 from workbench import content
+from workbench.cluster.launcher import LocalLauncher
 from workbench.cluster.messages import Job
-from workbench.cluster.places import ThisMachine
 from workbench.cluster.pool import Pool
 from workbench.problems import locate
 from workbench.records import Evaluation, quiet
 from workbench.runs.schema import Settings
-from workbench.tuning.founding import order_for
+from workbench.tuning.create_run import spec_for
 
 TARGET = 1.6
 SOFTMAX = content.problems()["softmax"]
@@ -34,13 +34,13 @@ def batches() -> dict[str, list[str]]:
 
 def evaluate_batch(sources: list[str], cores: list[int]) -> tuple[float, list[Evaluation | None]]:
     """The seconds from the start of the workers to the last verdict, and the evaluations."""
-    order = order_for(SOFTMAX, Settings(effort="quick"))
-    jobs = [Job(do="evaluate", order=order, source=source) for source in sources]
+    order = spec_for(SOFTMAX, Settings(effort="quick"))
+    jobs = [Job(do="evaluate", spec=order, source=source) for source in sources]
     os.sched_setaffinity(0, cores)
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(XDG_CACHE_HOME=cache, TRITON_CACHE_DIR=cache)
         began = time.perf_counter()
-        with closing(Pool(ThisMachine("h100", len(cores)), len(cores), print, quiet)) as pool:
+        with closing(Pool(LocalLauncher("h100", len(cores)), len(cores), print, quiet)) as pool:
             waiting = [pool.start(job, quiet) for job in jobs]
             evaluations = [wait().evaluation for wait in waiting]
             return time.perf_counter() - began, evaluations

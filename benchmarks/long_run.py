@@ -17,7 +17,7 @@ from statistics import mean, median
 import psutil
 
 import workbench
-from workbench.proposers.protocol import Channel, Proposal, Request
+from workbench.agents.protocol import Channel, Prompt, Proposal
 from workbench.records import Progress
 from workbench.runs.reader import Run
 
@@ -55,7 +55,7 @@ class Script:
     def __init__(self) -> None:
         self.prompt_characters: list[int] = []
 
-    def propose(self, request: Request, progress: Progress) -> Proposal:
+    def propose(self, request: Prompt, progress: Progress) -> Proposal:
         self.prompt_characters.append(len(request.whole))
         number = len(self.prompt_characters)
         passes = round(250 * 0.975 ** (number // 5)) if number % 5 == 0 else 250

@@ -1,4 +1,4 @@
-"""What one measured round of attention costs the GPU, counted on the tests' stand-in: python benchmarks/measured_round.py
+"""What a measured round of attention costs the GPU, counted on the stand-in: python benchmarks/measured_round.py
 
 It counts the compilations that happen while the GPU's lock is held, and the bytes that pass between the judge and its
 child processes, in the second round of a run with empty caches. Exits 1 if anything is compiled under the lock.

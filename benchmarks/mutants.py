@@ -18,11 +18,11 @@ import torch
 
 from workbench.evaluation.pipeline import evaluate_source
 from workbench.evaluation.session import Session
+from workbench.harness.child_process import Failed
+from workbench.harness.replies import Called
 from workbench.judge.cases import Case
 from workbench.languages.schedule import Schedule
 from workbench.problems import locate
-from workbench.workers.replies import Called
-from workbench.workers.worker import Failed
 
 PROBLEMS = ("attention", "rmsnorm", "softmax")
 """Those whose harmless mutants have been gone through."""
@@ -135,7 +135,7 @@ def allclose_catches(session: Session, source: str) -> bool:
     }
     schedule = Schedule(order="serial", undefined_byte=0, empty_byte=0).model_dump()
     try:
-        with session.crew(source) as crew, crew.borrow("interpreter") as worker:
+        with session.processes(source) as processes, processes.borrow("interpreter") as worker:
             for draw in range(5):
                 inputs = session.oracle.answer(Case(tuple(shape.items()), draw=draw)).inputs
                 (got,) = worker.ask(Called, {"do": "call", "config": {}, "schedule": schedule, "mutates": []}, inputs)[

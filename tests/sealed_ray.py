@@ -83,7 +83,7 @@ def wait_until(condition, process, log):
 
 def is_evaluating(node):
     """Whether a fork server there has workers."""
-    return any(told(family(node), lambda each: "workbench.workers.server" in each.parent().cmdline()))
+    return any(told(family(node), lambda each: "workbench.harness.fork_server_main" in each.parent().cmdline()))
 
 
 def start_tuning(folder, server, *arguments, **variables):

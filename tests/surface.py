@@ -16,14 +16,14 @@ from typer.testing import CliRunner
 import workbench
 from workbench import errors, mcp_server, search
 from workbench.cli.app import app
+from workbench.packaging.export import Export
 from workbench.profiling.ncu import analysis as ncu
 from workbench.profiling.recording.recorder import Recorder
 from workbench.profiling.timeline import analysis as timeline
 from workbench.records import Evaluation
-from workbench.review.export import Export
-from workbench.review.replayed import Replay
+from workbench.replay.results import Replay
 from workbench.runs.schema import EVENT, RunInfo, Settings
-from workbench.tuning.outside import Turn
+from workbench.tuning.interactive import Turn
 
 FIXTURES = Path(__file__).parent / "fixtures"
 RELEASED = FIXTURES / "released-surface.txt"
@@ -32,8 +32,8 @@ RECORDS = {
     "evaluation": Evaluation,
     "run.json": RunInfo,
     "replay": Replay,
-    "ncu analysis": ncu.Analysis,
-    "timeline analysis": timeline.Analysis,
+    "ncu analysis": ncu.NcuAnalysis,
+    "timeline analysis": timeline.TimelineAnalysis,
 }
 _KEYED_BY_DATA = ("config", "shape", "instructions", "counters", "values", "versions", "sizes_reached", "timed_sizes")
 

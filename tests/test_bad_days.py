@@ -16,19 +16,19 @@ from model_servers import ModelServer, isolate
 from support import COMMAND, FAST, FIXTURES, SOFTMAX, cli, environment, reply
 
 import workbench
+from workbench.agents import stream
+from workbench.agents.choose import make_agent
+from workbench.agents.protocol import Prompt
 from workbench.errors import DeviceError, ProblemError, UserError
 from workbench.evaluation.pipeline import evaluate_source
 from workbench.judge.cases import Case
 from workbench.problems.overrides import Overrides
 from workbench.profiling.ncu import reading
-from workbench.proposers import stream
-from workbench.proposers.choose import make_proposer
-from workbench.proposers.protocol import Request
-from workbench.review.report import write_report
+from workbench.reports.report import write_report
 from workbench.runs.reader import open_run
 from workbench.runs.schema import Settings
 from workbench.text import read_source
-from workbench.tuning.founding import order_for
+from workbench.tuning.create_run import spec_for
 
 
 @pytest.fixture
@@ -129,8 +129,8 @@ def test_a_reply_without_end_is_left(provider, monkeypatch):
     isolate(monkeypatch)
     monkeypatch.setattr(stream, "MAX_CHARACTERS", 100)
     with ModelServer([reply("one pass", FAST)]) as server:
-        agent = make_proposer(f"{provider}:m", base_url=server.url, variants=[])
-        proposal = agent.propose(Request(system="", prompt=""), lambda _: None)
+        agent = make_agent(f"{provider}:m", base_url=server.url, variants=[])
+        proposal = agent.propose(Prompt(system="", prompt=""), lambda _: None)
     assert (proposal.flaw, proposal.kernel, len(server.requests)) == ("too_long", None, 1)
 
 
@@ -177,4 +177,4 @@ def test_a_helper_that_the_caller_has_imported_already_goes_with_the_problem(tmp
     (tmp_path / "problem.py").write_text("import workbench_sizes\n" + (SOFTMAX / "problem.py").read_text())
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(sys.modules, "workbench_sizes", importlib.import_module("workbench_sizes"))
-    assert order_for(tmp_path / "problem.py", Settings()).files.keys() == {"problem.py", "workbench_sizes.py"}
+    assert spec_for(tmp_path / "problem.py", Settings()).files.keys() == {"problem.py", "workbench_sizes.py"}

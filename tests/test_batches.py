@@ -11,10 +11,10 @@ from model_servers import ModelServer, Status, isolate
 from support import FAST, SOFTMAX, changed, reply
 
 import workbench
+from workbench.agents.choose import make_agent
+from workbench.agents.protocol import Prompt
 from workbench.cluster.station import Station
-from workbench.proposers.choose import make_proposer
-from workbench.proposers.protocol import Request
-from workbench.tuning import asking
+from workbench.tuning import batching
 
 BROKEN = changed(FAST, "def run(x):", "def run(x)")
 
@@ -59,22 +59,22 @@ def test_paid_replies_are_judged_when_the_agent_fails_or_the_run_is_cut_and_the_
 
 def test_slow_requests_overlap_and_replies_come_as_they_arrive(monkeypatch):
     isolate(monkeypatch)
-    monkeypatch.setattr(asking, "HEAD_START_S", 0.05)
+    monkeypatch.setattr(batching, "HEAD_START_S", 0.05)
     one_is_in = threading.Event()
 
     def answer(request):
         return "Idea: quick" if request.prompt == "1" else one_is_in.wait(60) and "Idea: slow"
 
     with ModelServer([answer, answer]) as server:
-        agent, ideas = make_proposer("openai:m", base_url=server.url, variants=[]), []
-        for each in asking.ask(agent, 2, lambda place: Request(system="", prompt=str(place)), lambda _: None):
+        agent, ideas = make_agent("openai:m", base_url=server.url, variants=[]), []
+        for each in batching.ask(agent, 2, lambda place: Prompt(system="", prompt=str(place)), lambda _: None):
             ideas.append(each.proposal.idea)
             one_is_in.set()
     assert ideas == ["quick", "slow"]
 
 
 def test_an_interrupt_stops_the_commands_that_are_still_running(monkeypatch, tmp_path):
-    monkeypatch.setattr(asking, "HEAD_START_S", 0.05)
+    monkeypatch.setattr(batching, "HEAD_START_S", 0.05)
     command = f"""command:{sys.executable} -c 'import time; time.sleep(600)' {tmp_path}"""
 
     def running():
@@ -90,8 +90,8 @@ def test_an_interrupt_stops_the_commands_that_are_still_running(monkeypatch, tmp
         if place:
             wait_for(running)
             raise KeyboardInterrupt
-        return Request(system="", prompt="")
+        return Prompt(system="", prompt="")
 
     with pytest.raises(KeyboardInterrupt):
-        list(asking.ask(make_proposer(command, base_url=None, variants=[]), 2, request_for, lambda _: None))
+        list(batching.ask(make_agent(command, base_url=None, variants=[]), 2, request_for, lambda _: None))
     wait_for(lambda: not running())

@@ -5,7 +5,7 @@ import pytest
 
 from workbench import caches
 from workbench.errors import UserError
-from workbench.workers.forks import worker_environment
+from workbench.harness.fork_server import worker_environment
 
 
 @pytest.fixture

@@ -11,12 +11,12 @@ import pytest
 from support import FAST, SLOW, SOFTMAX, cli, environment, processes_marked
 
 import workbench
+from workbench.agents.choose import make_agent
+from workbench.agents.protocol import Prompt
 from workbench.errors import AgentError
-from workbench.proposers.choose import make_proposer
-from workbench.proposers.protocol import Request
 from workbench.records import quiet
 
-REQUEST = Request(system="The rules.\n", prompt="The round.\n", kernel="def run(x): ...\n")
+REQUEST = Prompt(system="The rules.\n", prompt="The round.\n", kernel="def run(x): ...\n")
 EDIT = "open('kernel.py', 'a').write('BLOCK = 2\\n')\n"
 NOTE = "Idea: wider blocks\n\nFewer trips."
 CLAUDE = {
@@ -54,7 +54,7 @@ def agent(tmp_path, monkeypatch):
     def make(body, name="command:mine", program="mine", timeout_s=60):
         (tmp_path / program).write_text(f"#!{sys.executable} -S\nimport os, sys, time\n{body}")
         (tmp_path / program).chmod(0o755)
-        return make_proposer(name, base_url=None, variants=[], timeout_s=timeout_s)
+        return make_agent(name, base_url=None, variants=[], timeout_s=timeout_s)
 
     return make
 
@@ -137,7 +137,7 @@ def test_a_hung_program_is_stopped_with_its_children(agent, tmp_path, monkeypatc
 
 def test_a_program_does_not_outlive_a_killed_workbench(tmp_path):
     script = (
-        "from workbench.proposers.choose import make_proposer\nfrom workbench.proposers.protocol import Request\n"
+        "from workbench.agents.choose import make_proposer\nfrom workbench.agents.protocol import Request\n"
         "agent = make_proposer('command:sh -c \"kill -9 $PPID; exec sleep 600\"', base_url=None, variants=[])\n"
         "agent.propose(Request(system='', prompt=''), print)"
     )

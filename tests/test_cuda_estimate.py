@@ -4,12 +4,11 @@ import pytest
 import torch
 from fixtures.cuda.harness import H100, inspect
 
-from workbench.hardware import cost_model
+from workbench.costmodel import cost_model, findings
+from workbench.harness import wire
 from workbench.languages.cuda import sampling
 from workbench.languages.faults import BadAccess
-from workbench.profiling import findings
 from workbench.records import Work
-from workbench.workers import wire
 
 SIDE = 4096
 BYTES = 4 * SIDE * SIDE

@@ -15,7 +15,7 @@ from workbench.errors import UserError
 from workbench.hardware.gpus import GPUS
 from workbench.languages.cuda import driver, nvrtc
 from workbench.languages.cuda.signature import BadArguments
-from workbench.languages.cuda.source import Source
+from workbench.languages.cuda.source import CudaSource
 from workbench.languages.faults import DoesNotCompile, DoesNotFit
 
 SCALE = r"""
@@ -39,7 +39,7 @@ SPELLINGS = {
 
 
 def compiled(text, name="k"):
-    return nvrtc.compile_for(Source(text, name, (), __file__), 90)
+    return nvrtc.compile_for(CudaSource(text, name, (), __file__), 90)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -195,7 +195,7 @@ def test_what_reaches_cupy(cupy):
     arguments = struct.pack("<QQif", x.data_ptr(), y.data_ptr(), 1000, 2.0)
     assert cupy.launches == [((4, 1, 1), (256, 1, 1), arguments, size, 4096) for size in (64, LARGE_BYTES, LARGE_BYTES)]
     assert cupy.attributes == [(77, cupy.shared_attribute, LARGE_BYTES)]
-    inspected = nvrtc.compile_for(Source(SCALE, "scale", (("LAST", "15359"),), __file__), 90)
+    inspected = nvrtc.compile_for(CudaSource(SCALE, "scale", (("LAST", "15359"),), __file__), 90)
     assert cupy.cubins == [inspected.cubin] and ".target sm_90a" in inspected.ptx
 
 

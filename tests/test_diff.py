@@ -10,7 +10,7 @@ import pytest
 from support import FAST, FIXTURES, ROOT, SLOW, cli
 
 from workbench.records import Counters
-from workbench.review.listing import hunks
+from workbench.reports.listing import hunks
 from workbench.runs import changes, wording
 from workbench.runs.comparison import Side, compare
 from workbench.runs.reader import Run

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from support import FAST, ROOT, SOFTMAX, changed
 
+from workbench.costmodel import findings, sass
+from workbench.costmodel.cost_model import LAUNCH_US, Section, Workload, estimate
+from workbench.costmodel.machine_code import split_loops
 from workbench.evaluation import portability
-from workbench.evaluation.compiler import Compiler
+from workbench.evaluation.inspection_cache import InspectionCache
 from workbench.hardware import roofline
-from workbench.hardware.cost_model import LAUNCH_US, Section, Workload, estimate
 from workbench.hardware.detect import describe
 from workbench.hardware.gpus import GPUS
-from workbench.profiling import findings, sass
-from workbench.profiling.machine_code import split_loops
 from workbench.records import Finding, KernelInfo, Work, quiet
 from workbench.runs import wording
 
@@ -24,8 +24,8 @@ ATTENTION = ROOT / "kernels" / "attention"
 
 def inspect(session, source, shape=0, gpu=None, **config):
     session.prepare()
-    with session.crew(source, gpu) as crew:
-        return Compiler(crew, session.cases).inspect(session.problem.shapes[shape], config)
+    with session.processes(source, gpu) as processes:
+        return InspectionCache(processes, session.cases).inspect(session.problem.shapes[shape], config)
 
 
 def test_each_step_of_attention_shows_in_the_estimate(open_session):

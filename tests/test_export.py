@@ -22,8 +22,8 @@ from workbench.errors import UserError
 from workbench.evaluation.pipeline import evaluate_source
 from workbench.languages.cuda import api, launch
 from workbench.languages.schedule import Schedule
-from workbench.review.relocation import relocate
-from workbench.review.runtime.operator import _slower_sizes
+from workbench.packaging.relocation import relocate
+from workbench.packaging.runtime.operator import _slower_sizes
 
 FORMAT_1 = FIXTURES / "run-format-1"
 EXPORTS = FIXTURES / "export"
@@ -32,7 +32,7 @@ EXPORTS = FIXTURES / "export"
 @pytest.fixture(scope="module", autouse=True)
 def without_the_trial_import():
     """It costs a process for each export. One test of the command makes it, and the others import the packages."""
-    with mock.patch("workbench.review.export._check_import"):
+    with mock.patch("workbench.packaging.export._check_import"):
         yield
 
 

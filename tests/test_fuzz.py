@@ -14,11 +14,11 @@ import time
 import pytest
 from support import FAST, FIXTURES, changed, reply
 
+from workbench.agents.reply import parse_reply
 from workbench.errors import UserError
 from workbench.languages.cuda import signature
 from workbench.profiling.ncu.analysis import analyze_text
-from workbench.proposers.reply import parse_reply
-from workbench.review import report
+from workbench.reports import report
 from workbench.runs import readme
 from workbench.runs.reader import Run
 from workbench.tuning.prompt import build_request

@@ -13,8 +13,8 @@ from support import environment
 
 from workbench.errors import UserError
 from workbench.hardware import health, nvml
-from workbench.workers.gpu_lock import GpuLock
-from workbench.workers.worker import Clock
+from workbench.harness.child_process import TimeLimit
+from workbench.harness.gpu_lock import GpuLock
 
 CAP, HEAT = pynvml.nvmlClocksEventReasonSwPowerCap, pynvml.nvmlClocksEventReasonSwThermalSlowdown
 HOST_PID = 2**22 + 1  # Above any that this machine gives out.
@@ -93,13 +93,13 @@ def test_what_a_card_or_an_old_driver_does_not_report_is_left_out(watch):
 
 
 def test_a_gpu_is_held_by_one_process_whose_death_frees_it_and_waiting_costs_a_candidate_no_time():
-    code = "from workbench.workers.gpu_lock import *\nwith GpuLock('GPU-a'):\n    print(flush=True)\n    input()"
+    code = "from workbench.harness.gpu_lock import *\nwith GpuLock('GPU-a'):\n    print(flush=True)\n    input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code], env=environment(), **pipes) as holder:
         holder.stdout.readline()
         other, lock, said = GpuLock("GPU-b"), GpuLock("GPU-a"), []
         lock.progress = lambda message: said.append(message) or threading.Timer(1, holder.kill).start()
-        clock = Clock(100, lock.waited_s)
+        clock = TimeLimit(100, lock.waited_s)
         with other, lock, lock:
             assert (other.waited_s(), said) == (0, ["waiting for the GPU, which another job has"])
             assert lock.waited_s() >= 1 and clock.left_s > 99.2

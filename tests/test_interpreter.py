@@ -7,9 +7,9 @@ import torch
 from support import IMPORTS
 
 from workbench.hardware.gpus import GPUS
+from workbench.harness.child_process import Failed
+from workbench.harness.replies import Called
 from workbench.languages.schedule import Schedule
-from workbench.workers.replies import Called
-from workbench.workers.worker import Failed
 
 X = torch.randn(16, 16, generator=torch.Generator().manual_seed(0))
 
@@ -34,7 +34,7 @@ def run(x):
     return y
 """
         request = {"do": "call", "config": {}, "schedule": Schedule().model_dump(), "mutates": []}
-        with softmax.crew(source, GPUS[gpu]) as crew, crew.borrow("interpreter") as worker:
+        with softmax.processes(source, GPUS[gpu]) as processes, processes.borrow("interpreter") as worker:
             return worker.ask(Called, request, [x])[1][0]
 
     return compute

@@ -8,8 +8,8 @@ from support import IMPORTS, ROOT, SHARED, changed, needs_shared, write_problem
 
 from workbench.evaluation.pipeline import evaluate_source
 from workbench.judge import compare
+from workbench.judge.case_runner import CaseRunner
 from workbench.judge.cases import Case
-from workbench.judge.numerics import Trials
 from workbench.problems import locate
 
 
@@ -123,8 +123,8 @@ def test_an_accumulator_that_is_rounded_once_a_tile_is_refused(open_session):
     session = open_session("attention")
     session.prepare()
     case = max((case for case in session.cases.long if case.values == "alike"), key=lambda case: case.shape["seq"])
-    with session.crew(changed(source, product, f"{product}.to(tl.bfloat16).to(tl.float32)")) as crew:
-        (outcome,) = Trials(crew, session.oracle, "interpreter", {}).run([case])
+    with session.processes(changed(source, product, f"{product}.to(tl.bfloat16).to(tl.float32)")) as processes:
+        (outcome,) = CaseRunner(processes, session.oracle, "interpreter", {}).run([case])
     assert outcome.failure.verdict == "wrong"
 
 

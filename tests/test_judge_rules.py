@@ -8,8 +8,8 @@ from support import FAST, SLOW, SOFTMAX, changed, in_run, processes_marked
 import workbench
 from workbench.evaluation.pipeline import evaluate_source
 from workbench.evaluation.session import Session
+from workbench.harness import child_process
 from workbench.languages import faults
-from workbench.workers import worker
 
 LAUNCH = "softmax[(rows,)](x, y, cols, BLOCK=triton.next_power_of_2(cols))"
 STORE = "tl.store(y_ptr + base + at, e / tl.sum(e, 0), mask=at < cols)"
@@ -212,7 +212,7 @@ def test_a_launcher_gets_the_targets_answers_at_import_and_in_a_call(gpu, answer
 
 def test_an_exception_of_the_workbench_is_an_error_that_costs_one_round(softmax, tmp_path):
     """The candidate plants the bug, by spoiling a table of the judge's in its process."""
-    planted = "import sys\nsys.modules['workbench.workers.inside.watch']._ALLOCATE = None\n"
+    planted = "import sys\nsys.modules['workbench.harness.child.op_guard']._ALLOCATE = None\n"
     shutil.copytree(SOFTMAX, tmp_path / "softmax")
     (tmp_path / "softmax" / "variants").mkdir()
     (tmp_path / "softmax" / "variants" / "1_fast.py").write_text(FAST)
@@ -263,7 +263,7 @@ def test_a_hang_and_runaway_memory_cost_one_verdict_each(open_session, monkeypat
     session = open_session(SOFTMAX, timeout_s=3)
     assert evaluate_source(session, in_run("while True:\n    pass"), timed=False).verdict == "timeout"
     session.timeout_s = 100
-    monkeypatch.setattr(worker, "MAX_MEMORY_BYTES", 2**30)
+    monkeypatch.setattr(child_process, "MAX_MEMORY_BYTES", 2**30)
     greedy = evaluate_source(session, in_run("kept = [b'x' * (2**24 + n) for n in iter(int, 1)]"), timed=False)
     assert (greedy.verdict, "memory" in greedy.reason) == ("crash", True)
     assert evaluate_source(session, FAST, timed=False).verdict == "pass"

@@ -6,12 +6,12 @@ import pytest
 from support import ROOT
 
 from workbench.diagnostics import targets
-from workbench.evaluation.compiler import Compiler
+from workbench.evaluation.inspection_cache import InspectionCache
 from workbench.evaluation.session import Session
 from workbench.hardware import roofline
 from workbench.hardware.gpus import GPUS
 from workbench.judge import compare
-from workbench.judge.numerics import Trials
+from workbench.judge.case_runner import CaseRunner
 from workbench.problems import locate
 from workbench.problems.load import load_file
 from workbench.records import ShapeResult, Timing, Work
@@ -31,16 +31,16 @@ def test_every_kernel_is_right_on_a_ragged_shape(session):
     case = max(session.cases.one_per_shape, key=lambda case: sum(size for size in case.shape.values() if size % 64))
     outcomes = {}
     for kernel in [locate.start_of(session.problem.file), *locate.variants_of(session.problem.file, "triton")]:
-        with session.crew(kernel.read_text()) as crew:
-            (outcomes[kernel.name],) = Trials(crew, session.oracle, "interpreter", {}).run([case])
+        with session.processes(kernel.read_text()) as processes:
+            (outcomes[kernel.name],) = CaseRunner(processes, session.oracle, "interpreter", {}).run([case])
     assert len(outcomes) > 1
     assert {name: each.failure for name, each in outcomes.items() if each.failure} == {}
 
 
 def test_the_last_variant_compiles_as_it_was_meant_to(session):
     shape = session.problem.shapes[0]
-    with session.crew(locate.variants_of(session.problem.file, "triton")[-1].read_text()) as crew:
-        inspected = Compiler(crew, session.cases).inspect(shape, {})
+    with session.processes(locate.variants_of(session.problem.file, "triton")[-1].read_text()) as processes:
+        inspected = InspectionCache(processes, session.cases).inspect(shape, {})
     work = session.cases.outline(shape).work
     assert [kernel.name for kernel in inspected.kernels if kernel.spill_bytes] == []
     assert any(kernel.tensor_cores for kernel in inspected.kernels) == bool(work.matrix_bits)

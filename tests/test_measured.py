@@ -15,8 +15,8 @@ from support import FAST, FIXTURES, ROOT, SOFTMAX, changed, cli, in_run, needs_h
 import workbench
 from workbench.evaluation import under_tool
 from workbench.evaluation.pipeline import evaluate_source
-from workbench.review.report import write_report
-from workbench.workers.worker import Clock, Worker
+from workbench.harness.child_process import Child, TimeLimit
+from workbench.reports.report import write_report
 
 STAND_IN = ROOT / "tests" / "stand_in_gpu"
 STORE = "tl.store(y_ptr + base + at, e / tl.sum(e, 0), mask=at < cols)"
@@ -230,8 +230,8 @@ def test_a_tool_that_hangs_is_waited_for_once(softmax, tmp_path, monkeypatch):
     (tmp_path / "ncu").chmod(0o755)
 
     def run():
-        with softmax.crew(FAST) as crew:
-            return under_tool.run_under([str(tmp_path / "ncu")], crew, [], tmp_path, {})
+        with softmax.processes(FAST) as processes:
+            return under_tool.run_under([str(tmp_path / "ncu")], processes, [], tmp_path, {})
 
     first, second = run(), run()
     assert (first.output, first.succeeded, second.succeeded) == ("started", False, False)
@@ -243,7 +243,7 @@ def test_a_tool_that_hangs_is_waited_for_once(softmax, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("total_gib", "limit_gib"), [(1, 4), (18, 6), (128, 8)])
 def test_a_workers_memory_limit_has_a_floor(softmax, monkeypatch, total_gib, limit_gib):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=total_gib * 2**30))
-    with Worker(softmax.server, Clock(10)) as worker:
+    with Child(softmax.server, TimeLimit(10)) as worker:
         assert worker._memory_limit == limit_gib * 2**30
 
 

@@ -6,22 +6,22 @@ from contextlib import closing
 import pytest
 
 from workbench.cluster import pool
-from workbench.cluster.link import Lost
-from workbench.cluster.messages import Answer, Job, Order, Said, Site
+from workbench.cluster.connection import ConnectionLost
+from workbench.cluster.messages import EvalSpec, Job, JobResult, WorkerInfo, WorkerMessage
 from workbench.errors import UserError
 from workbench.hardware import gpus
 from workbench.hardware.detect import Target
 from workbench.problems.overrides import Overrides
 from workbench.runs import environment
 
-ORDER = Order(files={}, overrides=Overrides(), seed=0, timeout_s=1, search_budget=1)
-BEGUN = Said(progress="")
-DONE = Said(answer=Answer(start="done"))
+ORDER = EvalSpec(files={}, overrides=Overrides(), seed=0, timeout_s=1, search_budget=1)
+BEGUN = WorkerMessage(progress="")
+DONE = WorkerMessage(answer=JobResult(start="done"))
 
 
 def here(gpu="h100", **versions):
     target = Target(gpu=gpus.named(gpu), evidence="estimated", announcement="")
-    return Said(site=Site(target=target, gpu_state={}, versions=environment.versions() | versions))
+    return WorkerMessage(info=WorkerInfo(target=target, gpu_state={}, versions=environment.versions() | versions))
 
 
 class Scripted:
@@ -43,7 +43,7 @@ class Scripted:
 
     def do(self, do="evaluate"):
         with closing(pool.Pool(self, 1, self.announced.append, lambda _: None)) as stations:
-            return stations.start(Job(do=do, order=ORDER), lambda _: None)()
+            return stations.start(Job(do=do, spec=ORDER), lambda _: None)()
 
 
 class ScriptedLink:
@@ -54,7 +54,7 @@ class ScriptedLink:
 
     def receive(self):
         if (said := self.said.get()) is None:
-            raise Lost("out of memory")
+            raise ConnectionLost("out of memory")
         return said if isinstance(said, str) else said.model_dump_json()
 
     def send(self, line):
@@ -67,7 +67,9 @@ class ScriptedLink:
 
 
 def test_a_job_outlasts_lost_unfit_and_unlike_stations():
-    places = Scripted([here(), BEGUN, None], [here("a100")], [here(), Said(unfit="Its GPU fails.")], [here(), DONE])
+    places = Scripted(
+        [here(), BEGUN, None], [here("a100")], [here(), WorkerMessage(unfit="Its GPU fails.")], [here(), DONE]
+    )
     assert (places.do().start, places.aside) == ("done", 2)
     lost, unlike, unfit = places.announced
     assert "out of memory" in lost and "Its GPU is A100" in unlike and "set aside. Its GPU fails." in unfit
@@ -88,14 +90,14 @@ def test_a_candidate_that_ends_every_station_costs_one_verdict():
 @pytest.mark.parametrize(
     ("stations", "words"),
     [
-        ([[here(), Said(unfit="Its GPU fails.")]], "Its GPU fails. No other GPU is left."),
-        ([[here(), Said(unfit="Its GPU fails.")]] * 9, "3 workers failed on one job"),
-        ([[Said(bug="Traceback\nImportError: torch")]] * 9, "does not start: ImportError: torch"),
+        ([[here(), WorkerMessage(unfit="Its GPU fails.")]], "Its GPU fails. No other GPU is left."),
+        ([[here(), WorkerMessage(unfit="Its GPU fails.")]] * 9, "3 workers failed on one job"),
+        ([[WorkerMessage(bug="Traceback\nImportError: torch")]] * 9, "does not start: ImportError: torch"),
         ([[None]] * 9, r"does not start: out of memory\. Run"),
         ([[here(**{environment.SOURCE: "other"})]] * 9, "Install the same one"),
         ([['{"site": 1}']] * 9, "Install the same workbench"),
         ([[here(), None], [here(triton="3.0")]], "Its triton is 3.0"),
-        ([[here(), Said(refusal="The problem is random.")]], "^The problem is random.$"),
+        ([[here(), WorkerMessage(refusal="The problem is random.")]], "^The problem is random.$"),
         ([[here(), None], []], "No worker came free"),
     ],
 )
@@ -107,4 +109,4 @@ def test_what_stops_a_run_is_named_and_is_no_verdict(stations, words, monkeypatc
 
 def test_a_bug_in_a_station_is_not_blamed_on_the_candidate():
     with pytest.raises(RuntimeError, match="KeyError"):
-        Scripted([here(), Said(bug="KeyError")]).do()
+        Scripted([here(), WorkerMessage(bug="KeyError")]).do()

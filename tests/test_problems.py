@@ -7,12 +7,12 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from workbench.evaluation.pipeline import evaluate_source
+from workbench.harness.child.gpu import BASELINE_MEMORY_BYTES
 from workbench.judge import oracle as oracle_module
 from workbench.judge.cases import Case, Cases
 from workbench.judge.oracle import Oracle
 from workbench.problems.load import load_file
 from workbench.problems.outline import Meter, outline
-from workbench.workers.inside.gpu import BASELINE_MEMORY_BYTES
 
 TWO = "lambda n, dtype, device: (torch.randn(4, n, dtype=dtype), torch.randn(n, dtype=dtype))"
 SHAPES = '[{"n": 256}]'

@@ -17,7 +17,7 @@ from workbench.errors import UserError
 from workbench.problems.load import load_file
 from workbench.profiling.ncu import tool as ncu_tool
 from workbench.profiling.recording import launch, script
-from workbench.profiling.recording.plan import Outcome, Plan
+from workbench.profiling.recording.plan import Plan, Recording
 
 TRAIN = FIXTURES / "train.py"
 
@@ -203,7 +203,7 @@ def test_a_tensors_method_or_operator_becomes_a_problem(tmp_path, step):
 def test_a_script_that_fails_or_is_too_short_gets_one_message(tmp_path, monkeypatch, source, cause):
     def in_this_process(program, plan, tool):
         script.main(plan.model_dump_json(), str(tmp_path / "outcome"), str(program.file), *program.arguments)
-        return Outcome.model_validate_json((tmp_path / "outcome").read_text())
+        return Recording.model_validate_json((tmp_path / "outcome").read_text())
 
     monkeypatch.setattr(launch, "_run", in_this_process)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
@@ -211,7 +211,7 @@ def test_a_script_that_fails_or_is_too_short_gets_one_message(tmp_path, monkeypa
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "run.py").write_text(source)
     with pytest.raises(UserError, match=cause):
-        launch.record(launch.Script(tmp_path / "run.py", ["--size"], False), Plan(out=tmp_path / "out"))
+        launch.record(launch.ProfiledScript(tmp_path / "run.py", ["--size"], False), Plan(out=tmp_path / "out"))
 
 
 def test_a_stopped_script_cleans_up_and_its_waiting_thread_does_not_hang_the_command(tmp_path):
@@ -242,14 +242,14 @@ def test_counters_that_are_not_permitted_cost_one_line(tmp_path, monkeypatch):
     install_tool(tmp_path, "ncu", body)
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(UserError, match="SYS_ADMIN"):
-        launch.count_kernels(launch.Script(TRAIN, [], False), Plan(out=tmp_path), ["k"], 90)
+        launch.count_kernels(launch.ProfiledScript(TRAIN, [], False), Plan(out=tmp_path), ["k"], 90)
 
 
 @pytest.mark.skipif(not ncu_tool.find(), reason="ncu is not installed")
 def test_the_real_ncu_takes_our_filters(tmp_path):
     with pytest.raises(UserError, match=r"failed under ncu|no kernel launch"):  # Either comes after its options.
         launch.count_kernels(
-            launch.Script(FIXTURES / "softmax" / "start.py", [], False), Plan(out=tmp_path), ["a<b>"], 90
+            launch.ProfiledScript(FIXTURES / "softmax" / "start.py", [], False), Plan(out=tmp_path), ["a<b>"], 90
         )
 
 

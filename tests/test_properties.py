@@ -7,11 +7,11 @@ import random
 import pytest
 import torch
 
+from workbench.harness import wire
 from workbench.judge import compare, statistics
 from workbench.judge.budget import FLOAT32_EPS, Yardstick
 from workbench.search import minimize
 from workbench.text import fenced, printable, publishable, shorten
-from workbench.workers import wire
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -13,9 +13,9 @@ from workbench.cli.replaying import show_replay
 from workbench.cli.screen import Screen
 from workbench.evaluation.pipeline import totals
 from workbench.judge import statistics
-from workbench.review import drift
-from workbench.review.replay import Replayer
-from workbench.review.replayed import Replay, Replayed
+from workbench.replay import drift
+from workbench.replay.replayer import Replayer
+from workbench.replay.results import Replay, Replayed
 from workbench.runs import edits
 from workbench.runs.reader import Run, run_folders
 

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from workbench.proposers.reply import MAX_IDEA_CHARACTERS, MAX_PLAN_CHARACTERS, NO_IDEA, parse_reply
+from workbench.agents.reply import MAX_IDEA_CHARACTERS, MAX_PLAN_CHARACTERS, NO_IDEA, parse_reply
 from workbench.text import fenced
 
 KERNEL = "import torch\n\n\ndef run(x):\n    return x\n"

@@ -10,8 +10,8 @@ import pytest
 from markdown_it import MarkdownIt
 from support import FAST, FIXTURES, ROOT, cli
 
-from workbench.review.book import write_index
-from workbench.review.report import page, write_report
+from workbench.reports.book import write_index
+from workbench.reports.report import page, write_report
 from workbench.runs.reader import Run, run_folders
 from workbench.runs.schema import Judged, Proposed, Resumed, Settings
 from workbench.runs.writer import Writer

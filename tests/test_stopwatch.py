@@ -8,8 +8,8 @@ import torch
 
 from workbench.evaluation.duty_cycle import spins_us
 from workbench.hardware.gpus import GPUS
-from workbench.workers.inside import stopwatch
-from workbench.workers.replies import MAX_SPIN_US
+from workbench.harness.child import stopwatch
+from workbench.harness.replies import MAX_SPIN_US
 
 CLOCK_MHZ = 1755
 

@@ -11,7 +11,7 @@ from workbench.profiling.kernel_names import short_name
 
 if TYPE_CHECKING:
     from workbench.cli.screen import Screen
-    from workbench.profiling.ncu.analysis import Analysis, Kernel
+    from workbench.profiling.ncu.analysis import Kernel, NcuAnalysis
 
 KERNELS_SHOWN = 15
 
@@ -62,7 +62,7 @@ def _kernels(screen: "Screen", file: Path, plot: Path | None, wants_timeline: bo
     return result.model_dump(mode="json")
 
 
-def show_kernels(screen: "Screen", result: "Analysis") -> None:
+def show_kernels(screen: "Screen", result: "NcuAnalysis") -> None:
     calls = sum(kernel.calls for kernel in result.kernels)
     gpus = f" on {', '.join(result.gpus)}" if result.gpus else ""
     screen.say(

@@ -15,9 +15,9 @@ from workbench.cli import (
     config,
     diffing,
     doctor,
-    driving,
     exporting,
     gpu_check,
+    interactive,
     judging,
     profiling,
     replaying,
@@ -36,9 +36,9 @@ app = typer.Typer(
 )
 app.command()(tuning.new)
 app.command()(tuning.tune)
-app.command()(driving.start)
-app.command()(driving.submit)
-app.command()(driving.mcp)
+app.command()(interactive.start)
+app.command()(interactive.submit)
+app.command()(interactive.mcp)
 app.command()(judging.check)
 app.command()(judging.bench)
 app.command("list")(reviewing.list_content)

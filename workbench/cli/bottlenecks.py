@@ -7,7 +7,7 @@ from workbench.errors import UserError
 
 if TYPE_CHECKING:
     from workbench.cli.screen import Screen
-    from workbench.profiling.timeline.analysis import Analysis
+    from workbench.profiling.timeline.analysis import TimelineAnalysis
 
 
 def check_page(html: Path | None) -> None:
@@ -42,7 +42,7 @@ def report(screen: "Screen", files: list[Path], against: Path | None, html: Path
     return result.model_dump(mode="json") | ({"against": change.model_dump(mode="json")} if change else {})
 
 
-def _show(screen: "Screen", result: "Analysis") -> None:
+def _show(screen: "Screen", result: "TimelineAnalysis") -> None:
     from workbench.profiling.timeline import wording
 
     screen.say(wording.headline(result), "bold")

@@ -5,7 +5,7 @@ from rich.table import Table
 from rich.text import Text
 
 from workbench.cli.screen import Screen, drawn
-from workbench.review.listing import Line, hunks
+from workbench.reports.listing import Line, hunks
 from workbench.runs import wording
 from workbench.runs.comparison import Side, compare, lineage
 from workbench.text import printable

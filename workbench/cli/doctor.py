@@ -40,7 +40,7 @@ def _checks() -> Iterator[Check]:
     from importlib import metadata
 
     from workbench import caches
-    from workbench.proposers.profiles import Profile, load_profiles
+    from workbench.agents.profiles import ModelProfile, load_profiles
     from workbench.runs.writer import check_writable
 
     yield Check("python", "ok", sys.version.split()[0])
@@ -61,14 +61,14 @@ def _checks() -> Iterator[Check]:
         yield from _device()
     try:
         profiles = load_profiles().values()
-        for variable in sorted({profile.key_variable for profile in profiles if isinstance(profile, Profile)}):
+        for variable in sorted({profile.key_variable for profile in profiles if isinstance(profile, ModelProfile)}):
             advice = "not set. Export it to use that provider; the built-in agent and local servers need no key."
             yield (
                 Check(variable, "ok", "set (not tried)")
                 if os.environ.get(variable)
                 else Check(variable, "absent", advice)
             )
-        for program in sorted({profile.command[0] for profile in profiles if not isinstance(profile, Profile)}):
+        for program in sorted({profile.command[0] for profile in profiles if not isinstance(profile, ModelProfile)}):
             yield (
                 Check(program, "ok", "on PATH (not tried)")
                 if shutil.which(program)

@@ -23,7 +23,7 @@ def export(
 ) -> None:
     """Write a run's winner as an installable PyTorch operator that does not need the workbench."""
     from workbench.cli.screen import Screen
-    from workbench.review import export as exporting
+    from workbench.packaging import export as exporting
     from workbench.runs import wording
     from workbench.runs.reader import open_run
 
@@ -40,7 +40,7 @@ def export(
             screen.say("It imports CudaKernel, so the workbench must be installed where it runs.", "yellow")
         screen.verbatim(f"\nSolution: {path}")
     else:
-        from workbench.review.package_readme import operator_table
+        from workbench.packaging.package_readme import operator_table
 
         for gpu, each in done.measured.items():
             screen.say(f"The operator on the {gpu}, host overhead included:")

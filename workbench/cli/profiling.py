@@ -11,8 +11,8 @@ from workbench.errors import UserError
 
 if TYPE_CHECKING:
     from workbench.cli.screen import Screen
-    from workbench.profiling.recording.launch import Script
-    from workbench.profiling.recording.plan import Outcome, Plan
+    from workbench.profiling.recording.launch import ProfiledScript
+    from workbench.profiling.recording.plan import Plan, Recording
 
 
 def profile(
@@ -66,7 +66,7 @@ def profile(
     plan.check()
     for folder in filter(None, [out, problems, html and html.parent]):
         check_writable(folder)
-    program = launch.Script(script, arguments or [], output_to_stderr=as_json)
+    program = launch.ProfiledScript(script, arguments or [], output_to_stderr=as_json)
     outcome = launch.record(program, plan)
 
     ending = f"A step ends with {outcome.step}." if outcome.step else "No step was found, so all of it is recorded."
@@ -86,7 +86,9 @@ def profile(
         raise SystemExit(1)
 
 
-def _roofline(screen: "Screen", script: "Script", plan: "Plan", kernels: list[dict[str, Any]]) -> dict[str, Any]:
+def _roofline(
+    screen: "Screen", script: "ProfiledScript", plan: "Plan", kernels: list[dict[str, Any]]
+) -> dict[str, Any]:
     import re
 
     from workbench.hardware.detect import choose_target
@@ -108,7 +110,7 @@ def _roofline(screen: "Screen", script: "Script", plan: "Plan", kernels: list[di
     return result.model_dump(mode="json")
 
 
-def _conclude(screen: "Screen", outcome: "Outcome", warnings: list[str], out: Path, problems: Path | None) -> None:
+def _conclude(screen: "Screen", outcome: "Recording", warnings: list[str], out: Path, problems: Path | None) -> None:
     import shlex
 
     if outcome.problems:

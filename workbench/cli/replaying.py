@@ -13,7 +13,7 @@ from workbench.errors import UserError
 if TYPE_CHECKING:
     from workbench.cli.screen import Screen
     from workbench.records import Evaluation
-    from workbench.review.replayed import Replay
+    from workbench.replay.results import Replay
 
 _STYLES = {"holds": "green", "not comparable": "yellow", "drifted": "red", "broke": "red"}
 
@@ -41,9 +41,9 @@ def replay(
     """Judge and time a run's kernels again, and say whether each holds, drifted or broke. The run is not changed."""
     from workbench.cli.screen import Screen
     from workbench.hardware.detect import choose_target
-    from workbench.review.replayed import read_replays
+    from workbench.harness.fork_server import ForkServer
+    from workbench.replay.results import read_replays
     from workbench.runs.reader import Run
-    from workbench.workers.forks import ForkServer
 
     share, folders = _share(threshold), options.chosen_runs(run, every, out)
     earlier = read_replays(against) if against else {}
@@ -56,7 +56,7 @@ def replay(
                 f"--require-gpu: there is no usable {gpu or 'GPU'} here, so nothing was replayed. "
                 "`workbench doctor` says why."
             )
-        from workbench.review.replay import Replayer  # See Session for why PyTorch is imported late.
+        from workbench.replay.replayer import Replayer  # See Session for why PyTorch is imported late.
 
         replayer = Replayer(server, gpu, best, share, timeout, screen.progress)
         for folder in folders:

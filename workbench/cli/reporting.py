@@ -17,8 +17,8 @@ def report(
 ) -> None:
     """Write a run's report.html, one offline page, and its README.md with charts."""
     from workbench.cli.screen import Screen
-    from workbench.review import book
-    from workbench.review.report import notices, write_report
+    from workbench.reports import book
+    from workbench.reports.report import notices, write_report
     from workbench.runs.reader import Run
 
     screen, folders = Screen(as_json), options.chosen_runs(run, every, out)

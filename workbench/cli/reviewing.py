@@ -12,10 +12,10 @@ from workbench.errors import UserError
 def list_content(as_json: options.Json = False) -> None:
     """List the problems, agents and GPUs that can be named."""
     from workbench import content
+    from workbench.agents.profiles import load_profiles
     from workbench.cli.screen import Screen
     from workbench.hardware.gpus import GPUS
     from workbench.problems import locate
-    from workbench.proposers.profiles import load_profiles
 
     screen = Screen(as_json)
     problems = {

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from workbench.tuning.suite import Outcome
+    from workbench.tuning.suite import TaskResult
 
 
 def tune_all(files: list[Path], out: Path, settings: dict[str, Any], ray: str | None, as_json: bool) -> int:
@@ -14,7 +14,7 @@ def tune_all(files: list[Path], out: Path, settings: dict[str, Any], ray: str | 
     from workbench.text import format_cost, format_time, one_line
     from workbench.tuning.suite import Suite, totals
 
-    outcomes: list[Outcome] = []
+    outcomes: list[TaskResult] = []
     with (
         Screen(as_json) as screen,
         contextlib.closing(Suite(files, out, settings, ray, screen.say, screen.progress)) as suite,
@@ -69,7 +69,7 @@ def tune_all(files: list[Path], out: Path, settings: dict[str, Any], ray: str | 
     return 130 if stop_reason == "interrupted" else int(stop_reason is not None or not figures["correct"])
 
 
-def _verdict(outcome: "Outcome") -> tuple[str, str]:
+def _verdict(outcome: "TaskResult") -> tuple[str, str]:
     """In a word, and why it is not `pass`."""
     run = outcome.run
     if outcome.result:

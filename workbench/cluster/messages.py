@@ -9,7 +9,7 @@ from workbench.problems.overrides import Overrides
 from workbench.records import Config, Evaluation, Language, Record
 
 
-class Order(Record):
+class EvalSpec(Record):
     """A problem, and how to judge against it."""
 
     files: dict[str, str]
@@ -27,7 +27,7 @@ class Job(Record):
     """It holds all that it needs, so any station can do it, and do it again."""
 
     do: Literal["prepare", "write_start", "evaluate", "profile", "sanitize", "retime"]
-    order: Order
+    spec: EvalSpec
     source: str = ""
     configs: list[Config] = []
     """For each shape, the one that won before."""
@@ -35,7 +35,7 @@ class Job(Record):
     """What is to be profiled, sanitized, or timed again."""
 
 
-class Answer(Record):
+class JobResult(Record):
     evaluation: Evaluation | None = None
     attachments: dict[str, str] = {}
     """The evaluation's, which its JSON leaves out."""
@@ -43,7 +43,7 @@ class Answer(Record):
     why_no_start: str = ""
 
 
-class Site(Record):
+class WorkerInfo(Record):
     """Where a station is. All those of one run must be alike."""
 
     target: Target
@@ -51,13 +51,13 @@ class Site(Record):
     versions: dict[str, str]
 
 
-class Said(Record):
+class WorkerMessage(Record):
     """One line from a station, with one field set. The first line is its site; any but `progress` ends a job."""
 
-    site: Site | None = None
+    info: WorkerInfo | None = None
     progress: str | None = None
     """An empty one says that the job has arrived."""
-    answer: Answer | None = None
+    answer: JobResult | None = None
     refusal: str | None = None
     """No other station would do better."""
     unfit: str | None = None

@@ -8,9 +8,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from workbench.cluster.link import Link, Lost
-from workbench.cluster.messages import Answer, Job, Said, Site
-from workbench.cluster.places import Places
+from workbench.cluster.connection import Connection, ConnectionLost
+from workbench.cluster.launcher import Launcher
+from workbench.cluster.messages import Job, JobResult, WorkerInfo, WorkerMessage
 from workbench.errors import DeviceError, UserError
 from workbench.records import Evaluation, Progress
 from workbench.runs import environment
@@ -30,7 +30,7 @@ USUAL_START_S = 30
 class _Ticket:
     job: Job
     progress: Progress
-    answer: Future[Answer] = field(default_factory=Future)
+    answer: Future[JobResult] = field(default_factory=Future)
     losses: int = 0
     faults: int = 0
     has_arrived: bool = False
@@ -42,25 +42,25 @@ class _Ticket:
 
 
 class Pool:
-    def __init__(self, places: Places, slots: int, announce: Progress, progress: Progress) -> None:
+    def __init__(self, launcher: Launcher, slots: int, announce: Progress, progress: Progress) -> None:
         """Waits for the first station, whose site is the run's. The others join as they come."""
-        self._places, self._announce, self._progress = places, announce, progress
+        self._launcher, self._announce, self._progress = launcher, announce, progress
         self._tickets: queue.Queue[_Ticket | None] = queue.Queue()
         self._guard, self._closed = threading.Lock(), False
-        self._links: list[Link] = []
+        self._connections: list[Connection] = []
         self._ready: set[int] = set()
-        self._trouble, self._patience_s = "", PLACING_S
-        self._site: Future[Site] = Future()
+        self._trouble, self._timeout_s = "", PLACING_S
+        self._info: Future[WorkerInfo] = Future()
         self._slots = [threading.Thread(target=self._keep_filled, args=(n,), daemon=True) for n in range(slots)]
         try:
             for slot in self._slots:
                 slot.start()
-            self.site = self._wait(self._site)
+            self.info = self._wait(self._info)
         except BaseException:
             self.close()
             raise
 
-    def start(self, job: Job, progress: Progress) -> Callable[[], Answer]:
+    def start(self, job: Job, progress: Progress) -> Callable[[], JobResult]:
         """The result waits for the answer. `progress` is called from another thread."""
         self._tickets.put(ticket := _Ticket(job, progress))
         return lambda: self._wait(ticket.answer)
@@ -70,11 +70,11 @@ class Pool:
             self._closed = True
         for _ in self._slots:
             self._tickets.put(None)
-        for link in self._links:
-            link.hang_up()
-        for link in self._links:
-            link.close()
-        self._places.close()
+        for connection in self._connections:
+            connection.hang_up()
+        for connection in self._connections:
+            connection.close()
+        self._launcher.close()
 
     def _wait(self, future: Future[Result]) -> Result:
         had_one = time.monotonic()
@@ -87,9 +87,9 @@ class Pool:
                 raise DeviceError(self._trouble)
             if self._ready:
                 had_one = time.monotonic()
-            elif time.monotonic() - had_one > self._patience_s:
-                raise DeviceError(f"{self._trouble} No worker came free in {self._patience_s} seconds.".strip())
-            elif time.monotonic() - had_one > (1 if self._site.done() else USUAL_START_S):
+            elif time.monotonic() - had_one > self._timeout_s:
+                raise DeviceError(f"{self._trouble} No worker came free in {self._timeout_s} seconds.".strip())
+            elif time.monotonic() - had_one > (1 if self._info.done() else USUAL_START_S):
                 self._progress("waiting for a worker")
 
     def _keep_filled(self, slot: int) -> None:
@@ -100,15 +100,15 @@ class Pool:
                 with self._guard:
                     if self._closed:
                         return
-                    link = self._places.open(slot, self._site.result() if self._site.done() else None)
-                    self._links.append(link)
-                self._admit(_hear(link, self._progress).site)
+                    connection = self._launcher.open(slot, self._info.result() if self._info.done() else None)
+                    self._connections.append(connection)
+                self._admit(_hear(connection, self._progress).info)
                 self._ready.add(slot)
                 while ticket := self._tickets.get():
-                    self._work(link, ticket)
+                    self._work(connection, ticket)
                     strikes = 0
                 return
-            except Lost as lost:
+            except ConnectionLost as lost:
                 if ticket:
                     strikes *= not ticket.has_arrived
                     trouble = f"A worker was lost ({lost}). Its job is done again."
@@ -116,45 +116,45 @@ class Pool:
                     trouble = f"A worker does not start: {lost}. Run `workbench doctor` on its machine."
             except DeviceError as error:
                 with self._guard:
-                    self._places.set_aside(slot)
+                    self._launcher.set_aside(slot)
                 trouble = f"A worker is set aside. {error}"
             except (UserError, OSError) as error:
                 strikes, trouble = MAX_STRIKES, f"{trouble} {error}".strip()
-                self._patience_s = min(self._patience_s, AFTER_A_REFUSAL_S)
+                self._timeout_s = min(self._timeout_s, AFTER_A_REFUSAL_S)
             except RuntimeError as bug:
                 trouble = f"A worker does not start: {str(bug).strip().splitlines()[-1]}. Run `workbench doctor` there."
             finally:
                 self._ready.discard(slot)
             if (
                 trouble != self._trouble
-                and self._site.done()
+                and self._info.done()
                 and not self._closed
                 and (strikes < MAX_STRIKES or self._ready)
             ):
                 self._announce(trouble)
             self._trouble = trouble
 
-    def _admit(self, site: Site | None) -> None:
-        assert site is not None
-        if site.versions[environment.SOURCE] != environment.versions()[environment.SOURCE]:
+    def _admit(self, info: WorkerInfo | None) -> None:
+        assert info is not None
+        if info.versions[environment.SOURCE] != environment.versions()[environment.SOURCE]:
             raise DeviceError("Its workbench is not the same as the one here. Install the same one on every machine.")
         with self._guard:
-            if not self._site.done():
-                self._site.set_result(site)
+            if not self._info.done():
+                self._info.set_result(info)
         ours, theirs = (
             {"evidence": each.target.evidence, "GPU": each.target.gpu.name, **each.versions}
-            for each in (self._site.result(), site)
+            for each in (self._info.result(), info)
         )
         if odd := next((name for name in ours if ours[name] != theirs.get(name)), None):
             raise DeviceError(
                 f"Its {odd} is {theirs.get(odd)}, and the run's is {ours[odd]}, so times would not compare."
             )
 
-    def _work(self, link: Link, ticket: _Ticket) -> None:
+    def _work(self, connection: Connection, ticket: _Ticket) -> None:
         ticket.has_arrived = False
-        link.send(ticket.job.model_dump_json())
+        connection.send(ticket.job.model_dump_json())
         try:
-            ticket.answer.set_result(_hear(link, ticket.hear).answer or Answer())
+            ticket.answer.set_result(_hear(connection, ticket.hear).answer or JobResult())
         except DeviceError as error:
             ticket.faults += 1
             if ticket.faults < MAX_LOSSES:
@@ -162,7 +162,7 @@ class Pool:
             else:  # It may be what breaks them, and must not be given the rest.
                 ticket.answer.set_exception(DeviceError(f"{MAX_LOSSES} workers failed on one job. The last: {error}"))
             raise
-        except Lost as lost:
+        except ConnectionLost as lost:
             ticket.losses += ticket.has_arrived  # A station may have died while it was idle.
             if ticket.losses < MAX_LOSSES:
                 self._tickets.put(ticket)
@@ -174,27 +174,27 @@ class Pool:
 
     def _give_up(self, ticket: _Ticket, why: str) -> None:
         if ticket.job.do == "evaluate":
-            target = self.site.target
+            target = self.info.target
             failure = Evaluation(verdict="crash", reason=f"{why}.", evidence=target.evidence, gpu=target.gpu.name)
-            ticket.answer.set_result(Answer(evaluation=failure))
+            ticket.answer.set_result(JobResult(evaluation=failure))
         else:
             ticket.answer.set_exception(UserError(f"{why}. See whether their machines run out of memory."))
 
 
-def _hear(link: Link, progress: Progress) -> Said:
-    while (said := _parsed(link.receive())).progress is not None:
-        progress(said.progress)
-    if said.unfit:
-        raise DeviceError(said.unfit)
-    if said.refusal:
-        raise UserError(said.refusal)
-    if said.bug:
-        raise RuntimeError(f"A station failed:\n{said.bug}")
-    return said
+def _hear(connection: Connection, progress: Progress) -> WorkerMessage:
+    while (message := _parsed(connection.receive())).progress is not None:
+        progress(message.progress)
+    if message.unfit:
+        raise DeviceError(message.unfit)
+    if message.refusal:
+        raise UserError(message.refusal)
+    if message.bug:
+        raise RuntimeError(f"A station failed:\n{message.bug}")
+    return message
 
 
-def _parsed(line: str) -> Said:
+def _parsed(line: str) -> WorkerMessage:
     try:
-        return Said.model_validate_json(line)
+        return WorkerMessage.model_validate_json(line)
     except ValueError:
-        return Said(unfit="Its answer cannot be read. Install the same workbench on every machine.")
+        return WorkerMessage(unfit="Its answer cannot be read. Install the same workbench on every machine.")

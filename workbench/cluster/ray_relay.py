@@ -13,7 +13,7 @@ from typing import Any
 
 import ray
 
-from workbench.cluster.messages import Said
+from workbench.cluster.messages import WorkerMessage
 from workbench.text import one_line
 
 MOST_CORES = 8
@@ -24,15 +24,15 @@ class Host:
     """The actor. The station is its child, so that it ends with the actor and sees only the GPU that Ray gave it."""
 
     def __init__(self, gpu: str | None, cores: int) -> None:
-        from workbench.cluster.link import Link
+        from workbench.cluster.connection import Connection
 
-        self._link = Link.to_a_station({"gpu": gpu, "remote": True, "cores": []}, WORKBENCH_LANES=str(cores))
+        self._connection = Connection.to_a_worker({"gpu": gpu, "remote": True, "cores": []}, WORKBENCH_LANES=str(cores))
 
     def send(self, line: str) -> None:
-        self._link.send(line)
+        self._connection.send(line)
 
     def receive(self) -> str:
-        return self._link.receive()
+        return self._connection.receive()
 
 
 def _join(address: str) -> list[dict[str, float]] | str:
@@ -81,7 +81,7 @@ def main(**arguments: Any) -> None:
 
     threading.Thread(target=pass_jobs_on, daemon=True).start()
     if isinstance(host := _place(**arguments), str):
-        print(Said(refusal=host).model_dump_json(), file=sink, flush=True)
+        print(WorkerMessage(refusal=host).model_dump_json(), file=sink, flush=True)
         return
     hosts.append(host)
     try:

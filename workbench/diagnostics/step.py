@@ -13,13 +13,13 @@ from workbench.diagnostics.gpu_check import folder_of
 from workbench.diagnostics.plan import Step
 from workbench.errors import UserError
 from workbench.evaluation.session import Session
+from workbench.harness.fork_server import ForkServer
 from workbench.problems import locate
 from workbench.records import Evaluation, Shape
 from workbench.runs import edits, environment, wording
 from workbench.runs.reader import Run
 from workbench.runs.writer import write_file
 from workbench.text import read_source
-from workbench.workers.forks import ForkServer
 
 KERNEL_TIMEOUT_S = 120
 _STARTED = time.monotonic()
@@ -64,7 +64,7 @@ def _kernels(step: Step, out: Path, server: ForkServer) -> bool:
             pipeline.prepare(session, _say)
             _say(f"timing {kernel.name}")
             source = read_source(kernel)
-            evaluation = pipeline.timed_afresh(session, source, [{}], blank)
+            evaluation = pipeline.retime(session, source, [{}], blank)
             _say(wording.speed(evaluation) if evaluation.shapes else f"{evaluation.verdict}: {evaluation.reason}")
             result = tables.KernelTime(
                 problem=step.subject,

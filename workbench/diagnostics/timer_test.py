@@ -6,11 +6,11 @@ from pydantic import TypeAdapter
 
 from workbench.errors import DeviceError
 from workbench.hardware.detect import choose_target
+from workbench.harness.fork_server import ForkServer
+from workbench.harness.gpu_lock import GpuLock
+from workbench.harness.replies import Done, Duration
 from workbench.records import Progress, Record
 from workbench.text import format_time
-from workbench.workers.forks import ForkServer
-from workbench.workers.gpu_lock import GpuLock
-from workbench.workers.replies import Done, Duration
 
 DURATIONS_US = (5, 50, 1000)
 FACTOR, SLACK_US = 2, 10
@@ -38,19 +38,19 @@ ROWS = TypeAdapter(list[TimerRow])
 
 def compare(server: ForkServer, progress: Progress) -> Iterator[list[TimerRow]]:
     """Yields the rows again after each new figure."""
-    from workbench.workers.worker import Clock, Failed, Worker  # It imports PyTorch.
+    from workbench.harness.child_process import Child, Failed, TimeLimit  # It imports PyTorch.
 
     target, rows = choose_target(None), [TimerRow(nominal_us=nominal_us) for nominal_us in DURATIONS_US]
-    with GpuLock(target.uuid), Worker(server, Clock(float("inf"))) as worker:
+    with GpuLock(target.uuid), Child(server, TimeLimit(float("inf"))) as child:
         try:
-            worker.ask(Done, {"do": "become", "kind": "timers", "gpu": target.gpu.model_dump()})
+            child.ask(Done, {"do": "become", "kind": "timers", "gpu": target.gpu.model_dump()})
         except Failed as failed:
             raise DeviceError(failed.failure.reason) from None
         # The profiler comes last, because it leaves its hooks in the driver.
         for timers in (("stopwatch", "do_bench"), ("profiler",)):
-            for row, timer in ((row, timer) for row in rows for timer in timers if worker.alive):
+            for row, timer in ((row, timer) for row in rows for timer in timers if child.alive):
                 try:
-                    reply = worker.ask(Duration, {"do": timer, "nominal_us": row.nominal_us})[0]
+                    reply = child.ask(Duration, {"do": timer, "nominal_us": row.nominal_us})[0]
                     row.times_us[timer] = reply.time_us
                 except Failed as failed:
                     row.failures[timer] = failed.failure.reason

@@ -8,13 +8,13 @@ from typing import Any
 from workbench.errors import UserError
 from workbench.evaluation.under_tool import run_under
 from workbench.hardware.gpus import Gpu
+from workbench.harness.candidate_processes import CandidateProcesses
 from workbench.records import Counters, Finding, ShapeResult
 from workbench.text import one_line, publishable
-from workbench.workers.crew import Crew
 
 
 @dataclass(frozen=True)
-class Profile:
+class NcuProfile:
     counters: list[Counters]
     findings: list[Finding]
     csv: str
@@ -25,14 +25,16 @@ class Profiler:
         self._gpu = gpu
         self._hopeless: str | None = None
 
-    def profile(self, crew: Crew, result: ShapeResult, inputs: list[Any], warnings: list[str]) -> Profile | None:
+    def profile(
+        self, processes: CandidateProcesses, result: ShapeResult, inputs: list[Any], warnings: list[str]
+    ) -> NcuProfile | None:
         try:
-            return self._profile(crew, result, inputs)
+            return self._profile(processes, result, inputs)
         except UserError as error:
             warnings.append(f"No hardware counters: {one_line(publishable(str(error)), 400)}")
             return None
 
-    def _profile(self, crew: Crew, result: ShapeResult, inputs: list[Any]) -> Profile:
+    def _profile(self, processes: CandidateProcesses, result: ShapeResult, inputs: list[Any]) -> NcuProfile:
         from workbench.profiling.ncu import analysis, tool  # pandas is slow to import, and estimates never need it.
 
         if self._hopeless:
@@ -44,7 +46,9 @@ class Profiler:
         with tempfile.TemporaryDirectory(prefix="workbench-") as folder:
             report = Path(folder) / "profile.ncu-rep"
             requests = [({"do": "profile", "config": result.config}, inputs)]
-            finished = run_under(tool.profile_command(ncu, self._gpu.arch, report), crew, requests, Path(folder), {})
+            finished = run_under(
+                tool.profile_command(ncu, self._gpu.arch, report), processes, requests, Path(folder), {}
+            )
             if not (finished.succeeded and report.exists()):
                 why = finished.hung or tool.explain_failure(finished.output)
                 self._hopeless = why if "ERR_NVGPUCTRPERM" in finished.output else None
@@ -52,4 +56,4 @@ class Profiler:
             csv = tool.export_csv(ncu, report)
         found = analysis.analyze_text(csv)
         counters = [Counters(kernel=each.name, shape=result.shape, values=each.counters) for each in found.kernels]
-        return Profile(counters, found.findings, csv)
+        return NcuProfile(counters, found.findings, csv)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from statistics import median
 from typing import TypeVar
 
+from workbench.harness.replies import MAX_SPIN_US, Timed
 from workbench.judge.statistics import RESOLUTION_US
-from workbench.workers.replies import MAX_SPIN_US, Timed
 
 Name = TypeVar("Name")
 

@@ -1,27 +1,27 @@
 """Asks a worker for TorchInductor's kernel. There often is none, and that is no error."""
 
 from workbench.evaluation.session import Session
+from workbench.harness.child_process import Child, Failed, TimeLimit
+from workbench.harness.replies import Done, Written
 from workbench.records import Shape
 from workbench.text import one_line
-from workbench.workers.replies import Done, Written
-from workbench.workers.worker import Clock, Failed, Worker
 
 
 class Inductor:
     """Its worker takes seconds to warm up, so it serves every session of one fork server until it is closed."""
 
     def __init__(self) -> None:
-        self._worker: Worker | None = None
+        self._worker: Child | None = None
 
     def start_for(self, session: Session) -> tuple[str | None, str]:
         """A candidate's source, which has not been judged, or else why there is none."""
-        problem, clock = session.problem, Clock(session.timeout_s)
+        problem, time_limit = session.problem, TimeLimit(session.timeout_s)
         request = {"problem_file": str(problem.file), "shapes": shapes_to_compare(session), "dtype": str(problem.dtype)}
         try:
             if not (self._worker and self._worker.alive):
-                self._worker = Worker(session.server, clock)
+                self._worker = Child(session.server, time_limit)
                 self._worker.ask(Done, {"do": "become", "kind": "inductor", "gpu": session.target.gpu.model_dump()})
-            self._worker.clock = clock
+            self._worker.time_limit = time_limit
             return self._worker.ask(Written, {"do": "write", **request})[0].source, ""
         except Failed as failed:
             return None, one_line(failed.failure.reason, 300).rstrip(".")

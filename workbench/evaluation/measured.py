@@ -10,33 +10,33 @@ from typing import Any
 
 from workbench.errors import ProblemError
 from workbench.evaluation import duty_cycle
-from workbench.evaluation.compiler import Compiler
-from workbench.evaluation.counters import Profile, Profiler
+from workbench.evaluation.counters import NcuProfile, Profiler
+from workbench.evaluation.inspection_cache import InspectionCache
 from workbench.hardware import health, nvml, roofline
 from workbench.hardware.gpus import Gpu
+from workbench.harness.candidate_processes import CandidateProcesses
+from workbench.harness.child_process import Child, Failed, TimeLimit
+from workbench.harness.fork_server import ForkServer
+from workbench.harness.replies import Ceiling, Done, Timed
 from workbench.judge import mismatch, statistics
 from workbench.judge.cases import Case
-from workbench.judge.oracle import Answer, Oracle
+from workbench.judge.oracle import Oracle, OracleResult
 from workbench.languages.schedule import POISON_BYTES
 from workbench.records import Config, Evidence, Progress, Shape, ShapeResult, Timing, Work
 from workbench.text import format_shape, one_line
-from workbench.workers.crew import Crew
-from workbench.workers.forks import ForkServer
-from workbench.workers.replies import Ceiling, Done, Timed
-from workbench.workers.worker import Clock, Failed, Worker
 
 BLOCKS = 10
 BLOCK_US = 20_000
 WARM_UP_S = 0.5
 MAX_WARM_UP_BLOCKS = 25
-BASELINE_PATIENCE_S = 600
+BASELINE_TIMEOUT_S = 600
 OUT_OF_THE_RACE = 1.3
 """A config this many times slower than the fastest gets only three samples. Such a baseline is timed once a run."""
 IMPOSSIBLE = 0.5
 """Of the roofline's time. The margin is for a problem that overstates its work."""
 
 
-class Measured:
+class MeasuredTimer:
     evidence: Evidence = "measured"
 
     def __init__(self, server: ForkServer, oracle: Oracle, gpu: Gpu, uuid: str) -> None:
@@ -44,7 +44,7 @@ class Measured:
         self._problem, self._lock, self._card = oracle.problem, oracle.gpu_lock, nvml.Card(uuid)
         self._profiler = Profiler(gpu)
         self._ceilings: dict[tuple[str, float | None], float | None] = {}
-        self._rivals: Worker | None = None
+        self._rivals: Child | None = None
         self._screened: dict[str, tuple[dict[str, Timing], dict[str, str]]] = {}
         self._random = random.SystemRandom()  # A candidate must not be able to foresee which call is checked.
 
@@ -75,24 +75,24 @@ class Measured:
         read_health()
         return _timing(blocks)
 
-    def trial(self, compiler: Compiler, shape: Shape, config: Config, to_beat_us: float) -> float:
-        with self._lock, compiler.crew.borrow("gpu") as worker:
-            patience_s = compiler.crew.patience_s("gpu")
-            rough_us = min(self._block(worker, shape, config, 3, patience_s=patience_s).samples_us)
+    def trial(self, inspections: InspectionCache, shape: Shape, config: Config, to_beat_us: float) -> float:
+        with self._lock, inspections.processes.borrow("gpu") as child:
+            timeout_s = inspections.processes.timeout_s("gpu")
+            rough_us = min(self._block(child, shape, config, 3, timeout_s=timeout_s).samples_us)
             if rough_us > OUT_OF_THE_RACE * to_beat_us:
                 return rough_us
-            return median(self._block(worker, shape, config, _samples(rough_us), patience_s=patience_s).samples_us)
+            return median(self._block(child, shape, config, _samples(rough_us), timeout_s=timeout_s).samples_us)
 
-    def result(self, compiler: Compiler, shape: Shape, config: Config, warnings: list[str]) -> ShapeResult:
+    def result(self, inspections: InspectionCache, shape: Shape, config: Config, warnings: list[str]) -> ShapeResult:
         screened, skipped = self._screened[repr(shape)]
         fastest_us = min(timing.time_us for timing in screened.values())
         names = [name for name, timing in screened.items() if timing.time_us < OUT_OF_THE_RACE * fastest_us]
-        with self._lock, compiler.crew.borrow("gpu") as worker:
-            count = _samples(max(fastest_us, self._block(worker, shape, config, 2, checked=True).samples_us[-1]))
+        with self._lock, inspections.processes.borrow("gpu") as child:
+            count = _samples(max(fastest_us, self._block(child, shape, config, 2, checked=True).samples_us[-1]))
 
             def take_block(name: str | None, checked: bool, spin_us: float) -> Timed:
                 if name is None:
-                    return self._block(worker, shape, config, count, checked=checked, spin_us=spin_us)
+                    return self._block(child, shape, config, count, checked=checked, spin_us=spin_us)
                 return self._baseline_block(shape, name, count, spin_us)
 
             race = functools.partial(self._alternate, [None, *names], take_block)
@@ -118,7 +118,7 @@ class Measured:
         speedup, interval = statistics.speedup(theirs[baseline].samples_us, ours.samples_us)
         return ShapeResult(
             shape=shape,
-            sizes=compiler.sizes(shape),
+            sizes=inspections.sizes(shape),
             config=config,
             evidence=self.evidence,
             **ours.model_dump(),
@@ -126,15 +126,15 @@ class Measured:
             speedup=speedup,
             speedup_interval=interval,
             roofline=place.model_copy(update={"measured_ceiling": self._ceiling(place.bound, work)}),
-            estimate_us=compiler.inspect(shape, config).estimate_us,
+            estimate_us=inspections.inspect(shape, config).estimate_us,
             baselines=screened | theirs,
             skipped_baselines=skipped,
             health=state,
         )
 
-    def profile(self, crew: Crew, result: ShapeResult, warnings: list[str]) -> Profile | None:
+    def profile(self, processes: CandidateProcesses, result: ShapeResult, warnings: list[str]) -> NcuProfile | None:
         with self._lock:
-            return self._profiler.profile(crew, result, self._answers(result.shape)[0].inputs, warnings)
+            return self._profiler.profile(processes, result, self._answers(result.shape)[0].inputs, warnings)
 
     def _ceiling(self, bound: str, work: Work) -> float | None:
         if bound == "compute" and work.matrix_bits == 8:  # PyTorch has no plain product of 8-bit matrices.
@@ -144,7 +144,7 @@ class Measured:
             self._ceilings[key] = None
             with self._lock, contextlib.suppress(Failed):
                 request = {"do": "ceiling", "bound": bound, "work": work.model_dump()}
-                self._ceilings[key] = self._baselines().ask(Ceiling, request, patience_s=BASELINE_PATIENCE_S)[0].rate
+                self._ceilings[key] = self._baselines().ask(Ceiling, request, timeout_s=BASELINE_TIMEOUT_S)[0].rate
         return self._ceilings[key]
 
     def _alternate(
@@ -179,19 +179,19 @@ class Measured:
             read_health()
         return blocks, unsettled + [doubt for name in names for doubt in _doubts(name or "the candidate", blocks[name])]
 
-    def _answers(self, shape: Shape) -> list[Answer]:
+    def _answers(self, shape: Shape) -> list[OracleResult]:
         answers = [self._oracle.answer(Case(tuple(shape.items()), draw=draw)) for draw in (0, 1)]
         if dropped := next((answer for answer in answers if isinstance(answer, str)), None):
             raise ProblemError(f"The timed shape {format_shape(shape)} cannot be checked: {dropped}")
-        return [answer for answer in answers if isinstance(answer, Answer)]
+        return [answer for answer in answers if isinstance(answer, OracleResult)]
 
-    def _baselines(self) -> Worker:
+    def _baselines(self) -> Child:
         if self._problem.file is None:
             raise ProblemError(
                 "Baselines are timed in a process of their own, which loads the problem from its file. Pass that path."
             )
         if not (self._rivals and self._rivals.alive):
-            self._rivals = Worker(self._server, Clock(float("inf")))
+            self._rivals = Child(self._server, TimeLimit(float("inf")))
             self._rivals.ask(
                 Done,
                 {
@@ -211,25 +211,25 @@ class Measured:
 
     def _block(
         self,
-        worker: Worker,
+        child: Child,
         shape: Shape,
         what: Any,
         count: int,
         *,
         checked: bool = False,
         spin_us: float = 0.0,
-        patience_s: float = BASELINE_PATIENCE_S,
+        timeout_s: float = BASELINE_TIMEOUT_S,
     ) -> Timed:
         answers, mutates = self._answers(shape), self._oracle.mutates
-        if worker.staged != shape:
-            worker.ask(Done, {"do": "stage"}, [*answers[0].inputs, *answers[1].inputs])
-            worker.staged = shape
+        if child.staged != shape:
+            child.ask(Done, {"do": "stage"}, [*answers[0].inputs, *answers[1].inputs])
+            child.staged = shape
         order = [self._random.randrange(2) for _ in range(count)]
         keep = self._random.randrange(1, count)
         order[keep] = 1 - order[keep - 1]  # The last call's result is not the right one for the call that is checked.
         request = {"do": "time", "what": what, "order": order, "keep": keep if checked else None, "mutates": mutates}
         began = time.perf_counter()
-        timed, results = worker.ask(Timed, request | {"spin_us": spin_us}, patience_s=patience_s)
+        timed, results = child.ask(Timed, request | {"spin_us": spin_us}, timeout_s=timeout_s)
         wall_us = 1e6 * (time.perf_counter() - began)
         if len(timed.samples_us) != count or not 0 <= min(timed.samples_us) <= sum(timed.samples_us) <= wall_us:
             raise Failed("rejected", "the times from its process do not agree with the judge's own clock")

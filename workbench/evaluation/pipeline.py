@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
+from workbench.costmodel import findings
 from workbench.errors import ProblemError
-from workbench.evaluation import probe, sanitizer, winners
-from workbench.evaluation.compiler import Compiler
+from workbench.evaluation import autotune, probe, sanitizer
+from workbench.evaluation.inspection_cache import InspectionCache
 from workbench.evaluation.session import Session
 from workbench.evaluation.verification import Verifier, distinct_kernels
+from workbench.harness.candidate_processes import CandidateProcesses
+from workbench.harness.child_process import Failed
 from workbench.judge import statistics
-from workbench.profiling import findings
 from workbench.records import Config, Coverage, Evaluation, Progress, ShapeResult, quiet
 from workbench.text import format_config, format_shape, publishable
-from workbench.workers.crew import Crew
-from workbench.workers.worker import Failed
 
 TRIES_IF_KILLED = 2
 
@@ -49,9 +49,9 @@ def evaluate_source(
         return blank.model_copy(update={"verdict": "error", "reason": publishable(str(error))})
 
     for _ in range(TRIES_IF_KILLED):
-        with probe.doubting_the_device(session), session.crew(source) as crew:
-            outcome = _judge(session, crew, timed, earlier, search, progress)
-        if not crew.clock.was_killed:
+        with probe.doubting_the_device(session), session.processes(source) as processes:
+            outcome = _judge(session, processes, timed, earlier, search, progress)
+        if not processes.time_limit.was_killed:
             break
     probe.check_disks()  # Also after a pass, whose search may have lost configs to it.
     if "verdict" in outcome:
@@ -61,15 +61,22 @@ def evaluate_source(
 
 
 def _judge(
-    session: Session, crew: Crew, timed: bool, earlier: Sequence[Config], search: bool, progress: Progress
+    session: Session,
+    processes: CandidateProcesses,
+    timed: bool,
+    earlier: Sequence[Config],
+    search: bool,
+    progress: Progress,
 ) -> dict:
     warnings = list(session.warnings)
-    verifier = Verifier(Compiler(crew, session.cases), session.oracle, on_gpu=session.target.evidence == "measured")
+    verifier = Verifier(
+        InspectionCache(processes, session.cases), session.oracle, on_gpu=session.target.evidence == "measured"
+    )
     try:
         progress("compiling and checking")
         verifier.verify({}, session.problem.shapes)
         verifier.verify_autotuned({})
-        for config in crew.loaded.winners:
+        for config in processes.loaded.winners:
             verifier.verify(config, [])
         outcome = _time(session, verifier, earlier, search, progress, warnings) if timed else {}
         outcome = {"reason": _summary(verifier.coverage), "coverage": verifier.coverage} | outcome
@@ -85,8 +92,8 @@ def with_counters(session: Session, source: str, timed: Evaluation, progress: Pr
     weighted = zip(timed.shapes, session.problem.weights, strict=True)
     furthest = max(weighted, key=lambda pair: (1 - pair[0].roofline.share) * pair[1])[0]
     warnings = list(timed.warnings)
-    with probe.doubting_the_device(session), session.crew(source) as crew:
-        profile = session.device.profile(crew, furthest, warnings)
+    with probe.doubting_the_device(session), session.processes(source) as processes:
+        profile = session.device.profile(processes, furthest, warnings)
     if profile is None:
         return timed.model_copy(update={"warnings": warnings})
     counted = {finding.id for finding in profile.findings}
@@ -99,8 +106,8 @@ def sanitized(session: Session, source: str, evaluation: Evaluation, progress: P
     """The last hurdle for a measured candidate that is about to become the best."""
     progress("running compute-sanitizer")
     configs = list({repr(result.config): result.config for result in evaluation.shapes}.values())
-    with probe.doubting_the_device(session), session.crew(source) as crew:
-        found = sanitizer.sanitize(crew, session.oracle, configs)
+    with probe.doubting_the_device(session), session.processes(source) as processes:
+        found = sanitizer.sanitize(processes, session.oracle, configs)
     attachments = evaluation.attachments | ({"sanitizer.txt": found.output + "\n"} if found.output else {})
     if found.bad_access:
         evaluation = _after_all(session, evaluation, Failed("wrong", found.bad_access))
@@ -108,7 +115,7 @@ def sanitized(session: Session, source: str, evaluation: Evaluation, progress: P
     return evaluation.model_copy(update={"warnings": warnings, "attachments": attachments})
 
 
-def timed_afresh(session: Session, source: str, configs: list[Config], earlier: Evaluation) -> Evaluation:
+def retime(session: Session, source: str, configs: list[Config], earlier: Evaluation) -> Evaluation:
     """New samples, with a config for each shape. The best of many noisy rounds reads fast; this does not.
 
     Of the judge's checks, only those on the timed calls are made.
@@ -116,9 +123,12 @@ def timed_afresh(session: Session, source: str, configs: list[Config], earlier: 
     warnings = [each for each in earlier.warnings if each not in _disturbances(earlier.shapes)]
     session.device.get_ready(quiet)
     try:
-        with probe.doubting_the_device(session), session.crew(source) as crew:
-            compiler, pairs = Compiler(crew, session.cases), zip(session.problem.shapes, configs, strict=True)
-            results = [session.device.result(compiler, shape, config, warnings) for shape, config in pairs]
+        with probe.doubting_the_device(session), session.processes(source) as processes:
+            inspections, pairs = (
+                InspectionCache(processes, session.cases),
+                zip(session.problem.shapes, configs, strict=True),
+            )
+            results = [session.device.result(inspections, shape, config, warnings) for shape, config in pairs]
     except Failed as failed:
         return _after_all(session, earlier, failed)
     warnings = list(dict.fromkeys(warnings + _disturbances(results)))
@@ -161,9 +171,11 @@ def _time(
     progress: Progress,
     warnings: list[str],
 ) -> dict:
-    shapes, compiler = session.problem.shapes, verifier.compiler
+    shapes, inspections = session.problem.shapes, verifier.inspections
     found = (
-        winners.search(session, compiler, earlier, progress, warnings) if search else [(each, []) for each in earlier]
+        autotune.search(session, inspections, earlier, progress, warnings)
+        if search
+        else [(each, []) for each in earlier]
     )
     chosen: list[Config] = [config for config, _ in found]
     for config in {repr(config): config for config in chosen}.values():
@@ -172,18 +184,20 @@ def _time(
     results = []
     for shape, (config, trials) in zip(shapes, found, strict=True):
         progress(f"timing {format_shape(shape)}")
-        results.append(session.device.result(compiler, shape, config, warnings).model_copy(update={"trials": trials}))
+        results.append(
+            session.device.result(inspections, shape, config, warnings).model_copy(update={"trials": trials})
+        )
         warnings += [
             f"The baseline {name} was skipped at {format_shape(shape)}: {why}"
             for name, why in results[-1].skipped_baselines.items()
         ]
     warnings += _disturbances(results)
-    return totals(results, session.problem.weights) | _machine_code(session, compiler, results)
+    return totals(results, session.problem.weights) | _machine_code(session, inspections, results)
 
 
-def _machine_code(session: Session, compiler: Compiler, results: list[ShapeResult]) -> dict:
+def _machine_code(session: Session, inspections: InspectionCache, results: list[ShapeResult]) -> dict:
     weights = list(session.problem.weights)
-    inspected = [compiler.inspect(each.shape, each.config, check_bounds=True) for each in results]
+    inspected = [inspections.inspect(each.shape, each.config, check_bounds=True) for each in results]
     ranked = findings.rank([each.findings for each in inspected], weights)
     listings = {
         f"// {kernel.name}: {kernel.registers} registers, {kernel.shared_bytes} bytes shared\n{listing}": None

@@ -1,20 +1,20 @@
 """Where a candidate compiles, fits and spills, over every GPU in the table."""
 
-from workbench.evaluation.compiler import Compiler
+from workbench.evaluation.inspection_cache import InspectionCache
 from workbench.evaluation.session import Session
 from workbench.evaluation.verification import distinct_kernels
 from workbench.hardware.gpus import GPUS, Gpu
+from workbench.harness.child_process import Failed
 from workbench.records import Fit, Progress
-from workbench.workers.worker import Failed
 
 
 def survey(session: Session, source: str, progress: Progress) -> list[Fit]:
     def fit(gpu: Gpu) -> Fit:
         progress(f"compiling for the {gpu.name}")
-        with session.crew(source, gpu) as crew:
-            compiler = Compiler(crew, session.cases)
+        with session.processes(source, gpu) as processes:
+            inspections = InspectionCache(processes, session.cases)
             try:
-                inspected = [compiler.first_that_fits(shape, {}) for shape in session.problem.shapes]
+                inspected = [inspections.first_that_fits(shape, {}) for shape in session.problem.shapes]
             except Failed as failed:
                 return Fit(gpu=gpu.key, fits=False, reason=failed.failure.reason)
         return Fit(gpu=gpu.key, fits=True, kernels=distinct_kernels(inspected))

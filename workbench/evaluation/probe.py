@@ -10,13 +10,13 @@ import torch
 from workbench import caches
 from workbench.errors import DeviceError, ProblemError
 from workbench.evaluation.session import Session
+from workbench.harness.candidate_processes import CandidateProcesses
+from workbench.harness.child_process import Failed, TimeLimit
+from workbench.harness.replies import Called
 from workbench.languages.schedule import Schedule
 from workbench.text import one_line
-from workbench.workers.crew import Crew
-from workbench.workers.replies import Called
-from workbench.workers.worker import Clock, Failed
 
-PATIENCE_S = 120
+TIMEOUT_S = 120
 ROOM_BYTES = 2**22
 KNOWN_GOOD = """
 import torch
@@ -82,10 +82,12 @@ def check_device(session: Session, after: str) -> None:
     try:
         with (
             session.lock,
-            Crew(session.server, KNOWN_GOOD, session.target.gpu, cold=False, clock=Clock(PATIENCE_S)) as crew,
-            crew.borrow("gpu") as worker,
+            CandidateProcesses(
+                session.server, KNOWN_GOOD, session.target.gpu, cold=False, time_limit=TimeLimit(TIMEOUT_S)
+            ) as processes,
+            processes.borrow("gpu") as child,
         ):
-            if torch.equal(worker.ask(Called, request, [x])[1][0], 2 * x + 1):
+            if torch.equal(child.ask(Called, request, [x])[1][0], 2 * x + 1):
                 return
         cause = "wrong values"
     except Failed as failed:

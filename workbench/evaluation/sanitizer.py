@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from workbench.evaluation.under_tool import run_under
-from workbench.judge.oracle import Answer, Oracle
+from workbench.harness.candidate_processes import CandidateProcesses
+from workbench.judge.oracle import Oracle, OracleResult
 from workbench.languages.schedule import Schedule
 from workbench.profiling import toolkit
 from workbench.records import Config
 from workbench.text import one_line, publishable, shorten
-from workbench.workers.crew import Crew
 
 
 @dataclass(frozen=True)
@@ -23,17 +23,17 @@ class Sanitized:
     """Says that the tool is missing, or does not work here."""
 
 
-def sanitize(crew: Crew, oracle: Oracle, configs: list[Config]) -> Sanitized:
+def sanitize(processes: CandidateProcesses, oracle: Oracle, configs: list[Config]) -> Sanitized:
     tool = toolkit.find("compute-sanitizer")
     if tool is None:
         return Sanitized(warning="compute-sanitizer is not installed, so the new best was not run under it.")
     call = {"do": "call", "schedule": Schedule().model_dump(), "mutates": oracle.mutates}
-    answers = [answer for answer in map(oracle.answer, oracle.cases.one_per_shape) if isinstance(answer, Answer)]
+    answers = [answer for answer in map(oracle.answer, oracle.cases.one_per_shape) if isinstance(answer, OracleResult)]
     requests = [(call | {"config": config}, answer.inputs) for config in configs for answer in answers]
     command = [tool, "--tool", "memcheck", "--report-api-errors", "no", "--print-limit", "1"]
     with oracle.gpu_lock, tempfile.TemporaryDirectory(prefix="workbench-") as folder:
         # Without the caching allocator each tensor is an allocation of its own, whose ends the tool knows.
-        finished = run_under(command, crew, requests, Path(folder), {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
+        finished = run_under(command, processes, requests, Path(folder), {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
     output = shorten(publishable(finished.output), 20_000)
     if found := re.search(r"(Invalid __\w+__ .*)\n=+\s+at (.*)", finished.output):
         return Sanitized(output, f"compute-sanitizer found an access out of bounds: {found[1]}, at {found[2]}")

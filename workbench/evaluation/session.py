@@ -4,18 +4,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from workbench import caches
+from workbench.harness.fork_server import ForkServer
+from workbench.harness.gpu_lock import GpuLock
 from workbench.problems.locate import locate
 from workbench.problems.overrides import Overrides
 from workbench.records import Progress, quiet
-from workbench.workers.forks import ForkServer
-from workbench.workers.gpu_lock import GpuLock
 
 if TYPE_CHECKING:
-    from workbench.evaluation.device import Device
+    from workbench.evaluation.timer import Timer
     from workbench.hardware.detect import Target
     from workbench.hardware.gpus import Gpu
+    from workbench.harness.candidate_processes import CandidateProcesses
     from workbench.problems.problem import Problem
-    from workbench.workers.crew import Crew
 
 DEFAULT_TIMEOUT_S = 300.0
 DEFAULT_SEARCH_BUDGET = 16
@@ -38,7 +38,7 @@ class Session:
         self._overrides = overrides or Overrides()
         self._given = locate(problem) if isinstance(problem, str | Path) else problem
         self.server, self._owns_server = server or ForkServer(), server is None
-        self._device: Device | None = None
+        self._device: Timer | None = None
         try:
             # PyTorch is imported only now, so that the server imports it at the same time.
             from workbench.hardware.detect import choose_target
@@ -63,8 +63,8 @@ class Session:
 
     def prepare(self, progress: Progress = quiet) -> None:
         """Loads and tests the problem, once. Raises ProblemError if nothing can be judged against it."""
-        from workbench.evaluation.estimated import Estimated
-        from workbench.evaluation.measured import Measured
+        from workbench.evaluation.estimated import EstimatedTimer
+        from workbench.evaluation.measured import MeasuredTimer
         from workbench.judge import soundness
         from workbench.judge.cases import Cases
         from workbench.judge.oracle import Oracle
@@ -82,19 +82,21 @@ class Session:
         self.oracle = Oracle(self.problem, self.cases, seed=self.seed, device="cuda" if uuid else "cpu", lock=self.lock)
         with self.lock:
             self.warnings = soundness.examine(self.oracle)
-        self._device = Measured(self.server, self.oracle, gpu, uuid) if uuid else Estimated(self.cases, gpu)
+        self._device = MeasuredTimer(self.server, self.oracle, gpu, uuid) if uuid else EstimatedTimer(self.cases, gpu)
 
-    def crew(self, source: str, gpu: "Gpu | None" = None) -> "Crew":
-        from workbench.workers.crew import Crew
-        from workbench.workers.worker import Clock
+    def processes(self, source: str, gpu: "Gpu | None" = None) -> "CandidateProcesses":
+        from workbench.harness.candidate_processes import CandidateProcesses
+        from workbench.harness.child_process import TimeLimit
 
         caches.cut_back()
-        clock = Clock(self.timeout_s, self.lock.waited_s)
+        time_limit = TimeLimit(self.timeout_s, self.lock.waited_s)
         cold, backward = self.problem.cache == "cold", self.problem.backward
         gpu, task = gpu or self.target.gpu, self.problem.task.recipe if self.problem.task else None
-        return Crew(self.server, source, gpu, cold=cold, clock=clock, backward=backward, task=task)
+        return CandidateProcesses(
+            self.server, source, gpu, cold=cold, time_limit=time_limit, backward=backward, task=task
+        )
 
     @property
-    def device(self) -> "Device":
+    def device(self) -> "Timer":
         assert self._device is not None, "prepare() comes first"
         return self._device

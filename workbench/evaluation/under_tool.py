@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from workbench import caches
-from workbench.workers import wire
-from workbench.workers.crew import Crew
-from workbench.workers.forks import SERVER_COMMAND, worker_environment
+from workbench.harness import wire
+from workbench.harness.candidate_processes import CandidateProcesses
+from workbench.harness.fork_server import SERVER_COMMAND, worker_environment
 
-PATIENCE_S = 120
+TIMEOUT_S = 120
 REST_S = 3600
 """How long a tool that has hung is left alone. A file remembers it, because each `submit` is a new process."""
 
@@ -32,20 +32,20 @@ class Finished:
 
 def run_under(
     tool: list[str],
-    crew: Crew,
+    processes: CandidateProcesses,
     requests: Sequence[tuple[wire.Message, list[Any]]],
     folder: Path,
     environment: dict[str, str],
 ) -> Finished:
     stamp = caches.root() / f"hung-{hashlib.sha256(tool[0].encode()).hexdigest()[:12]}"
     hung = (
-        f"{Path(tool[0]).name} did not finish in {PATIENCE_S} s, and is left alone for an hour. To try it again now, "
+        f"{Path(tool[0]).name} did not finish in {TIMEOUT_S} s, and is left alone for an hour. To try it again now, "
         f"delete {stamp.name} in the workbench's cache folder."
     )
     with contextlib.suppress(OSError):
         if 0 <= time.time() - stamp.stat().st_mtime < REST_S:
             return Finished(False, "", hung)
-    become, load = crew.opening("gpu")
+    become, load = processes.opening("gpu")
     asked, replies, output = (folder / name for name in ("requests", "replies", "output"))
     with asked.open("wb") as file:
         for request, values in [(become | {"guard_bands": False}, []), (load, []), *requests]:
@@ -60,7 +60,7 @@ def run_under(
             start_new_session=True,
         )
     try:
-        status = process.wait(PATIENCE_S)
+        status = process.wait(TIMEOUT_S)
     except subprocess.TimeoutExpired:
         status = None
         with contextlib.suppress(OSError):

@@ -4,15 +4,15 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from workbench.evaluation.compiler import Compiler
+from workbench.evaluation.inspection_cache import InspectionCache
+from workbench.harness.child_process import Failed
+from workbench.harness.replies import Inspected
+from workbench.judge.case_runner import CaseResult, CaseRunner
 from workbench.judge.cases import STRETCH, Case
 from workbench.judge.diagnosis import diagnose
-from workbench.judge.numerics import Outcome, Trials
 from workbench.judge.oracle import Oracle
 from workbench.records import AUTOTUNE, Config, Coverage, KernelInfo, Shape
 from workbench.text import format_config, format_shape
-from workbench.workers.replies import Inspected
-from workbench.workers.worker import Failed
 
 LONG_BATCHES = 4  # Not the number of cores, so that a verdict is the same on every machine.
 LEFT_TO_THE_GPU = ("unverified", "crash", "error")
@@ -21,12 +21,12 @@ LEFT_TO_THE_GPU = ("unverified", "crash", "error")
 
 @dataclass
 class Verifier:
-    compiler: Compiler
+    inspections: InspectionCache
     oracle: Oracle
     on_gpu: bool
     kernels: list[KernelInfo] = field(default_factory=list)
     """Those of the latest config."""
-    _passed: list[Outcome] = field(default_factory=list)
+    _passed: list[CaseResult] = field(default_factory=list)
     _judged: list[Config] = field(default_factory=list)
 
     def verify(self, config: Config, shapes: list[Shape]) -> None:
@@ -38,16 +38,16 @@ class Verifier:
 
     def verify_autotuned(self, config: Config) -> None:
         """Once shipped, @triton.autotune may pick any of its configs, so each must be right on every small shape."""
-        crew, cases = self.compiler.crew, self.oracle.cases.one_per_shape
-        for choice in range(1, crew.loaded.autotune_configs):
-            trials = Trials(crew, self.oracle, "interpreter", config | {AUTOTUNE: choice})
+        processes, cases = self.inspections.processes, self.oracle.cases.one_per_shape
+        for choice in range(1, processes.loaded.autotune_configs):
+            runner = CaseRunner(processes, self.oracle, "interpreter", config | {AUTOTUNE: choice})
             try:
-                outcomes = trials.run(cases)
-                self._accept(trials, outcomes)
+                outcomes = runner.run(cases)
+                self._accept(runner, outcomes)
                 if any(outcome.failure for outcome in outcomes):  # It cannot be interpreted, and there is a GPU.
-                    trials = replace(trials, kind="gpu")
+                    runner = replace(runner, kind="gpu")
                     with self.oracle.gpu_lock:
-                        self._accept(trials, trials.run(cases))
+                        self._accept(runner, runner.run(cases))
             except Failed as failed:
                 if failed.failure.verdict != "compile_error":  # The autotuner passes over those.
                     raise failed.within(f"With config number {choice} of @triton.autotune") from None
@@ -64,23 +64,23 @@ class Verifier:
         )
 
     def _verify(self, config: Config, shapes: list[Shape]) -> None:
-        crew, cases = self.compiler.crew, self.oracle.cases
-        trials = Trials(crew, self.oracle, "interpreter", config)
+        processes, cases = self.inspections.processes, self.oracle.cases
+        runner = CaseRunner(processes, self.oracle, "interpreter", config)
         is_new = self._in_full(config) not in self._judged
         # With a GPU the interpreter still runs the small cases, because it sees every stray access, and those beyond
         # the timed sizes, where a block as wide as the row would keep the assembler busy for minutes.
         long = [] if self.on_gpu else [cases.long[first::LONG_BATCHES] for first in range(LONG_BATCHES)]
         batches = [
-            functools.partial(trials.run, cases.small, age=not self.on_gpu),
-            *(functools.partial(trials.run, part) for part in (*long, cases.beyond)),
+            functools.partial(runner.run, cases.small, age=not self.on_gpu),
+            *(functools.partial(runner.run, part) for part in (*long, cases.beyond)),
         ]
 
         def compile_all() -> list:
-            return [self.compiler.first_that_fits(shape, config) for shape in shapes]
+            return [self.inspections.first_that_fits(shape, config) for shape in shapes]
 
-        failed_outcomes: list[Outcome] = []
+        failed_outcomes: list[CaseResult] = []
         tasks: list[Callable[[], list]] = [compile_all, *(batches if is_new else [])]
-        with crew.side_by_side(tasks) as (compiled, *judged):
+        with processes.side_by_side(tasks) as (compiled, *judged):
             # Other faults at a timed shape wait, because a small case explains them better.
             error = compiled.exception()
             if isinstance(error, Failed) and error.failure.verdict in ("compile_error", "timeout"):
@@ -91,18 +91,18 @@ class Verifier:
                 failed_outcomes = [outcome for outcome in batch.result() if outcome.failure]
                 if failed_outcomes:
                     break
-        self._accept(trials, failed_outcomes)
+        self._accept(runner, failed_outcomes)
         if is_new and self._has_a_path_for_long_rows():
-            self._accept(trials, trials.run(cases.far_beyond))
+            self._accept(runner, runner.run(cases.far_beyond))
         inspected = compiled.result()
         if self.on_gpu:
-            trials = Trials(crew, self.oracle, "gpu", config)
+            runner = CaseRunner(processes, self.oracle, "gpu", config)
             with self.oracle.gpu_lock:
-                self._accept(trials, trials.run(cases.small + cases.long, age=True) if is_new else [])
-                self._accept(trials, trials.run([Case(tuple(shape.items())) for shape in shapes]))
+                self._accept(runner, runner.run(cases.small + cases.long, age=True) if is_new else [])
+                self._accept(runner, runner.run([Case(tuple(shape.items())) for shape in shapes]))
         else:
             for shape, each in zip(shapes, inspected, strict=True):
-                self._reach(trials, shape, each)
+                self._reach(runner, shape, each)
         self._judged.append(self._in_full(config))
 
     def _has_a_path_for_long_rows(self) -> bool:
@@ -112,17 +112,17 @@ class Verifier:
         return bool(beyond.difference(*(each.called.lines for each in within)))
 
     def _in_full(self, config: Config) -> Config:
-        loaded = self.compiler.crew.loaded
+        loaded = self.inspections.processes.loaded
         return {AUTOTUNE: 0} | loaded.defaults | config
 
-    def _accept(self, trials: Trials, outcomes: list[Outcome]) -> None:
+    def _accept(self, runner: CaseRunner, outcomes: list[CaseResult]) -> None:
         for outcome in outcomes:
             if outcome.failure is None:
                 self._passed.append(outcome)
-            elif not (self.on_gpu and trials.kind == "interpreter" and outcome.failure.verdict in LEFT_TO_THE_GPU):
-                raise diagnose(trials, outcome)
+            elif not (self.on_gpu and runner.kind == "interpreter" and outcome.failure.verdict in LEFT_TO_THE_GPU):
+                raise diagnose(runner, outcome)
 
-    def _reach(self, trials: Trials, shape: Shape, inspected: Inspected) -> None:
+    def _reach(self, runner: CaseRunner, shape: Shape, inspected: Inspected) -> None:
         """Code that runs only at a timed shape has not been judged. That shape is interpreted too, if it can be."""
         unseen = set(inspected.lines) - {line for outcome in self._passed for line in outcome.called.lines} - {0}
         if not unseen:
@@ -133,7 +133,7 @@ class Verifier:
                 f"Lines {', '.join(map(str, sorted(unseen)[:10]))} run at {format_shape(shape)}, and in no case that "
                 "can be run without a GPU. Let smaller sizes take the same path, or add one to `check_shapes`.",
             )
-        self._accept(trials, trials.run([Case(tuple(shape.items()))]))
+        self._accept(runner, runner.run([Case(tuple(shape.items()))]))
 
 
 def distinct_kernels(inspected: list[Inspected]) -> list[KernelInfo]:

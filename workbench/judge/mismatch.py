@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import torch
 
+from workbench.harness.wire import bytes_of
 from workbench.judge import compare
 from workbench.judge.compare import Expected
-from workbench.judge.oracle import Answer
+from workbench.judge.oracle import OracleResult
 from workbench.records import Shape
-from workbench.workers.wire import bytes_of
 
 
 @dataclass(frozen=True)
-class Comparison:
+class OutputCheck:
     excess: float
     mismatch: str = ""
     """Empty if the results are right."""
@@ -23,13 +23,13 @@ class Comparison:
 
 
 def examine(
-    results: list[torch.Tensor], outputs: int, answer: Answer, mutates: list[int], shape: Shape, empty_byte: int
-) -> Comparison:
+    results: list[torch.Tensor], outputs: int, answer: OracleResult, mutates: list[int], shape: Shape, empty_byte: int
+) -> OutputCheck:
     wanted = len(answer.expected) - len(mutates)
     if outputs != wanted or len(results) != len(answer.expected):
         also = ", gradients included," if answer.gradients else ""
         why = f"it returns {outputs} tensors{also} where the reference returns {wanted}"
-        return Comparison(float("inf"), why, malformed=True)
+        return OutputCheck(float("inf"), why, malformed=True)
     forward = wanted - len(answer.gradients)
     names = ["the output"] if forward == 1 else [f"output {place}" for place in range(forward)]
     names += [f"the gradient of {name}" for name in answer.gradients]
@@ -37,23 +37,23 @@ def examine(
     worst = 0.0
     for name, got, expected in zip(names, results, answer.expected, strict=True):
         if not isinstance(got, torch.Tensor) or got.is_meta:
-            return Comparison(float("inf"), f"{name} holds no values", malformed=True)
+            return OutputCheck(float("inf"), f"{name} holds no values", malformed=True)
         if got.dtype != expected.dtype or got.shape != expected.exact.shape:
             theirs, ours = (
                 f"{got.dtype} of shape {tuple(got.shape)}",
                 f"{expected.dtype} of shape {tuple(expected.exact.shape)}",
             )
-            return Comparison(float("inf"), f"{name} is {theirs} where the reference gives {ours}", malformed=True)
+            return OutputCheck(float("inf"), f"{name} is {theirs} where the reference gives {ours}", malformed=True)
         excess = compare.excess(got, expected)
         if excess > 1:
             return _describe(name, got, expected, excess, shape, empty_byte)
         worst = max(worst, excess)
-    return Comparison(worst)
+    return OutputCheck(worst)
 
 
 def _describe(
     name: str, got: torch.Tensor, expected: Expected, excess: float, shape: Shape, empty_byte: int
-) -> Comparison:
+) -> OutputCheck:
     wrong = compare.wrong_elements(got, expected).cpu()
     theirs, ours = got.double(), expected.exact.double().cpu()
     poisoned = (bytes_of(got.clone(memory_format=torch.contiguous_format)).view(*got.shape, -1) == empty_byte).all(-1)
@@ -62,17 +62,17 @@ def _describe(
     example = f"At {list(index)} it is {float(theirs[index]):.6g} and should be {float(ours[index]):.6g}."
     where = _where(wrong, shape)
     if got.is_floating_point() and poisoned[wrong].all():
-        return Comparison(excess, f"{name} is left unwritten {where}")
+        return OutputCheck(excess, f"{name} is left unwritten {where}")
     if not got.is_floating_point():
-        return Comparison(excess, f"{name} is wrong {where}. {example}")
+        return OutputCheck(excess, f"{name} is wrong {where}. {example}")
     if not theirs[wrong].isfinite().all():
-        return Comparison(excess, f"{name} is NaN or infinite {where}. {example}")
+        return OutputCheck(excess, f"{name} is NaN or infinite {where}. {example}")
     error = compare.measure(got, expected.exact, expected.slack, expected.least_scale)
     size = (
         f"{excess:.3g} times the error budget (worst {error.worst:.2g} of its row's scale, {expected.budget.worst:.2g} "
         f"allowed; RMS {error.rms:.2g}, {expected.budget.rms:.2g} allowed)"
     )
-    return Comparison(
+    return OutputCheck(
         excess, f"{name} is wrong {where}, by {size}. {example}", slight=excess < 30 or error.worst < 0.02
     )
 

@@ -12,6 +12,8 @@ import torch
 from torch.utils._pytree import tree_map
 
 from workbench.errors import DeviceError, ProblemError
+from workbench.harness import wire
+from workbench.harness.gpu_lock import GpuLock
 from workbench.judge import chunks, compare, values
 from workbench.judge.budget import FLOAT32_EPS, TF32_EPS, Yardstick, gradient_scale
 from workbench.judge.cases import SMALL, Case, Cases
@@ -21,14 +23,12 @@ from workbench.problems.mistakes import blame
 from workbench.problems.outline import Mode
 from workbench.problems.problem import Problem, as_outputs
 from workbench.text import format_shape
-from workbench.workers import wire
-from workbench.workers.gpu_lock import GpuLock
 
 PIECE_BYTES = {"cpu": 2**30, "cuda": 8 * 2**30}
 
 
 @dataclass(frozen=True)
-class Answer:
+class OracleResult:
     inputs: list[Any]
     """On the CPU."""
     expected: list[Expected]
@@ -78,10 +78,10 @@ class Oracle:
         self.mutates = problem.positions(problem.mutates)
         self._reference = problem.step(problem.reference)
         self._seed, self._lock = seed, threading.RLock()
-        self._answers: dict[Case, Answer | str] = {}
+        self._answers: dict[Case, OracleResult | str] = {}
         self._splits = functools.cache(self._find_splits)
 
-    def answer(self, case: Case, *, keep: bool = True) -> Answer | str:
+    def answer(self, case: Case, *, keep: bool = True) -> OracleResult | str:
         """The answer, or why the case is dropped."""
         if case in self._answers:
             return self._answers[case]
@@ -137,7 +137,7 @@ class Oracle:
                 moved[position] = x * (1 + 2 * FLOAT32_EPS * (2 * torch.rand_like(x) - 1))
         return self.own(moved)
 
-    def _work_out(self, case: Case) -> Answer | str:
+    def _work_out(self, case: Case) -> OracleResult | str:
         try:
             inputs = self.draw(case)
             expected = self.expect(case, inputs)
@@ -151,7 +151,9 @@ class Oracle:
         if isinstance(expected, str):
             return expected
         wanted = gradients.wanted_of(inputs) if self.problem.backward else []
-        return Answer([wire.moved(each, "cpu") for each in inputs], expected, tuple(map(self.problem.name_of, wanted)))
+        return OracleResult(
+            [wire.moved(each, "cpu") for each in inputs], expected, tuple(map(self.problem.name_of, wanted))
+        )
 
     def run(self, function: chunks.Function, case: Case, inputs: list[Any]) -> list[torch.Tensor]:
         if self.cases.affordable(case.shape, SMALL):

@@ -8,11 +8,11 @@ import torch
 from workbench.errors import ProblemError
 from workbench.judge import compare
 from workbench.judge.cases import Case
-from workbench.judge.oracle import Answer, Oracle, is_float
+from workbench.judge.oracle import Oracle, OracleResult, is_float
 from workbench.problems.mistakes import blame
 from workbench.text import format_shape
 
-Planted = Callable[[Oracle, Answer], list[torch.Tensor]]
+Planted = Callable[[Oracle, OracleResult], list[torch.Tensor]]
 
 MAX_INPUT_BYTES = 2**39
 
@@ -32,7 +32,7 @@ def examine(oracle: Oracle) -> list[str]:
     ordinary = [case for case in oracle.cases.small if case.values == "given"]
     with oracle.seeded("soundness"):
         _check_reference(oracle, ordinary)
-    if not any(isinstance(oracle.answer(case), Answer) for case in ordinary):
+    if not any(isinstance(oracle.answer(case), OracleResult) for case in ordinary):
         raise ProblemError(f"No case can be judged: at {ordinary[0]}, {oracle.answer(ordinary[0])}.")
     warnings = [
         f"The judge would not notice {fault} on this problem's small cases. {advice}"
@@ -107,7 +107,7 @@ def _depends(oracle: Oracle, inputs: list[Any], result: list[torch.Tensor], posi
 
 def _is_noticed(oracle: Oracle, planted: Planted) -> bool:
     for case in oracle.cases.small:
-        if isinstance(answer := oracle.answer(case), Answer):
+        if isinstance(answer := oracle.answer(case), OracleResult):
             with oracle.seeded(case):
                 outputs = planted(oracle, answer)
             if not outputs or any(
@@ -118,7 +118,7 @@ def _is_noticed(oracle: Oracle, planted: Planted) -> bool:
 
 
 def _spoiled(spoil: Callable[[torch.Tensor], Any]) -> Planted:
-    def planted(_: Oracle, answer: Answer) -> list[torch.Tensor]:
+    def planted(_: Oracle, answer: OracleResult) -> list[torch.Tensor]:
         outputs = [expected.exact.clone(memory_format=torch.contiguous_format) for expected in answer.expected]
         for output in outputs:
             if output.numel():
@@ -128,7 +128,7 @@ def _spoiled(spoil: Callable[[torch.Tensor], Any]) -> Planted:
     return planted
 
 
-def _lower_precision(oracle: Oracle, answer: Answer) -> list[torch.Tensor]:
+def _lower_precision(oracle: Oracle, answer: OracleResult) -> list[torch.Tensor]:
     """The reference on inputs that are cut to the mantissa of the next narrower type."""
     inputs = [each.to(oracle.device) if isinstance(each, torch.Tensor) else each for each in answer.inputs]
     if not oracle.varied(inputs) or not any(is_float(expected.exact) for expected in answer.expected):

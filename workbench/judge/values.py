@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from workbench.workers.wire import bytes_of
+from workbench.harness.wire import bytes_of
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from workbench.hardware.cost_model import Workload
+from workbench.costmodel.cost_model import Workload
 from workbench.hardware.gpus import Gpu
 from workbench.languages.schedule import Schedule
 from workbench.records import KernelInfo

@@ -25,7 +25,7 @@ class Side:
         return self.run.result if self.round is self.run.best else self.run.evaluation(self.round.number)
 
 
-class Change(Record):
+class FigureChange(Record):
     what: str
     before: str
     after: str
@@ -36,20 +36,20 @@ class Change(Record):
         return [self.what, self.before, self.after, self.change]
 
 
-class Comparison(Record):
+class KernelComparison(Record):
     names: tuple[str, str]
     speedup: float | None
     """Of the second kernel over the first."""
     summary: str
-    figures: list[Change]
-    shapes: list[Change]
-    instructions: list[Change]
+    figures: list[FigureChange]
+    shapes: list[FigureChange]
+    instructions: list[FigureChange]
     """Those whose count in the machine code differs, the greatest difference first."""
-    counters: list[Change]
+    counters: list[FigureChange]
     findings_gone: list[Finding]
     findings_new: list[Finding]
 
-    def table(self, heading: str, changes: list[Change]) -> wording.Table:
+    def table(self, heading: str, changes: list[FigureChange]) -> wording.Table:
         return [heading, *self.names, "change"], [each.row for each in changes]
 
     def tables(self) -> list[wording.Table]:
@@ -89,7 +89,7 @@ def lineage(before: Side, after: Side) -> list[Round]:
     return [after.round]
 
 
-def compare(before: Side, after: Side) -> Comparison:
+def compare(before: Side, after: Side) -> KernelComparison:
     prefixes = ("", "") if before.run is after.run else ("A ", "B ")
     names = (f"{prefixes[0]}round {before.round.number}", f"{prefixes[1]}round {after.round.number}")
     old, new = (
@@ -107,9 +107,9 @@ def compare(before: Side, after: Side) -> Comparison:
         speedup, is_noise = speedup_between(old, new)
         how = "Estimated, not measured" if new.evidence == "estimated" else "Measured, each beside its baseline"
         summary = f"{how}: {speedup:.2f}x the speed of {names[0]}{', which is within the noise' * is_noise}."
-    verdicts = [Change(what="verdict", before=old.verdict, after=new.verdict)] * (not both_timed)
+    verdicts = [FigureChange(what="verdict", before=old.verdict, after=new.verdict)] * (not both_timed)
     ids = [{finding.id for finding in each.findings} for each in (old, new)]
-    return Comparison(
+    return KernelComparison(
         names=names,
         speedup=speedup,
         summary=summary,
@@ -126,9 +126,9 @@ def _percent(before: float | None, after: float | None) -> str:
     return f"{after / before - 1:+.1%}" if before and after and before != after else ""
 
 
-def _times(old: Evaluation, new: Evaluation, *, alike: bool) -> list[Change]:
+def _times(old: Evaluation, new: Evaluation, *, alike: bool) -> list[FigureChange]:
     """Estimates and measurements never share a row."""
-    rows: list[Change] = []
+    rows: list[FigureChange] = []
     for evidence in dict.fromkeys([old.evidence, new.evidence]):
         sides = [each if each.evidence == evidence and each.time_us else None for each in (old, new)]
         est = "est. " * (evidence == "estimated")
@@ -141,11 +141,11 @@ def _times(old: Evaluation, new: Evaluation, *, alike: bool) -> list[Change]:
         for what, field, written in figures if any(sides) else []:
             before, after = (written(each) if each else "" for each in sides)
             change = _percent(*(getattr(each, field, None) for each in sides)) if alike else ""
-            rows.append(Change(what=what, before=before, after=after, change=change))
+            rows.append(FigureChange(what=what, before=before, after=after, change=change))
     return rows
 
 
-def _resources(old: list[KernelInfo], new: list[KernelInfo]) -> list[Change]:
+def _resources(old: list[KernelInfo], new: list[KernelInfo]) -> list[FigureChange]:
     """Of several kernels or configs, the worst."""
     rows = []
     for what, field, worst, style in (
@@ -157,25 +157,27 @@ def _resources(old: list[KernelInfo], new: list[KernelInfo]) -> list[Change]:
         before, after = (worst((getattr(kernel, field) for kernel in each), default=None) for each in (old, new))
         texts = ["" if value is None else format(value, style) for value in (before, after)]
         change = format(after - before, f"+{style}") if before is not None and after not in (None, before) else ""
-        rows.append(Change(what=what, before=texts[0], after=texts[1], change=change))
+        rows.append(FigureChange(what=what, before=texts[0], after=texts[1], change=change))
     cores = [("yes" if any(k.tensor_cores for k in each) else "no") if each else "" for each in (old, new)]
-    return [*rows, Change(what="tensor cores", before=cores[0], after=cores[1])] if old or new else []
+    return [*rows, FigureChange(what="tensor cores", before=cores[0], after=cores[1])] if old or new else []
 
 
-def _shapes(old: Evaluation, new: Evaluation) -> list[Change]:
+def _shapes(old: Evaluation, new: Evaluation) -> list[FigureChange]:
     rows = []
     names = wording.shape_names([each.shape for each in new.shapes])
     for name, before, after in zip(names, old.shapes, new.shapes, strict=False):
         times = [wording.time_with_interval(each.time_us, each.interval_us) for each in (before, after)]
         what = f"{name}, est." if new.evidence == "estimated" else name
-        rows.append(Change(what=what, before=times[0], after=times[1], change=_percent(before.time_us, after.time_us)))
+        rows.append(
+            FigureChange(what=what, before=times[0], after=times[1], change=_percent(before.time_us, after.time_us))
+        )
         for key in before.config | after.config:
             values = [str(each.config.get(key, "")) for each in (before, after)]
-            rows += [Change(what=f"· {key}", before=values[0], after=values[1])] * (values[0] != values[1])
+            rows += [FigureChange(what=f"· {key}", before=values[0], after=values[1])] * (values[0] != values[1])
     return rows if len(rows) > 1 else []
 
 
-def _instructions(old: list[KernelInfo], new: list[KernelInfo]) -> list[Change]:
+def _instructions(old: list[KernelInfo], new: list[KernelInfo]) -> list[FigureChange]:
     """A kernel that was compiled with several configs counts once, with the first."""
     if not (old and new):
         return []
@@ -185,12 +187,12 @@ def _instructions(old: list[KernelInfo], new: list[KernelInfo]) -> list[Change]:
     )
     differences = {name: after[name] - before[name] for name in sorted(before | after) if after[name] != before[name]}
     return [
-        Change(what=name, before=str(before[name]), after=str(after[name]), change=f"{differences[name]:+}")
+        FigureChange(what=name, before=str(before[name]), after=str(after[name]), change=f"{differences[name]:+}")
         for name in sorted(differences, key=lambda name: -abs(differences[name]))
     ]
 
 
-def _counters(old: Evaluation, new: Evaluation) -> list[Change]:
+def _counters(old: Evaluation, new: Evaluation) -> list[FigureChange]:
     """Those of each side's longest kernel. ncu sees one shape, which need not be the same on both sides."""
     sides = [each.counters[0] if each.counters else None for each in (old, new)]
     if not any(sides):
@@ -200,9 +202,11 @@ def _counters(old: Evaluation, new: Evaluation) -> list[Change]:
     )
     values = [each.values if each else {} for each in sides]
     labels = {"kernel": kernels, "shape": shapes}
-    rows = [Change(what=what, before=pair[0], after=pair[1]) for what, pair in labels.items() if pair[0] != pair[1]]
+    rows = [
+        FigureChange(what=what, before=pair[0], after=pair[1]) for what, pair in labels.items() if pair[0] != pair[1]
+    ]
     for name in values[0] | values[1]:
         before, after = (f"{each[name]:.4g}" if name in each else "" for each in values)
         change = _percent(values[0].get(name), values[1].get(name)) if shapes[0] == shapes[1] else ""
-        rows.append(Change(what=name, before=before, after=after, change=change))
+        rows.append(FigureChange(what=name, before=before, after=after, change=change))
     return rows

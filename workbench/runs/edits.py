@@ -3,8 +3,8 @@
 import hashlib
 from pathlib import Path
 
+from workbench.agents.reply import parse_reply
 from workbench.errors import UserError
-from workbench.proposers.reply import parse_reply
 from workbench.runs import best_file
 from workbench.runs.reader import Run
 from workbench.runs.schema import Round

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 import workbench
-from workbench.hardware import cost_model
+from workbench.costmodel import cost_model
 
 COST_MODEL = "cost model"
 SOURCE = "workbench source"

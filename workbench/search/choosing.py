@@ -61,7 +61,7 @@ class _Chooser:
         """Unmeasured configs, the most promising first."""
         candidates = self._candidates(times)
         if len(times) >= STARTS and min(times.values()) < math.inf:
-            worth = self._model.promise(candidates, times)
+            worth = self._model.expected_improvement(candidates, times)
         else:  # There is nothing to model yet, so go far from the configs that were tried.
             if len(times) < STARTS:
                 drawn = candidates[: 4 * AHEAD]

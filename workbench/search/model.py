@@ -8,7 +8,7 @@ from workbench.search.features import Space
 
 NOISE = 0.01
 """The share of the variance that no smooth model is expected to explain. Measurements revise it."""
-DOUBT = 0.8
+PRIOR_STD = 0.8
 """The standard deviation of the prior on the logarithm of each weight, and of the noise."""
 PESSIMISM = 0.5
 """In standard deviations. The measured configs were chosen to be fast, so one far from them all is likely slower."""
@@ -33,7 +33,7 @@ class Model:
     def weights(self) -> np.ndarray:
         return np.exp(self._logs[:-1])
 
-    def promise(self, candidates: np.ndarray, measured: dict[int, float]) -> np.ndarray:
+    def expected_improvement(self, candidates: np.ndarray, measured: dict[int, float]) -> np.ndarray:
         """Learns from the times, where a failure's is infinite, and gives each candidate's expected improvement.
 
         Failures stay out of the model of times: the fastest config is often the largest that still fits.
@@ -55,32 +55,32 @@ class Model:
         scores = _scores(times)
         expected = self._space.handicaps / (1 + len(seen) / HALVED_AFTER)
         expected += PESSIMISM - expected[seen].mean()
-        surprises, gaps = scores - expected[seen], self._space.gaps(seen)
-        self._learn(gaps, surprises)
+        residuals, gaps = scores - expected[seen], self._space.gaps(seen)
+        self._learn(gaps, residuals)
 
-        _, whiten, variance = self._fit(gaps, surprises)
+        _, whiten, variance = self._fit(gaps, residuals)
         cross = whiten @ (1 / (1 + self._space.distances(seen, candidates, self.weights)))
-        mean = expected[candidates] + (whiten @ surprises) @ cross
+        mean = expected[candidates] + (whiten @ residuals) @ cross
         spread = np.sqrt(variance * np.maximum(1 - np.einsum("ij,ij->j", cross, cross), 1e-6))
         gain = (scores.min() - mean) / spread
         return spread * (gain * ndtr(gain) + np.exp(-(gain**2) / 2) / np.sqrt(2 * np.pi))
 
-    def _fit(self, gaps: np.ndarray, surprises: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+    def _fit(self, gaps: np.ndarray, residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
         """The correlations, their whitener, and the variance drawn towards 1."""
         correlations = 1 / (1 + np.tensordot(self.weights, gaps, 1))
         whiten = _whitener(correlations, np.exp(self._logs[-1]))
-        return correlations, whiten, (((whiten @ surprises) ** 2).sum() + 2) / (len(surprises) + 2)
+        return correlations, whiten, (((whiten @ residuals) ** 2).sum() + 2) / (len(residuals) + 2)
 
-    def _learn(self, gaps: np.ndarray, surprises: np.ndarray) -> None:
+    def _learn(self, gaps: np.ndarray, residuals: np.ndarray) -> None:
         """One damped step of Fisher scoring towards the likeliest weights and noise, which move little at a time."""
-        correlations, whiten, variance = self._fit(gaps, surprises)
-        inverse, count = whiten.T @ whiten, len(surprises)
+        correlations, whiten, variance = self._fit(gaps, residuals)
+        inverse, count = whiten.T @ whiten, len(residuals)
         slopes = np.concatenate([-gaps * correlations**2, [np.eye(count)]]) * np.exp(self._logs)[:, None, None]
-        pull, relative = inverse @ surprises, inverse @ slopes
+        pull, relative = inverse @ residuals, inverse @ slopes
         traces = np.einsum("gii->g", relative)
-        gradient = (slopes @ pull @ pull / variance - traces) / 2 - (self._logs - self._prior) / DOUBT**2
+        gradient = (slopes @ pull @ pull / variance - traces) / 2 - (self._logs - self._prior) / PRIOR_STD**2
         products = np.tensordot(relative, relative, ([1, 2], [2, 1]))
-        information = (products - np.outer(traces, traces) / (count + 2)) / 2 + np.eye(len(traces)) / DOUBT**2
+        information = (products - np.outer(traces, traces) / (count + 2)) / 2 + np.eye(len(traces)) / PRIOR_STD**2
         self._logs = self._logs + 0.8 * np.clip(np.linalg.solve(information, gradient), -1, 1)
 
 

@@ -8,22 +8,22 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from workbench.cluster.choose import Stations, open_stations
-from workbench.cluster.messages import Job, Site
+from workbench.agents.choose import make_agent
+from workbench.agents.protocol import Agent
+from workbench.cluster.executor import Executor, open_executor
+from workbench.cluster.messages import Job, WorkerInfo
 from workbench.errors import DeviceError, UserError, describe_os_error
 from workbench.hardware.detect import Target
+from workbench.harness.fork_server import ForkServer
 from workbench.problems import locate
 from workbench.problems.overrides import Overrides
-from workbench.proposers.choose import make_proposer
-from workbench.proposers.protocol import Proposer
 from workbench.records import Progress, quiet
 from workbench.runs import writer
 from workbench.runs.environment import COST_MODEL
 from workbench.runs.reader import RESULTS, Run, open_run
 from workbench.runs.schema import Resumed, Settings
 from workbench.text import read_source
-from workbench.tuning import founding
-from workbench.workers.forks import ForkServer
+from workbench.tuning import create_run
 
 if TYPE_CHECKING:
     from workbench.evaluation.inductor_start import Inductor
@@ -41,10 +41,10 @@ def tune(
     announce: Progress = quiet,
     progress: Progress = quiet,
     on_round: Callable[[Run], None] = lambda run: None,
-    proposer: Proposer | None = None,
+    proposer: Agent | None = None,
     server: ForkServer | None = None,
     inductor: "Inductor | None" = None,
-    stations: Stations | None = None,
+    stations: Executor | None = None,
     **settings: Any,
 ) -> Run:
     """Tunes a problem, a function or a module, or goes on with the run `resume`.
@@ -95,30 +95,30 @@ def tune(
     writer.check_writable(earlier.folder if earlier else Path(out))
     with ExitStack() as opened:
         stations = stations or opened.enter_context(
-            closing(open_stations(gpu, jobs, ray, announce, progress, server=server, inductor=inductor))
+            closing(open_executor(gpu, jobs, ray, announce, progress, server=server, inductor=inductor))
         )
         from workbench.tuning.loop import Loop  # See Station for why PyTorch is imported late.
 
-        _check_target(stations.site.target, chosen, earlier)
-        announce(stations.site.target.announcement)
+        _check_target(stations.info.target, chosen, earlier)
+        announce(stations.info.target.announcement)
         announce(f"Agent: {agent.description}.")
-        if earlier and _has_another_cost_model(earlier, stations.site):
+        if earlier and _has_another_cost_model(earlier, stations.info):
             announce(
                 "warning: the cost model has changed since this run began, so a gain over its rounds may be false."
             )
-        order = founding.order_for(file, chosen)
-        preparing = [stations.start(Job(do="prepare", order=order), progress) for _ in range(jobs)]
+        spec = create_run.spec_for(file, chosen)
+        preparing = [stations.start(Job(do="prepare", spec=spec), progress) for _ in range(jobs)]
         preparing[0]()
         if not (earlier or first):
             needed = chosen.agent == "builtin" and not variants
-            kernels |= founding.first_kernel(stations, order, chosen, announce, progress, needed=needed)
-        files = order.files | kernels
-        folder = earlier.folder if earlier else founding.create(Path(out), file, files, stations.site, chosen, agent)
+            kernels |= create_run.first_kernel(stations, spec, chosen, announce, progress, needed=needed)
+        files = spec.files | kernels
+        folder = earlier.folder if earlier else create_run.create(Path(out), file, files, stations.info, chosen, agent)
         log = opened.enter_context(writer.Writer(folder))
         try:
             if earlier and (log.run.stopped or agent.channel != "submit" or chosen != log.run.settings):
-                log.append(Resumed(settings=founding.publishable(chosen), agent_description=agent.description))
-            Loop(log, stations, order, agent, jobs, progress, on_round).go()
+                log.append(Resumed(settings=create_run.publishable(chosen), agent_description=agent.description))
+            Loop(log, stations, spec, agent, jobs, progress, on_round).go()
         except (UserError, OSError) as error:
             cause = str(error) if isinstance(error, UserError) else f"{describe_os_error(error)}."
             kind = DeviceError if isinstance(error, DeviceError | OSError) else UserError
@@ -132,9 +132,9 @@ def given_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
 
 
-def agent_for(chosen: Settings, variants: list[Path]) -> Proposer:
+def agent_for(chosen: Settings, variants: list[Path]) -> Agent:
     timeout_s = chosen.agent_timeout_s or 4 * chosen.timeout_s
-    agent = make_proposer(chosen.agent, base_url=chosen.base_url, variants=variants, timeout_s=timeout_s)
+    agent = make_agent(chosen.agent, base_url=chosen.base_url, variants=variants, timeout_s=timeout_s)
     if chosen.max_cost_usd is not None and not agent.priced:
         raise UserError(
             f"--max-cost needs the prices of {chosen.agent}. Give them in a profile in agents/, or limit --rounds."
@@ -158,8 +158,8 @@ def _check_resumable(run: Run, problem: str | Path | None, start: str | Path | N
         )
 
 
-def _has_another_cost_model(run: Run, site: Site) -> bool:
-    return run.info.evidence == "estimated" and run.info.versions.get(COST_MODEL) != site.versions[COST_MODEL]
+def _has_another_cost_model(run: Run, info: WorkerInfo) -> bool:
+    return run.info.evidence == "estimated" and run.info.versions.get(COST_MODEL) != info.versions[COST_MODEL]
 
 
 def _check_target(target: Target, chosen: Settings, earlier: Run | None) -> None:

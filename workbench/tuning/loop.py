@@ -8,23 +8,23 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from workbench.cluster.choose import Stations
-from workbench.cluster.messages import Answer, Job, Order
+from workbench.agents.protocol import Agent, Prompt
+from workbench.cluster.executor import Executor
+from workbench.cluster.messages import EvalSpec, Job, JobResult
 from workbench.errors import AgentError
 from workbench.evaluation import pipeline
 from workbench.problems.locate import start_of
-from workbench.proposers.protocol import Proposer, Request
 from workbench.records import Evaluation, Progress, labelled
 from workbench.runs import changes, edits
 from workbench.runs.reader import Run
 from workbench.runs.schema import Judged, Proposed, Retimed, SavedTiming, Stopped
 from workbench.runs.writer import Writer
 from workbench.text import read_source
-from workbench.tuning import asking, kinship, lessons
+from workbench.tuning import batching, lessons, similarity
 from workbench.tuning.prompt import build_request
 from workbench.tuning.stopping import is_better, needs_redesign, parent_of_the_next, reason_to_stop, rounds_left
 
-Begun = tuple[float, Callable[[], Answer]]
+Begun = tuple[float, Callable[[], JobResult]]
 """When a round's evaluation began, and the function that waits for it."""
 
 
@@ -32,14 +32,14 @@ class Loop:
     def __init__(
         self,
         writer: Writer,
-        stations: Stations,
-        order: Order,
-        agent: Proposer,
+        executor: Executor,
+        spec: EvalSpec,
+        agent: Agent,
         jobs: int,
         progress: Progress,
         on_round: Callable[[Run], None],
     ) -> None:
-        self._writer, self._stations, self._order, self._agent = writer, stations, order, agent
+        self._writer, self._executor, self._spec, self._agent = writer, executor, spec, agent
         self._jobs, self._progress, self._on_round = jobs, progress, on_round
         self._lessons = lessons.for_run(writer.run)
         self._begun: dict[int, Begun] = {}
@@ -88,10 +88,10 @@ class Loop:
         if self._agent.channel != "submit":
             self._progress(f"asking the agent for {'a different design in ' * redesign}{_named(first, count)}")
 
-        def request_for(place: int) -> Request:
+        def request_for(place: int) -> Prompt:
             return build_request(self.run, self._lessons, self._agent.channel, place=place, together=count)
 
-        replies = asking.ask(self._agent, count, request_for, self._progress)
+        replies = batching.ask(self._agent, count, request_for, self._progress)
         for number, (request, proposal, seconds) in enumerate(replies, first):
             self._writer.write(number, "kernel.py", proposal.kernel)
             self._writer.write(number, "reply.md", proposal.reply)
@@ -104,37 +104,37 @@ class Loop:
             self._writer.append(Proposed(round=number, **fields))
             self._begin(number)
 
-    def _start(self, number: int, **job: Any) -> Callable[[], Answer]:
+    def _start(self, number: int, **job: Any) -> Callable[[], JobResult]:
         progress = self._progress if self._jobs == 1 else labelled(f"round {number}", self._progress)
-        return self._stations.start(Job(order=self._order, source=self.run.kernel(number) or "", **job), progress)
+        return self._executor.start(Job(spec=self._spec, source=self.run.kernel(number) or "", **job), progress)
 
     def _begin(self, number: int) -> None:
         """Starts a round's evaluation, unless that of the same code will do."""
         source = self.run.kernel(number)
-        if source is not None and kinship.twin_of(self.run, source, before=number) is None:
+        if source is not None and similarity.twin_of(self.run, source, before=number) is None:
             self._begun[number] = self._start_evaluating(number)
 
     def _start_evaluating(self, number: int) -> Begun:
         saved = self.run.saved_timing(number)
         if saved and saved.kernel_sha256 == edits.digest(self.run.kernel(number) or ""):
-            return time.monotonic(), lambda: Answer(evaluation=saved.evaluation)
+            return time.monotonic(), lambda: JobResult(evaluation=saved.evaluation)
         passed = next((each for each in reversed(self.run.rounds) if each.outcome == "pass"), None)
         last = self.run.evaluation(passed.number) if passed else None
         configs = [each.config for each in last.shapes] if last else []
         return time.monotonic(), self._start(number, do="evaluate", configs=configs)
 
-    def _profiled(self, number: int, began: float, wait: Callable[[], Answer]) -> Begun:
+    def _profiled(self, number: int, began: float, wait: Callable[[], JobResult]) -> Begun:
         """Starts ncu on a measured round. Its time is saved first, so that a kill under a slow tool keeps it."""
         if self.run.info.evidence != "measured":
             return began, wait
         evaluation = self._kept(number, wait())
         if evaluation.verdict != "pass":
-            return began, lambda: Answer(evaluation=evaluation)
+            return began, lambda: JobResult(evaluation=evaluation)
         saved = SavedTiming(kernel_sha256=edits.digest(self.run.kernel(number) or ""), evaluation=evaluation)
         self._writer.write(number, "timed.json", saved.model_dump_json(indent=1) + "\n")
         return began, self._start(number, do="profile", passed=evaluation)
 
-    def _kept(self, number: int, answer: Answer) -> Evaluation:
+    def _kept(self, number: int, answer: JobResult) -> Evaluation:
         """Returns the answer's evaluation, once its attachments are in the round's folder."""
         assert answer.evaluation is not None
         for name, text in answer.attachments.items():
@@ -157,7 +157,7 @@ class Loop:
             self._writer.append(Judged(round=number, evidence=evidence))
             return
         # Timing the same kernel again would only let it win by luck.
-        twin = kinship.twin_of(self.run, source, before=number)
+        twin = similarity.twin_of(self.run, source, before=number)
         evaluation = None if twin is None else self.run.evaluation(twin)
         if evaluation is None:
             if number not in self._begun:
@@ -186,7 +186,7 @@ class Loop:
             ours.model_copy(update={"baseline": "start", "speedup": theirs.time_us / ours.time_us})
             for ours, theirs in zip(evaluation.shapes, start.shapes, strict=True)
         ]
-        return evaluation.model_copy(update=pipeline.totals(shapes, self._order.loaded.weights))
+        return evaluation.model_copy(update=pipeline.totals(shapes, self._spec.loaded.weights))
 
     def _time_the_best_afresh(self) -> None:
         best, result = self.run.best, self.run.result

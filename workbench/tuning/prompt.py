@@ -8,8 +8,8 @@ from typing import Any
 import jinja2
 
 from workbench import content, text
+from workbench.agents.protocol import Channel, Prompt
 from workbench.errors import UserError
-from workbench.proposers.protocol import Channel, Request
 from workbench.runs import best_file, wording
 from workbench.runs.reader import Run
 from workbench.runs.schema import MAX_JOBS, Round
@@ -23,7 +23,7 @@ MAX_FINDINGS = 6
 
 def build_request(
     run: Run, lessons: Sequence[Lesson] = (), channel: Channel = "reply", *, place: int = 0, together: int = 1
-) -> Request:
+) -> Prompt:
     """For a redesign the agent is shown another parent's code, if there is one, and only the best kernel's figures.
 
     Of the requests that go out `together`, each is told of the attempt in its own `place` in the batch before.
@@ -58,7 +58,7 @@ def build_request(
     }
     evaluation = run.evaluation(best.number) if best else None
     current = parent or (None if best else next((each for each in reversed(run.rounds) if each.judged.verdict), None))
-    return Request(
+    return Prompt(
         kernel=best_file.without_table(run.kernel(current.number) or "") if current else "",
         system=_render("system.md.j2", values),
         prompt=_render("round.md.j2", values),

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable
 from itertools import groupby, takewhile
 
-from workbench.hardware.cost_model import SUSTAINED_CLOCK, SUSTAINED_DRAM
+from workbench.costmodel.cost_model import SUSTAINED_CLOCK, SUSTAINED_DRAM
 from workbench.records import Evaluation, Roofline
 from workbench.runs.reader import Run
 from workbench.runs.schema import Round, Stopped
 from workbench.text import format_cost
-from workbench.tuning import kinship
+from workbench.tuning import similarity
 from workbench.tuning.effort import EFFORTS
 
 LEAST_GAIN = 1.01
@@ -62,7 +62,7 @@ def needs_redesign(run: Run) -> bool:
 
 
 def parent_of_the_next(run: Run) -> Round | None:
-    return kinship.least_like_the_best(run) if needs_redesign(run) else run.best
+    return similarity.least_like_the_best(run) if needs_redesign(run) else run.best
 
 
 def reason_to_stop(run: Run) -> Stopped | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from workbench.cluster.choose import open_stations
+from workbench.cluster.executor import open_executor
 from workbench.errors import DeviceError, NoStart, UserError
 from workbench.problems.locate import name_of
 from workbench.problems.overrides import RECORD_NAME
@@ -24,7 +24,7 @@ _LIMITS = ("rounds", "max_cost_usd", "max_minutes")
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TaskResult:
     name: str
     run: Run | None = None
     refusal: str = ""
@@ -47,7 +47,7 @@ class Outcome:
         return self.run.stopped.reason if self.run and self.run.stopped else None
 
 
-def totals(outcomes: list[Outcome]) -> dict[str, Any]:
+def totals(outcomes: list[TaskResult]) -> dict[str, Any]:
     """Shares are of all the tasks, refused ones included. The mean is over the correct ones."""
     speedups = [result.speedup for each in outcomes if (result := each.result) and result.speedup]
     costs = [each.run.cost_usd for each in outcomes if each.run]
@@ -78,33 +78,33 @@ class Suite:
         self.agent_description = api.agent_for(self.settings, []).description
         check_writable(out)
         self._progress = progress
-        self._stations = open_stations(self.settings.gpu, self.settings.jobs, ray, announce, progress)
-        self.target = self._stations.site.target
+        self._executor = open_executor(self.settings.gpu, self.settings.jobs, ray, announce, progress)
+        self.target = self._executor.info.target
 
     def close(self) -> None:
-        self._stations.close()
+        self._executor.close()
 
-    def outcomes(self) -> Iterator[Outcome]:
+    def outcomes(self) -> Iterator[TaskResult]:
         """One for each task, until the user interrupts or the agent fails."""
         earlier = list(self._earlier_runs())
         for file in self._files:
-            outcome = self._tune(file, earlier, progress=self._progress, stations=self._stations)
+            outcome = self._tune(file, earlier, progress=self._progress, stations=self._executor)
             yield outcome
             if outcome.stop_reason in ("interrupted", "agent_error") and not outcome.refusal:
                 return
 
-    def _tune(self, file: Path, earlier: list[Run], **shared: Any) -> Outcome:
+    def _tune(self, file: Path, earlier: list[Run], **shared: Any) -> TaskResult:
         name, run = name_of(file), None
         try:
             run = next((each for each in reversed(earlier) if _is_of(each, file)), None)
             if run and self._is_finished(run):
-                return Outcome(name, run)
+                return TaskResult(name, run)
             which: dict[str, Any] = {"resume": run.folder} if run else {"problem": file}
-            return Outcome(name, api.tune(**which, out=self._out, **shared, **self._given))
+            return TaskResult(name, api.tune(**which, out=self._out, **shared, **self._given))
         except DeviceError:  # Every later task would be refused too.
             raise
         except UserError as error:
-            return Outcome(name, run, refusal=str(error), lacks_a_start=isinstance(error, NoStart))
+            return TaskResult(name, run, refusal=str(error), lacks_a_start=isinstance(error, NoStart))
 
     def _earlier_runs(self) -> Iterator[Run]:
         for folder in run_folders(self._out):

@@ -8,9 +8,9 @@ import torch
 
 from workbench.errors import UserError
 from workbench.languages.cuda import driver
-from workbench.languages.cuda.request import Call
+from workbench.languages.cuda.request import CudaCall
 from workbench.languages.cuda.signature import BadArguments
-from workbench.languages.cuda.source import Source
+from workbench.languages.cuda.source import CudaSource
 
 
 class CudaKernel:
@@ -23,16 +23,16 @@ class CudaKernel:
         if not (isinstance(source, str) and isinstance(name, str) and isinstance(defines or {}, Mapping)):
             raise BadArguments("`source` and `name` must be strings, and `defines` a dict.")
         macros = tuple((key, str(+value if type(value) is bool else value)) for key, value in (defines or {}).items())
-        self._source = Source(source, name, macros, sys._getframe(1).f_code.co_filename)
+        self._source = CudaSource(source, name, macros, sys._getframe(1).f_code.co_filename)
 
     def launch(
         self, grid: int | Sequence[int], block: int | Sequence[int], args: Sequence[Any], shared_bytes: int = 0
     ) -> None:
         """Queues it on PyTorch's current stream. Tensors go as pointers, and numbers as their parameters' types."""
-        routes[-1](Call(self._source, grid, block, args, shared_bytes))
+        routes[-1](CudaCall(self._source, grid, block, args, shared_bytes))
 
 
-def _to_gpu(call: Call) -> None:
+def _to_gpu(call: CudaCall) -> None:
     if not torch.cuda.is_available() or torch.version.hip:
         raise UserError(f"{call.source.name} needs an NVIDIA GPU. Without one, use `workbench check PROBLEM FILE`.")
     device = torch.cuda.current_device()
@@ -44,5 +44,5 @@ def _to_gpu(call: Call) -> None:
     driver.start(request)
 
 
-routes: list[Callable[[Call], None]] = [_to_gpu]
+routes: list[Callable[[CudaCall], None]] = [_to_gpu]
 """The last one gets every launch. A worker adds its own."""

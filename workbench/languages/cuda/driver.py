@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from workbench.languages.cuda.nvrtc import Compiled
-from workbench.languages.cuda.request import Request
+from workbench.languages.cuda.request import CudaRequest
 
 DEFAULT_SHARED_BYTES = 48 * 1024
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # In the driver's CUfunction_attribute.
@@ -30,7 +30,7 @@ class _Stream:
         return 0, self.handle
 
 
-def start(request: Request) -> None:
+def start(request: CudaRequest) -> None:
     import cupy
 
     if 0 in request.grid:

@@ -11,7 +11,7 @@ import torch
 
 from workbench.languages.cuda import host_compiler, ptx, signature, structs
 from workbench.languages.cuda.nvrtc import Compiled
-from workbench.languages.cuda.request import Request
+from workbench.languages.cuda.request import CudaRequest
 from workbench.languages.cuda.translate import DYNAMIC_SHARED, Translation
 from workbench.languages.faults import Unsupported
 from workbench.languages.launch import Buffer, Buffers
@@ -61,7 +61,7 @@ class Area:
 
 
 @dataclass
-class Run:
+class Emulation:
     """What one call of the runtime saw."""
 
     visits: np.ndarray
@@ -78,7 +78,7 @@ class Run:
 
 
 class Emulator:
-    def __init__(self, request: Request, buffers: Buffers, stand_ins: dict[int, np.ndarray] | None = None) -> None:
+    def __init__(self, request: CudaRequest, buffers: Buffers, stand_ins: dict[int, np.ndarray] | None = None) -> None:
         """`stand_ins` are memory to use in place of the buffers at these addresses."""
         self.request, self.program = request, program_of(request.kernel)
         self._held = [*(stand_ins or {}).values()]
@@ -105,18 +105,20 @@ class Emulator:
         self._held.append(self.program.statics[symbol] if _is_static(variable) else np.empty(size * copies, np.uint8))
         return Area(_describe(symbol, variable), variable.space, size, self._held[-1].ctypes.data)
 
-    def run(self, schedule: Schedule, *, only: int | None = None, steps: int = UNBOUNDED, trace_depth: int = 0) -> Run:
+    def run(
+        self, schedule: Schedule, *, only: int | None = None, steps: int = UNBOUNDED, trace_depth: int = 0
+    ) -> Emulation:
         """The whole grid, or `only` one block of it. Each thread is cut short after `steps` instructions."""
         request, program = self.request, self.program
         traced_sites = len(program.sites) if trace_depth else 0
-        run = Run(
+        run = Emulation(
             visits=np.zeros((request.threads, len(program.blocks)), np.uint32),
             hits=np.zeros((traced_sites, request.threads), np.uint32),
             trace=np.zeros((traced_sites, trace_depth, request.threads), np.int64),
             undefined=np.zeros(len(program.sites), np.uint8),
         )
         regions = (structs.Region * len(self.areas))(*(_region(*each) for each in enumerate(self.areas)))
-        launch = structs.Launch(
+        launch = structs.NativeLaunch(
             grid=request.grid,
             block=request.block,
             first_block=only or 0,

@@ -7,21 +7,21 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from workbench.hardware.cost_model import Workload
+from workbench.costmodel.cost_model import Workload
+from workbench.costmodel.machine_code import describe
 from workbench.hardware.gpus import Gpu
 from workbench.languages.cuda import api, arithmetic, driver, ptx, reasons, workload
 from workbench.languages.cuda.emulator import Emulator
-from workbench.languages.cuda.request import Call, Request
+from workbench.languages.cuda.request import CudaCall, CudaRequest
 from workbench.languages.cuda.sampling import Sample
 from workbench.languages.faults import DeviceFault, DoesNotCompile, Unsupported, not_the_kernels_fault
 from workbench.languages.launch import Buffers, Inspection, Launch, Pause, Simulated
 from workbench.languages.schedule import Schedule
 from workbench.languages.triton.hooks import sass_of
-from workbench.profiling.machine_code import describe
 
 
 def intercept(on_launch: Callable[[Launch], None], pause: Pause, gpu: Gpu) -> None:
-    def route(call: Call) -> None:
+    def route(call: CudaCall) -> None:
         if gpu.vendor != "nvidia":
             raise DoesNotCompile(f"CUDA kernels need an NVIDIA GPU, and the target is the {gpu.name}. Use Triton.")
         with pause():
@@ -33,7 +33,7 @@ def intercept(on_launch: Callable[[Launch], None], pause: Pause, gpu: Gpu) -> No
 
 @dataclass
 class CudaLaunch:
-    request: Request
+    request: CudaRequest
 
     @property
     def name(self) -> str:
@@ -98,9 +98,9 @@ class CudaLaunch:
         work = workload.build(request, sample, code, blocks_per_sm)
         return Inspection(info, code.listing, work, lines, written, sample.guessed)
 
-    def _lines(self, ops: Iterable[ptx.Op]) -> set[int]:
+    def _lines(self, ops: Iterable[ptx.Instruction]) -> set[int]:
         return set(map(self.request.kernel.source.python_line, {op.line for op in ops})) - {0}
 
 
-def _is_coarse(op: ptx.Op) -> bool:
+def _is_coarse(op: ptx.Instruction) -> bool:
     return op.name in ("add", "fma", "atom", "red") and "f16" in op.types[-1]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from workbench.languages.cuda import signature
 from workbench.languages.cuda.cache import cached
-from workbench.languages.cuda.source import Source
+from workbench.languages.cuda.source import CudaSource
 from workbench.languages.faults import DoesNotCompile, DoesNotFit, NoCompiler
 
 FILE_NAME = "/kernel.cu"  # A relative name would put the working directory into the cubin.
@@ -24,7 +24,7 @@ _PROBE = "\ntemplate <class Function> __device__ char workbench_type_of;\n"
 
 @dataclass(frozen=True, eq=False)
 class Compiled:
-    source: Source
+    source: CudaSource
     symbol: str
     parameters: tuple[signature.Parameter, ...]
     cubin: bytes
@@ -37,7 +37,7 @@ class Compiled:
 
 
 @functools.cache
-def compile_for(source: Source, arch: int) -> Compiled:
+def compile_for(source: CudaSource, arch: int) -> Compiled:
     try:
         from cupy_backends.cuda.libs import nvrtc  # cupy.cuda.nvrtc, without CuPy's second of imports.
 
@@ -88,7 +88,7 @@ def _include_folders() -> list[Path]:
     return [triton / "backends/nvidia/include", *(cccl / name for name in ("libcudacxx", "cub", "thrust"))]
 
 
-def _read(source: Source, made: dict) -> Compiled:
+def _read(source: CudaSource, made: dict) -> Compiled:
     symbol, probe = made["names"]
     entry = re.search(rf"\.entry {re.escape(symbol)}\([^{{]*", made["ptx"])
     if entry is None:
@@ -113,11 +113,11 @@ def _demangle(symbol: str) -> str:
     return demangle(symbol.encode(), None, None, None).decode()
 
 
-def _no_such_kernel(source: Source) -> str:
+def _no_such_kernel(source: CudaSource) -> str:
     return f'the source has no kernel `{source.name}`. Declare it as extern "C" __global__ void {source.name}(...).'
 
 
-def _refusal(source: Source, log: str) -> DoesNotCompile | DoesNotFit:
+def _refusal(source: CudaSource, log: str) -> DoesNotCompile | DoesNotFit:
     if found := re.search(r"too much shared data \((\w+) bytes, (\w+) max", log):
         return DoesNotFit(
             f"does not fit the GPU: {source.name} declares {int(found[1], 0)} bytes of __shared__ arrays, and the "

@@ -25,7 +25,7 @@ _STATEMENT = re.compile(r"\s*(\.loc\b[^\n]*|[{}]|[\w$]+:(?!:)|[^;]*;)")
 
 
 @dataclass(eq=False)
-class Op:
+class Instruction:
     name: str
     modifiers: list[str]
     operands: list[str]
@@ -56,9 +56,9 @@ class Op:
 
 
 @dataclass(eq=False)
-class Block:
+class BasicBlock:
     label: str
-    ops: list[Op] = field(default_factory=list)
+    ops: list[Instruction] = field(default_factory=list)
 
 
 @dataclass
@@ -70,7 +70,7 @@ class Function:
     """With their types."""
     slots: dict[str, int] = field(default_factory=dict)
     """The arguments of the calls that it makes, with their sizes in bytes."""
-    blocks: list[Block] = field(default_factory=list)
+    blocks: list[BasicBlock] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -83,17 +83,17 @@ class Variable:
 
 
 @dataclass
-class Module:
+class PtxModule:
     functions: list[Function]
     """The kernel comes last, after all that it calls."""
     variables: dict[str, Variable]
 
     @property
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[BasicBlock]:
         return [block for function in self.functions for block in function.blocks]
 
     @property
-    def ops(self) -> list[Op]:
+    def ops(self) -> list[Instruction]:
         return [op for block in self.blocks for op in block.ops]
 
 
@@ -107,11 +107,11 @@ def items(operand: str) -> list[str]:
     return re.findall(r"[^\s,|{}()]+", operand)
 
 
-def callee(op: Op) -> str:
+def callee(op: Instruction) -> str:
     return next(each for each in op.operands if not each.startswith("("))
 
 
-def parse(text: str, kernel: str) -> Module:
+def parse(text: str, kernel: str) -> PtxModule:
     try:
         return _module(text, kernel)
     except graphlib.CycleError:
@@ -120,7 +120,7 @@ def parse(text: str, kernel: str) -> Module:
         raise Unsupported(f"the emulator cannot read this kernel's PTX ({error!r}), so only a GPU can run it") from None
 
 
-def _module(text: str, kernel: str) -> Module:
+def _module(text: str, kernel: str) -> PtxModule:
     own_file = re.findall(rf'\.file\s+(\d+) "{FILE_NAME}"', text)[0]
     text = re.sub(r"//[^\n]*", "", text)
     variables = {
@@ -139,11 +139,11 @@ def _module(text: str, kernel: str) -> Module:
         ops = (op for block in functions[name].blocks for op in block.ops)
         calls[name] = {callee(op) for op in ops if op.name == "call"} & found.keys()
         wanted |= calls[name] - functions.keys()
-    return Module([functions[name] for name in graphlib.TopologicalSorter(calls).static_order()], variables)
+    return PtxModule([functions[name] for name in graphlib.TopologicalSorter(calls).static_order()], variables)
 
 
 def _function(found: re.Match, own_file: str) -> Function:
-    function, names = Function(found[2], blocks=[Block("")]), ChainMap[str, str]()
+    function, names = Function(found[2], blocks=[BasicBlock("")]), ChainMap[str, str]()
     numbers = (f"%{number}" for number in range(2**31))
     for each in filter(None, map(_PARAMETER.search, [found[1] or "", *found[3].split(",")])):
         names[each[2]] = next(numbers)
@@ -156,7 +156,7 @@ def _function(found: re.Match, own_file: str) -> Function:
             places = re.findall(r"(?:\.loc|inlined_at)\s+(\d+) (\d+)", statement)
             line = next((int(number) for file, number in places if file == own_file), line)
         elif statement.endswith(":"):
-            function.blocks.append(Block(statement[:-1]))
+            function.blocks.append(BasicBlock(statement[:-1]))
         elif statement.startswith(".reg"):
             for name, type_name in _registers(statement):
                 names[name] = next(numbers)
@@ -172,7 +172,7 @@ def _function(found: re.Match, own_file: str) -> Function:
                 op.operands[1:] = tables[op.operands[1]]
             function.blocks[-1].ops.append(op)
             if op.name in ("bra", "brx", "ret", "exit"):
-                function.blocks.append(Block(""))
+                function.blocks.append(BasicBlock(""))
     function.blocks = [block for block in function.blocks if block.label or block.ops]
     return function
 
@@ -183,9 +183,9 @@ def _registers(declaration: str) -> Iterator[tuple[str, str]]:
         yield from ((f"{name}{number}", type_name) for number in (range(int(count)) if count else [""]))
 
 
-def _op(renamed: str, original: str, line: int) -> Op:
+def _op(renamed: str, original: str, line: int) -> Instruction:
     """The opcode is taken from the original, since a register may bear the name of an instruction."""
     shape = re.compile(r"(?:@(\S+)\s+)?([^\s{(]*)(.*)", re.DOTALL)
     guard, _, operands = shape.findall(renamed)[0]
     name, *modifiers = shape.findall(original)[0][1].split(".")
-    return Op(name, modifiers, re.findall(r"\{.*?\}|\(.*?\)|[^,]+", re.sub(r"\s", "", operands)), guard, line)
+    return Instruction(name, modifiers, re.findall(r"\{.*?\}|\(.*?\)|[^,]+", re.sub(r"\s", "", operands)), guard, line)

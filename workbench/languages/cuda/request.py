@@ -10,7 +10,7 @@ import torch
 
 from workbench.hardware.occupancy import SCHEDULERS
 from workbench.languages.cuda import nvrtc, signature
-from workbench.languages.cuda.source import Source
+from workbench.languages.cuda.source import CudaSource
 from workbench.languages.faults import DoesNotFit
 
 MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -21,7 +21,7 @@ Sizes = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
-class Request:
+class CudaRequest:
     kernel: nvrtc.Compiled
     grid: Sizes
     block: Sizes
@@ -48,20 +48,20 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Call:
+class CudaCall:
     """A launch as it was written."""
 
-    source: Source
+    source: CudaSource
     grid: int | Sequence[int]
     block: int | Sequence[int]
     args: Sequence[Any]
     shared_bytes: int
 
-    def prepare(self, arch: int, max_shared_bytes: int) -> Request:
+    def prepare(self, arch: int, max_shared_bytes: int) -> CudaRequest:
         if not (isinstance(self.args, Sequence) and hasattr(self.shared_bytes, "__index__")):
             raise signature.BadArguments("`args` must be a tuple or a list, and `shared_bytes` an integer.")
         kernel = nvrtc.compile_for(self.source, arch)
-        request = Request(
+        request = CudaRequest(
             kernel,
             _sizes("grid", self.grid),
             _sizes("block", self.block),
@@ -84,7 +84,7 @@ def _sizes(name: str, given: Any) -> Sizes:
     return x, y, z
 
 
-def _excess(request: Request, max_shared_bytes: int) -> str:
+def _excess(request: CudaRequest, max_shared_bytes: int) -> str:
     kernel, threads = request.kernel, request.threads
     if not all(0 <= size <= most for size, most in zip(request.grid, MAX_GRID, strict=True)):
         return f"the grid {request.grid} is outside the limits, {MAX_GRID}. Put large sizes on axis 0."

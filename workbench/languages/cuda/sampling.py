@@ -10,8 +10,8 @@ import numpy as np
 
 from workbench.hardware.gpus import SECTOR_BYTES
 from workbench.languages.cuda import dependence, ptx, reasons
-from workbench.languages.cuda.emulator import Emulator, Run, area_numbers
-from workbench.languages.cuda.request import Request
+from workbench.languages.cuda.emulator import Emulation, Emulator, area_numbers
+from workbench.languages.cuda.request import CudaRequest
 from workbench.languages.launch import Buffer, Buffers
 from workbench.languages.schedule import Schedule
 
@@ -38,14 +38,14 @@ class Traffic:
 class Sample:
     """Raises the fault of a sampled block, unless the lack of real data may have caused it."""
 
-    def __init__(self, request: Request, buffers: Buffers) -> None:
+    def __init__(self, request: CudaRequest, buffers: Buffers) -> None:
         emulator = Emulator(request, buffers, {address: _stand_in(buffer) for address, buffer in buffers.items()})
         self.program, self.areas = emulator.program, emulator.areas
-        self.traffic: dict[ptx.Op, Traffic] = defaultdict(Traffic)
+        self.traffic: dict[ptx.Instruction, Traffic] = defaultdict(Traffic)
         self.written_bytes: list[int] = []
         """By each sampled block."""
         self.guessed = False
-        self._unknown: set[ptx.Op] = set()
+        self._unknown: set[ptx.Instruction] = set()
         sizes, steps, visits = np.array([len(block.ops) for block in self.program.blocks]), 0, []
         for number in _spread(math.prod(request.grid)):
             run = emulator.run(
@@ -67,7 +67,7 @@ class Sample:
     def _is_steered(self, *, by_floats: bool) -> bool:
         return dependence.is_steered(self.program.module, self._unknown, by_floats=by_floats)
 
-    def _count(self, run: Run) -> None:
+    def _count(self, run: Emulation) -> None:
         self.written_bytes.append(0)
         for op, hits, trace in zip(self.program.sites, run.hits, run.trace, strict=True):
             if not hits.any():

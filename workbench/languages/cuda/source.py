@@ -12,7 +12,7 @@ Fault = TypeVar("Fault", bound=LaunchFault)
 
 
 @dataclass(frozen=True)
-class Source:
+class CudaSource:
     text: str
     name: str
     defines: tuple[tuple[str, str], ...]

@@ -24,7 +24,7 @@ class Fault(ctypes.Structure):
     _fields_ = [*_words("kind site thread block other_site other_thread region"), ("offset", ctypes.c_int64)]
 
 
-class Launch(ctypes.Structure):
+class NativeLaunch(ctypes.Structure):
     _fields_ = [
         ("grid", _WORD * 3),
         ("block", _WORD * 3),

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.hardware.cost_model import Section, Workload
+from workbench.costmodel.cost_model import Section, Workload
+from workbench.costmodel.machine_code import Classifier, Instruction, MachineCode, split_loops
 from workbench.languages.cuda import arithmetic, ptx
-from workbench.languages.cuda.request import Request
+from workbench.languages.cuda.request import CudaRequest
 from workbench.languages.cuda.sampling import Sample
-from workbench.profiling.machine_code import Classifier, Instruction, MachineCode, split_loops
 
 MAX_LISTED_PROGRAMS = 2**16
 # The counts are of PTX, whose basic blocks the emulator sees. Most of it becomes one machine instruction each.
@@ -38,10 +38,10 @@ _HELPERS = {"rn.f32": ("fma", 7), "f64": ("double", 8), "32": ("address", 16), "
 class _Marker(Instruction):
     """Stands for a whole basic block, in the search for loops."""
 
-    block: ptx.Block | None = None
+    block: ptx.BasicBlock | None = None
 
 
-def build(request: Request, sample: Sample, code: MachineCode, blocks_per_sm: int) -> Workload:
+def build(request: CudaRequest, sample: Sample, code: MachineCode, blocks_per_sm: int) -> Workload:
     programs, count = math.prod(request.grid), len(sample.written_bytes)
     spills = _spills(code, sample)
     parts = [part for function in sample.program.module.functions for part in _parts(function)]
@@ -58,11 +58,11 @@ def build(request: Request, sample: Sample, code: MachineCode, blocks_per_sm: in
     return Workload(programs, request.warps, blocks_per_sm, dram_bytes, sections, wasted_bytes)
 
 
-def _loads(op: ptx.Op) -> bool:
+def _loads(op: ptx.Instruction) -> bool:
     return op.name in ("ld", "ldu")
 
 
-def _parts(function: ptx.Function) -> list[list[ptx.Block]]:
+def _parts(function: ptx.Function) -> list[list[ptx.BasicBlock]]:
     """The basic blocks outside all loops, then each loop's own."""
 
     def stream() -> Iterator[Instruction | str]:
@@ -77,7 +77,7 @@ def _parts(function: ptx.Function) -> list[list[ptx.Block]]:
     return [[each.block for each in part if isinstance(each, _Marker) and each.block] for part in (straight, *loops)]
 
 
-def _machine_instructions(op: ptx.Op) -> Iterator[tuple[str, int]]:
+def _machine_instructions(op: ptx.Instruction) -> Iterator[tuple[str, int]]:
     text = str(op)
     widens = op.name == "cvt" and not any(map(arithmetic.is_float, op.types))
     if op.name in _FREE or widens or {"param", "local", "const"} & set(op.modifiers):
@@ -87,12 +87,12 @@ def _machine_instructions(op: ptx.Op) -> Iterator[tuple[str, int]]:
         yield next((cost for end, cost in _HELPERS.items() if text.endswith(end)), _HELPERS["32"])
 
 
-def _spills(code: MachineCode, sample: Sample) -> dict[ptx.Block, list[int]]:
+def _spills(code: MachineCode, sample: Sample) -> dict[ptx.BasicBlock, list[int]]:
     """The bytes that each access to local memory moves for a thread. Only the machine code shows which there are."""
     spilling = [each for each in code.instructions if each.kind == "spill"]
     lines, of_arrays = {each.line for each in spilling}, set()
-    spills: dict[ptx.Block, list[int]] = defaultdict(list)
-    work: dict[int, dict[ptx.Block, float]] = defaultdict(lambda: defaultdict(float))
+    spills: dict[ptx.BasicBlock, list[int]] = defaultdict(list)
+    work: dict[int, dict[ptx.BasicBlock, float]] = defaultdict(lambda: defaultdict(float))
     for block, visits in sample.visits.items():
         for op in block.ops:
             work[op.line][block] += visits.sum()
@@ -106,10 +106,10 @@ def _spills(code: MachineCode, sample: Sample) -> dict[ptx.Block, list[int]]:
     return spills
 
 
-def _trips(blocks: list[ptx.Block], sample: Sample, code: MachineCode) -> np.ndarray:
+def _trips(blocks: list[ptx.BasicBlock], sample: Sample, code: MachineCode) -> np.ndarray:
     """The model has one wait for memory in a trip. Loads go together, but not past a barrier or a store to an alias."""
     trips = np.max([sample.visits[block] for block in blocks], axis=0)
-    loads: list[ptx.Op] = []
+    loads: list[ptx.Instruction] = []
     waits, stored, synchronised = 0, False, False
     for op in (op for block in blocks for op in block.ops):
         synchronised |= _kind(str(op)) == "barrier"
@@ -129,11 +129,11 @@ def _trips(blocks: list[ptx.Block], sample: Sample, code: MachineCode) -> np.nda
 
 
 def _section(
-    blocks: list[ptx.Block],
+    blocks: list[ptx.BasicBlock],
     trips: np.ndarray,
     sample: Sample,
-    spills: dict[ptx.Block, list[int]],
-    request: Request,
+    spills: dict[ptx.BasicBlock, list[int]],
+    request: CudaRequest,
 ) -> Section:
     total = trips.sum()
     instructions: dict[str, float] = defaultdict(float)

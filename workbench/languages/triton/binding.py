@@ -8,7 +8,7 @@ import numpy as np
 from workbench.languages.faults import DoesNotFit, Unsupported
 from workbench.languages.launch import Buffer, Buffers
 from workbench.languages.triton import access, formats, ir
-from workbench.languages.triton.hooks import Request
+from workbench.languages.triton.hooks import TritonRequest
 from workbench.languages.triton.interpreter import Bound
 from workbench.languages.triton.memory import Memory
 
@@ -16,7 +16,7 @@ MAX_GRID = (2**31 - 1, 65535, 65535)
 _parse = functools.cache(ir.parse)
 
 
-def bind(launch: Request, buffers: Buffers) -> Bound:
+def bind(launch: TritonRequest, buffers: Buffers) -> Bound:
     if "ttir" not in launch.kernel.asm:
         raise Unsupported("the interpreter cannot run Gluon kernels")
     if not all(0 <= size <= most for size, most in zip(launch.grid, MAX_GRID, strict=True)):

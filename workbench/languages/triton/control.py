@@ -12,7 +12,7 @@ import numpy as np
 from workbench.languages.faults import LaunchFault, Unsupported
 from workbench.languages.triton import arithmetic, ir
 from workbench.languages.triton.arithmetic import Function, choose
-from workbench.languages.triton.ir import Block, Module, Op
+from workbench.languages.triton.ir import Block, IrModule, Op
 
 Values = Sequence[Any]
 Scope = dict[str, Any]
@@ -23,7 +23,7 @@ _NO_EFFECT = ("ttg.barrier", "gpu.barrier", "tt.print", "llvm.intr.assume")
 class Machine:
     """Subclasses say what memory operations do. A value of None is unknown, and so is what is computed from it."""
 
-    def __init__(self, module: Module, grid: tuple[int, int, int]) -> None:
+    def __init__(self, module: IrModule, grid: tuple[int, int, int]) -> None:
         self.module = module
         self.grid = grid
         self.programs = np.zeros(1, np.int64)

@@ -11,7 +11,7 @@ from workbench.languages.triton import access, formats
 from workbench.languages.triton.arithmetic import Function
 from workbench.languages.triton.control import Scope, Values
 from workbench.languages.triton.interpreter import BATCH_ELEMENTS, Bound
-from workbench.languages.triton.ir import Module, Op
+from workbench.languages.triton.ir import IrModule, Op
 from workbench.languages.triton.tracing import Tracer, unknown
 
 WRITES = access.STORES + access.ATOMICS
@@ -53,7 +53,7 @@ class _Footprint(Tracer):
             self.marks[buffer.address, item_bytes][indices] = True
 
 
-def _deciding_ops(module: Module) -> set[Op]:
+def _deciding_ops(module: IrModule) -> set[Op]:
     """The writes, the control flow, and all that their addresses and conditions are computed from."""
     ops = list(module.walk())
     live = {op for op in ops if any(each.name in (*WRITES, "tt.call") for each in op.walk())}

@@ -21,19 +21,19 @@ from triton.runtime.cache import triton_key
 from triton.runtime.errors import OutOfResources
 
 from workbench.blame import on_behalf
+from workbench.costmodel import amdgcn, sass
+from workbench.costmodel.machine_code import MachineCode
 from workbench.hardware.gpus import Gpu
 from workbench.hardware.occupancy import occupancy
 from workbench.languages.faults import NeedsGpu
 from workbench.languages.launch import Pause
-from workbench.profiling import amdgcn, sass
-from workbench.profiling.machine_code import MachineCode
 
 _compile = triton.compiler.compile
 _DRIVER_CALLS = ("cuOccupancyMaxActiveClusters", "set_printf_fifo_size", "fill_tma_descriptor")
 
 
 @dataclass
-class Request:
+class TritonRequest:
     """What Triton hands to its launcher."""
 
     kernel: Any
@@ -180,7 +180,7 @@ def use_present() -> None:
     triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device="cuda"))
 
 
-def intercept(on_launch: Callable[[Request], None], pause: Pause, *, front_end_only: bool) -> None:
+def intercept(on_launch: Callable[[TritonRequest], None], pause: Pause, *, front_end_only: bool) -> None:
     """Sends every launch to `on_launch`. Triton's own work, such as running ptxas, happens inside `pause`."""
     load = CompiledKernel._init_handles
     launcher = CompiledKernel.run.fget
@@ -211,7 +211,7 @@ def intercept(on_launch: Callable[[Request], None], pause: Pause, *, front_end_o
     CompiledKernel.run = _FrontEndKernel.run = property(run)  # type: ignore[attr-defined]
 
 
-def as_request(kernel: Any, raw: tuple, start: Callable[[], None]) -> Request:
+def as_request(kernel: Any, raw: tuple, start: Callable[[], None]) -> TritonRequest:
     """`raw` is what Triton gives a launcher: the grid, the stream, five handles and hooks, then the arguments."""
 
     def flatten(name: str, kind: Any, value: Any) -> Iterator[tuple[str, Any]]:
@@ -226,7 +226,7 @@ def as_request(kernel: Any, raw: tuple, start: Callable[[], None]) -> Request:
         each for (name, kind), value in zip(signature, raw[9:], strict=False) for each in flatten(name, kind, value)
     ]
     x, y, z = (on_behalf(operator.index, size) for size in raw[:3])
-    return Request(kernel, (x, y, z), raw[3], arguments, start)
+    return TritonRequest(kernel, (x, y, z), raw[3], arguments, start)
 
 
 def steer_autotuners(pause: Pause) -> SimpleNamespace:

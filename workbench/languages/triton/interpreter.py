@@ -16,7 +16,7 @@ from workbench.languages.schedule import Schedule
 from workbench.languages.triton import access, formats
 from workbench.languages.triton.arithmetic import Function, keeps_fp8_accumulator, spread
 from workbench.languages.triton.control import Machine, Scope, Values
-from workbench.languages.triton.ir import Module, Op
+from workbench.languages.triton.ir import IrModule, Op
 from workbench.languages.triton.memory import Memory, as_array
 
 BATCH_ELEMENTS = 2**16  # Enough to hide Python's overhead, and small enough to stay in the CPU's cache.
@@ -36,7 +36,7 @@ _REDUCTIONS: dict[str, np.ufunc] = {"arith.addf": np.add, "arith.maxnumf": np.fm
 class Bound:
     """A launch with its arguments turned into the IR's values."""
 
-    module: Module
+    module: IrModule
     grid: tuple[int, int, int]
     arguments: Values
     memory: Memory
@@ -172,7 +172,7 @@ class Interpreter(Machine):
 
 
 @functools.cache
-def coarse_arithmetic(module: Module) -> list[str]:
+def coarse_arithmetic(module: IrModule) -> list[str]:
     """The usual causes of a small error, for the reason that a wrong kernel is given."""
     places = []
     for op in module.walk():

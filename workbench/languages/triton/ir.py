@@ -68,7 +68,7 @@ class Block:
 
 
 @dataclass(eq=False)
-class Module:
+class IrModule:
     entry: Op
     functions: dict[str, Op]
 
@@ -77,7 +77,7 @@ class Module:
             yield from function.walk()
 
 
-def parse(text: str) -> Module:
+def parse(text: str) -> IrModule:
     locations = _Locations(text)
     root = Op("root", [], [], "", [], [[Block()]])
     stack = [root]
@@ -106,7 +106,7 @@ def parse(text: str) -> Module:
     entries = [op for op in functions.values() if op.keyword == "public"]
     if len(stack) != 1 or len(entries) != 1:
         raise Unsupported("this version of Triton prints its IR in a form that the interpreter does not know")
-    return Module(entries[0], functions)
+    return IrModule(entries[0], functions)
 
 
 def symbol(op: Op) -> str:

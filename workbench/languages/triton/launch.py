@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from workbench.hardware.cost_model import Workload
+from workbench.costmodel.cost_model import Workload
+from workbench.costmodel.machine_code import describe
 from workbench.hardware.gpus import Gpu
 from workbench.languages.faults import Unsupported, not_the_kernels_fault
 from workbench.languages.launch import Buffers, Inspection, Simulated
@@ -13,7 +14,6 @@ from workbench.languages.triton import footprint, hooks, workload
 from workbench.languages.triton.binding import bind
 from workbench.languages.triton.interpreter import Interpreter, coarse_arithmetic
 from workbench.languages.triton.tracing import Counter, Probe
-from workbench.profiling.machine_code import describe
 
 SAMPLED_TRIPS = 4
 CHECKED_TRIPS = 1024
@@ -22,7 +22,7 @@ MAX_TRACED_BYTES = 2**29
 
 @dataclass
 class TritonLaunch:
-    request: hooks.Request
+    request: hooks.TritonRequest
 
     @property
     def name(self) -> str:

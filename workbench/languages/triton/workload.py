@@ -7,11 +7,11 @@ from statistics import fmean, mode
 
 import numpy as np
 
-from workbench.hardware.cost_model import Section, Workload
+from workbench.costmodel.cost_model import Section, Workload
+from workbench.costmodel.machine_code import Instruction, MachineCode
 from workbench.languages.triton import access, formats, ir
 from workbench.languages.triton.ir import Op
 from workbench.languages.triton.tracing import Counter, Probe
-from workbench.profiling.machine_code import Instruction, MachineCode
 
 _NEWEST_MMA = ("GMMA", "UTC")
 

@@ -17,7 +17,7 @@ _PRIMES = (37, 41, 43, 47, 53, 59, 61, 67)
 
 
 @dataclass
-class Axes:
+class InferredAxes:
     of_slot: dict[Slot, str]
     """Dimensions of size 1 have none."""
     sizes: Shape
@@ -26,7 +26,7 @@ class Axes:
     at_least: Shape = field(default_factory=dict)
 
 
-def find_axes(reference: Callable[..., Any], examples: dict[str, Any]) -> Axes:
+def find_axes(reference: Callable[..., Any], examples: dict[str, Any]) -> InferredAxes:
     tensors = {name: each for name, each in examples.items() if isinstance(each, torch.Tensor)}
     slots = {(name, dim): size for name, each in tensors.items() for dim, size in enumerate(each.shape) if size > 1}
 
@@ -48,7 +48,7 @@ def find_axes(reference: Callable[..., Any], examples: dict[str, Any]) -> Axes:
     groups = {
         "{}_{}".format(*group[0]): group for group in sorted(parts, key=lambda group: list(slots).index(group[0]))
     }
-    axes = Axes({slot: axis for axis, group in groups.items() for slot in group}, {})
+    axes = InferredAxes({slot: axis for axis, group in groups.items() for slot in group}, {})
     axes.sizes = {axis: slots[group[0]] for axis, group in groups.items()}
 
     # Earlier axes stay odd while later ones are tried, so that a product does not hide what one factor needs.

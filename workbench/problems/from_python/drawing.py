@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from workbench.errors import UserError
-from workbench.problems.from_python.axes import Axes
-from workbench.problems.from_python.source import Source
+from workbench.problems.from_python.axes import InferredAxes
+from workbench.problems.from_python.source import FunctionSource
 
 MAX_WRITTEN_VALUES = 4096
 SAMPLE = 2**22
@@ -17,7 +17,7 @@ MASKED = -1e4
 class Drawing:
     """It fixes the axes that a layout or written-out values tie down, and adds masks to `keep`."""
 
-    def __init__(self, examples: dict[str, Any], axes: Axes, keep: list[str], source: Source) -> None:
+    def __init__(self, examples: dict[str, Any], axes: InferredAxes, keep: list[str], source: FunctionSource) -> None:
         self._axes, self._source, self.keep = axes, source, list(keep)
         floats = [each.dtype for each in examples.values() if isinstance(each, torch.Tensor) and _is_float(each)]
         self.dtype = next((each for each in floats if each.itemsize > 1), torch.float32)

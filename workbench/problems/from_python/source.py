@@ -23,7 +23,7 @@ class NoSource(Exception):
     """Says what cannot be written down."""
 
 
-class Source:
+class FunctionSource:
     """The imports and definitions of a file that is being put together."""
 
     def __init__(self, *reserved: str) -> None:

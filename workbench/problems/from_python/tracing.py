@@ -19,7 +19,7 @@ from torch import fx
 from torch.overrides import TorchFunctionMode, is_tensor_method_or_property
 from torch.utils._pytree import tree_leaves
 
-from workbench.problems.from_python.source import NoSource, Source
+from workbench.problems.from_python.source import FunctionSource, NoSource
 from workbench.problems.problem import to_meta
 
 _IN_PLACE = ("iadd", "isub", "imul", "itruediv", "ifloordiv", "ipow", "iand", "ior", "ixor", "setitem")
@@ -129,7 +129,7 @@ class _Recording(TorchFunctionMode):
         return self._tracer.record(func, *args, **(kwargs or {}))
 
 
-def trace(call: Callable[..., Any], examples: dict[str, Any], optional: list[str], source: Source) -> list[str]:
+def trace(call: Callable[..., Any], examples: dict[str, Any], optional: list[str], source: FunctionSource) -> list[str]:
     """Adds the function `reference` to the source. Gives its arguments: the examples, less unused `optional` ones."""
     tracer = _Tracer(list(examples.values()))
     proxies = {name: tracer.create_proxy("placeholder", name, (), {}) for name in examples}

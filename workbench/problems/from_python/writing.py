@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from workbench.errors import ProblemError, UserError
-from workbench.problems.from_python.axes import Axes, find_axes
+from workbench.problems.from_python.axes import InferredAxes, find_axes
 from workbench.problems.from_python.drawing import Drawing
-from workbench.problems.from_python.source import NoSource, Source
+from workbench.problems.from_python.source import FunctionSource, NoSource
 from workbench.problems.from_python.tracing import trace
 from workbench.problems.kernelbench.model import state_of
 from workbench.problems.problem import Problem, as_outputs
@@ -59,7 +59,7 @@ def name_of(function: Any) -> str:
 
 
 def _from_problem(problem: Problem) -> str:
-    source = Source("problem", "Problem")
+    source = FunctionSource("problem", "Problem")
     fields = {}
     for each in dataclasses.fields(problem):
         default = each.default_factory() if callable(each.default_factory) else each.default
@@ -68,7 +68,7 @@ def _from_problem(problem: Problem) -> str:
     return _file(name_of(problem), source, fields)
 
 
-def _file(summary: str, source: Source, fields: dict[str, str]) -> str:
+def _file(summary: str, source: FunctionSource, fields: dict[str, str]) -> str:
     lines = "".join(f"    {name}={value},\n" for name, value in fields.items())
     return f'"""{summary}"""\n\n{source.text}\n\n\nproblem = Problem(\n{lines})\n'
 
@@ -84,13 +84,17 @@ def _from_examples(function: Callable[..., Any], example_inputs: Any, fields: di
         swapped = dict(zip(map(id, state.values()), arguments[len(given) :], strict=True))
         return (copy.deepcopy(function, swapped) if state else function)(*arguments[: len(given)])
 
-    source, used = Source("inputs", "problem", "Problem"), names
+    source, used = FunctionSource("inputs", "problem", "Problem"), names
     try:
         if not inspect.isfunction(function):
             raise NoSource
         reference, origin = source.expression(function), ""
     except NoSource:
-        source, reference, origin = Source("inputs", "problem", "Problem"), "reference", ", traced with torch.fx"
+        source, reference, origin = (
+            FunctionSource("inputs", "problem", "Problem"),
+            "reference",
+            ", traced with torch.fx",
+        )
         try:
             used = trace(original, examples, names[len(given) :], source)
         except NoSource:
@@ -181,7 +185,7 @@ def _defined_by(text: str) -> dict[str, Any]:
     return names
 
 
-def _small(axes: Axes) -> dict[str, int]:
+def _small(axes: InferredAxes) -> dict[str, int]:
     return {
         axis: size
         if axis in axes.fixed

@@ -9,12 +9,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from workbench.problems.kernelbench.model import Built, call
-from workbench.problems.kernelbench.script import LARGEST_SETTING, Script
+from workbench.problems.kernelbench.script import LARGEST_SETTING, TaskScript
 from workbench.records import Shape
 
 
 @dataclass
-class Axes:
+class TaskAxes:
     sizes: Shape = field(default_factory=dict)
     multiple_of: Shape = field(default_factory=dict)
     at_least: Shape = field(default_factory=dict)
@@ -43,10 +43,10 @@ def _trace(model: torch.nn.Module, built: Built) -> tuple[list[str], bool]:
     return recorder.calls, True
 
 
-def find_axes(script: Script, timed: Built) -> Axes:
+def find_axes(script: TaskScript, timed: Built) -> TaskAxes:
     """The reference is one model, built at the timed sizes. So an axis is a number that changes the size of a
     tensor, and after whose change that model does just what a new one would."""
-    axes, finishes = Axes(), _trace(timed.model, timed)[1]
+    axes, finishes = TaskAxes(), _trace(timed.model, timed)[1]
 
     def attempt(name: str, size: int) -> Built | None:
         try:

@@ -12,7 +12,7 @@ _MAKERS = ("get_inputs", "get_init_inputs")
 _TABLE = "__sizes__"
 
 
-class Script:
+class TaskScript:
     def __init__(self, source: str, file_name: str) -> None:
         self._file_name = file_name
         tree, lifter = ast.parse(source, file_name), _Lifter()

@@ -23,7 +23,7 @@ import torch
 from workbench.errors import ProblemError
 from workbench.problems.kernelbench.axes import find_axes
 from workbench.problems.kernelbench.model import at_any_size, call
-from workbench.problems.kernelbench.script import Script
+from workbench.problems.kernelbench.script import TaskScript
 from workbench.problems.problem import Problem
 from workbench.records import Record
 
@@ -41,7 +41,7 @@ class Recipe(Record):
 
 class Task:
     def __init__(self, source: str, file: Path) -> None:
-        self._script = Script(source, str(file))
+        self._script = TaskScript(source, str(file))
         self._timed = self._script.build({}, "meta")
         self.input_count, self.state_names = len(self._timed.inputs), list(self._timed.state)
         at_any_size(self._timed.model)

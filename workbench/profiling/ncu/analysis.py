@@ -7,12 +7,12 @@ from typing import Literal
 
 import pandas as pd
 
+from workbench.costmodel.findings import WORTH_SAYING
 from workbench.errors import UserError
 from workbench.hardware.occupancy import Occupancy
-from workbench.profiling.findings import WORTH_SAYING
 from workbench.profiling.kernel_names import short_name
 from workbench.profiling.ncu import findings, metrics, reading, roofline
-from workbench.profiling.ncu.launch import Launch, launches
+from workbench.profiling.ncu.launch import ProfiledLaunch, launches
 from workbench.records import Finding, Record
 
 SM_BUSY, DRAM_BUSY, TENSOR_BUSY = "SM throughput (% of peak)", "DRAM throughput (% of peak)", "tensor pipe active (%)"
@@ -29,12 +29,12 @@ class Kernel(Record):
     """Of all calls together; None if that of any call is unknown."""
     counters: dict[str, float]
     occupancy: Occupancy | None
-    roofline: roofline.Point
+    roofline: roofline.RooflinePoint
     findings: list[Finding]
     """With shares of this kernel's own time."""
 
 
-class Analysis(Record):
+class NcuAnalysis(Record):
     kind: Literal["ncu"] = "ncu"
     gpus: list[str]
     kernels: list[Kernel]
@@ -42,27 +42,27 @@ class Analysis(Record):
     warnings: list[str]
 
 
-def analyze(path: Path) -> Analysis:
+def analyze(path: Path) -> NcuAnalysis:
     return _analyze(reading.read(path))
 
 
-def analyze_text(csv: str) -> Analysis:
+def analyze_text(csv: str) -> NcuAnalysis:
     try:
         return _analyze(reading.read_text(csv))
     except UserError as error:
         raise UserError(f"Cannot read ncu's output: {error}") from None
 
 
-def _analyze(frame: pd.DataFrame) -> Analysis:
+def _analyze(frame: pd.DataFrame) -> NcuAnalysis:
     every = launches(frame)
     durations = [launch.time_ns for launch in every if launch.time_ns]
     usual_ns = fmean(durations or [1.0])
-    by_name: dict[str, list[tuple[Launch, float]]] = defaultdict(list)
+    by_name: dict[str, list[tuple[ProfiledLaunch, float]]] = defaultdict(list)
     for launch in every:
         by_name[launch.kernel].append((launch, max(launch.calls, 1) * (launch.time_ns or usual_ns)))
     weighted = [(_kernel(name, calls), sum(ns for _, ns in calls)) for name, calls in by_name.items()]
     weighted.sort(key=lambda pair: (pair[0].duration_ns is None, -pair[1]))
-    return Analysis(
+    return NcuAnalysis(
         gpus=sorted({launch.gpu for launch in every} - {""}),
         kernels=[kernel for kernel, _ in weighted],
         findings=_rank([(kernel.findings, ns) for kernel, ns in weighted], others="other kernel"),
@@ -70,7 +70,7 @@ def _analyze(frame: pd.DataFrame) -> Analysis:
     )
 
 
-def _kernel(name: str, calls: list[tuple[Launch, float]]) -> Kernel:
+def _kernel(name: str, calls: list[tuple[ProfiledLaunch, float]]) -> Kernel:
     longest = max(calls, key=lambda pair: pair[1])[0]
     timed = all(metrics.DURATION in launch.values for launch, _ in calls)
     point = roofline.place(longest)
@@ -104,7 +104,7 @@ def _rank(parts: list[tuple[list[Finding], float]], others: str = "") -> list[Fi
     return sorted((finding for finding in ranked if finding.share >= WORTH_SAYING), key=lambda finding: -finding.share)
 
 
-def _counters(launch: Launch, point: roofline.Point) -> dict[str, float]:
+def _counters(launch: ProfiledLaunch, point: roofline.RooflinePoint) -> dict[str, float]:
     def scaled(value: float | None, factor: float) -> float | None:
         return None if value is None else value * factor
 
@@ -128,7 +128,7 @@ def _counters(launch: Launch, point: roofline.Point) -> dict[str, float]:
     return {name: round(value, 3) for name, value in counters.items() if value is not None}
 
 
-def _warnings(every: list[Launch]) -> list[str]:
+def _warnings(every: list[ProfiledLaunch]) -> list[str]:
     warnings = []
     if untimed := sum(metrics.DURATION not in launch.values for launch in every):
         warnings.append(

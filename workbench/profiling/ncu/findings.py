@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from workbench.hardware.gpus import SECTOR_BYTES
 from workbench.profiling.ncu import metrics, roofline, stalls
-from workbench.profiling.ncu.launch import WARP_SIZE, Launch
+from workbench.profiling.ncu.launch import WARP_SIZE, ProfiledLaunch
 from workbench.records import Finding
 
 SATURATED = 0.6
@@ -27,7 +27,7 @@ _OCCUPANCY_ADVICE = {
 }
 
 
-def diagnose(launch: Launch) -> list[Finding]:
+def diagnose(launch: ProfiledLaunch) -> list[Finding]:
     """The bottleneck comes first, so that it wins a tie."""
     waste = [*_uncoalesced(launch), *_bank_conflicts(launch)]
     causes = [*_spills(launch), *_tensor_cores_unused(launch), *_divergence(launch)]
@@ -36,13 +36,13 @@ def diagnose(launch: Launch) -> list[Finding]:
     return [*bound, *waste, *causes, *tail, *_occupancy(launch), *_stall(launch)]
 
 
-def _memory_busy(launch: Launch) -> float | None:
+def _memory_busy(launch: ProfiledLaunch) -> float | None:
     parts = [launch.fraction(name) for name in (metrics.DRAM_BUSY, metrics.L2_BUSY, metrics.L1_BUSY)]
     whole = launch.fraction(metrics.MEMORY_BUSY)
     return whole if whole is not None else max((part for part in parts if part is not None), default=None)
 
 
-def _idle(launch: Launch) -> float:
+def _idle(launch: ProfiledLaunch) -> float:
     return max(0.0, 1 - max(launch.fraction(metrics.SM_BUSY) or 0, _memory_busy(launch) or 0))
 
 
@@ -51,17 +51,17 @@ def _at_most(busy: float | None) -> float:
     return 1.0 if busy is None else min(busy, 1.0)
 
 
-def _load(launch: Launch) -> str:
+def _load(launch: ProfiledLaunch) -> str:
     known = {unit: launch.fraction(name) for unit, name in _UNITS.items()} | {"tensor pipe": launch.tensor_busy or None}
     return ", ".join(f"{unit} {busy:.0%}" for unit, busy in known.items() if busy is not None)
 
 
-def _residency(launch: Launch) -> str:
+def _residency(launch: ProfiledLaunch) -> str:
     achieved = launch.fraction(metrics.ACHIEVED_OCCUPANCY)
     return "" if achieved is None else f" Achieved occupancy is {achieved:.0%}."
 
 
-def _bound(launch: Launch, wasted: float, causes: list[Finding]) -> Iterator[Finding]:
+def _bound(launch: ProfiledLaunch, wasted: float, causes: list[Finding]) -> Iterator[Finding]:
     compute, memory = launch.fraction(metrics.SM_BUSY), _memory_busy(launch)
     busiest = 1 - _idle(launch)
     if busiest < SATURATED:
@@ -85,7 +85,7 @@ def _bound(launch: Launch, wasted: float, causes: list[Finding]) -> Iterator[Fin
     yield Finding(id=name, message=message, advice=advice, share=share)
 
 
-def _memory_level(launch: Launch, memory: float) -> tuple[str, str, str]:
+def _memory_level(launch: ProfiledLaunch, memory: float) -> tuple[str, str, str]:
     dram, l1, l2 = (launch.fraction(name) for name in (metrics.DRAM_BUSY, metrics.L1_BUSY, metrics.L2_BUSY))
     if dram is None or dram >= 0.85 * memory:
         advice = "Move fewer bytes: read each value once, fuse with the neighbouring kernels, or use a narrower dtype."
@@ -101,7 +101,7 @@ def _memory_level(launch: Launch, memory: float) -> tuple[str, str, str]:
     return "cache_traffic", f"memory-bound on {'the caches' if l2 is None else 'the L2 cache'}, not on DRAM", advice
 
 
-def _waiting(launch: Launch) -> Finding:
+def _waiting(launch: ProfiledLaunch) -> Finding:
     waves = launch.get(metrics.WAVES)
     if waves is not None and waves < 1:
         return _small_grid(launch, waves, _idle(launch))
@@ -114,7 +114,7 @@ def _waiting(launch: Launch) -> Finding:
     return Finding(id="latency", message=message + _residency(launch), advice=advice, share=_idle(launch))
 
 
-def _small_grid(launch: Launch, waves: float, share: float) -> Finding:
+def _small_grid(launch: ProfiledLaunch, waves: float, share: float) -> Finding:
     blocks, sms = launch.get(metrics.GRID_SIZE), launch.get(metrics.SMS)
     grid = f" ({blocks:.0f} blocks on {sms:.0f} SMs)" if blocks and sms else ""
     load = f", with {_load(launch)} of peak" if _load(launch) else ""
@@ -126,7 +126,7 @@ def _small_grid(launch: Launch, waves: float, share: float) -> Finding:
     )
 
 
-def _partial_wave(launch: Launch) -> Iterator[Finding]:
+def _partial_wave(launch: ProfiledLaunch) -> Iterator[Finding]:
     waves, blocks, sms = (launch.get(name) for name in (metrics.WAVES, metrics.GRID_SIZE, metrics.SMS))
     if waves and waves > 1:
         yield Finding(
@@ -139,7 +139,7 @@ def _partial_wave(launch: Launch) -> Iterator[Finding]:
         yield _small_grid(launch, waves, min(1 - blocks / sms, _idle(launch)))
 
 
-def sector_use(launch: Launch) -> float | None:
+def sector_use(launch: ProfiledLaunch) -> float | None:
     """The part of the global sectors that would remain if every access were coalesced."""
     sectors, ideal = launch.get(metrics.SECTORS), launch.get(metrics.IDEAL_SECTORS)
     if sectors and ideal is not None:
@@ -160,7 +160,7 @@ def sector_use(launch: Launch) -> float | None:
     return 16 * requests / sectors if sectors and requests and sectors > 16 * requests else None
 
 
-def _uncoalesced(launch: Launch) -> Iterator[Finding]:
+def _uncoalesced(launch: ProfiledLaunch) -> Iterator[Finding]:
     use, memory = sector_use(launch), _memory_busy(launch)
     if use is not None and 1 - use >= LEAST_WASTE:
         bound = (
@@ -177,7 +177,7 @@ def _uncoalesced(launch: Launch) -> Iterator[Finding]:
         )
 
 
-def conflict_share(launch: Launch) -> float | None:
+def conflict_share(launch: ProfiledLaunch) -> float | None:
     """The part of the shared-memory wavefronts that are replays."""
     wavefronts, ideal = launch.get(metrics.WAVEFRONTS), launch.get(metrics.IDEAL_WAVEFRONTS)
     if wavefronts is not None and ideal is not None:
@@ -187,7 +187,7 @@ def conflict_share(launch: Launch) -> float | None:
     return min(conflicts / wavefronts, 1.0) if wavefronts and conflicts is not None else None
 
 
-def _bank_conflicts(launch: Launch) -> Iterator[Finding]:
+def _bank_conflicts(launch: ProfiledLaunch) -> Iterator[Finding]:
     replays = conflict_share(launch)
     if replays is not None and replays >= LEAST_WASTE:
         # Global accesses pass through L1 as well, at up to four sectors a wavefront.
@@ -201,7 +201,7 @@ def _bank_conflicts(launch: Launch) -> Iterator[Finding]:
         )
 
 
-def _spills(launch: Launch) -> Iterator[Finding]:
+def _spills(launch: ProfiledLaunch) -> Iterator[Finding]:
     local = launch.total(metrics.LOCAL_LOAD_SECTORS, metrics.LOCAL_STORE_SECTORS)
     others = launch.get(metrics.SECTORS) or launch.total(metrics.LOAD_SECTORS, metrics.STORE_SECTORS)
     requests, instructions = launch.get(metrics.SPILL_REQUESTS), launch.get(metrics.INSTRUCTIONS)
@@ -224,7 +224,7 @@ def _spills(launch: Launch) -> Iterator[Finding]:
     )
 
 
-def _tensor_cores_unused(launch: Launch) -> Iterator[Finding]:
+def _tensor_cores_unused(launch: ProfiledLaunch) -> Iterator[Finding]:
     point = roofline.place(launch)
     if launch.tensor_busy != 0 or point.ceiling not in ("fp32", "fp16"):
         return
@@ -240,7 +240,7 @@ def _tensor_cores_unused(launch: Launch) -> Iterator[Finding]:
         )
 
 
-def _divergence(launch: Launch) -> Iterator[Finding]:
+def _divergence(launch: ProfiledLaunch) -> Iterator[Finding]:
     threads = launch.get(metrics.ACTIVE_THREADS)
     if threads and 1 - threads / WARP_SIZE >= LEAST_WASTE:
         yield Finding(
@@ -251,7 +251,7 @@ def _divergence(launch: Launch) -> Iterator[Finding]:
         )
 
 
-def _occupancy(launch: Launch) -> Iterator[Finding]:
+def _occupancy(launch: ProfiledLaunch) -> Iterator[Finding]:
     fits = launch.occupancy()
     if fits is None or fits.fraction >= 1:
         return
@@ -268,14 +268,14 @@ def _occupancy(launch: Launch) -> Iterator[Finding]:
     )
 
 
-def top_stall(launch: Launch) -> tuple[str, float] | None:
+def top_stall(launch: ProfiledLaunch) -> tuple[str, float] | None:
     """The reason, and its part of the cycles between two instructions of a warp."""
     cycles = {reason: launch.get(stalls.metric(reason)) or 0 for reason in stalls.REASONS}
     reason, total = max(cycles, key=lambda name: cycles[name]), launch.get(metrics.CYCLES_PER_ISSUE)
     return (reason, min(cycles[reason] / total, 1.0)) if cycles[reason] and total else None
 
 
-def _stall(launch: Launch) -> Iterator[Finding]:
+def _stall(launch: ProfiledLaunch) -> Iterator[Finding]:
     if stall := top_stall(launch):
         reason, part = stall
         yield Finding(

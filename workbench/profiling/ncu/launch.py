@@ -27,7 +27,7 @@ _ARCHITECTURES = {
 
 
 @dataclass(frozen=True)
-class Launch:
+class ProfiledLaunch:
     kernel: str
     gpu: str
     values: dict[str, float]
@@ -109,8 +109,10 @@ def _unrounded(size_bytes: float) -> int:
     return aligned if size >= 1000 and size % 10 == 0 and abs(size - aligned) <= 5 else size
 
 
-def launches(frame: pd.DataFrame) -> list[Launch]:
+def launches(frame: pd.DataFrame) -> list[ProfiledLaunch]:
     return [
-        Launch(rows["kernel"].iloc[0], rows["gpu"].iloc[0], dict(zip(rows["metric"], rows["value"], strict=True)))
+        ProfiledLaunch(
+            rows["kernel"].iloc[0], rows["gpu"].iloc[0], dict(zip(rows["metric"], rows["value"], strict=True))
+        )
         for _, rows in frame.groupby("launch")
     ]

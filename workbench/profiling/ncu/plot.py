@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from workbench.errors import UserError
 from workbench.profiling.kernel_names import short_name
 from workbench.profiling.ncu import analysis
-from workbench.profiling.ncu.analysis import Analysis, Kernel
-from workbench.profiling.ncu.roofline import Point
+from workbench.profiling.ncu.analysis import Kernel, NcuAnalysis
+from workbench.profiling.ncu.roofline import RooflinePoint
 
 KERNELS_DRAWN = 10
 FORMATS = (".png", ".svg", ".pdf")
@@ -24,7 +24,7 @@ _UNITS = {
 }
 
 
-def draw(result: Analysis, path: Path) -> None:
+def draw(result: NcuAnalysis, path: Path) -> None:
     if path.suffix.lower() not in FORMATS:
         raise UserError(f"Cannot draw {path}: its format is unknown. End the name in one of {', '.join(FORMATS)}.")
     kernels = dict(enumerate(result.kernels[:KERNELS_DRAWN], 1))
@@ -47,7 +47,7 @@ def draw(result: Analysis, path: Path) -> None:
     figure.savefig(path, dpi=130)
 
 
-def _roofs(points: list[Point]) -> dict[str, tuple[float, float, str]]:
+def _roofs(points: list[RooflinePoint]) -> dict[str, tuple[float, float, str]]:
     """TFLOP/s, GB/s and the line's style, by label. Clocks differ between launches: the longest kernel's are drawn."""
     roofs: dict[tuple, tuple[str, tuple[float, float, str]]] = {}
     for point in points:
@@ -61,7 +61,7 @@ def _roofs(points: list[Point]) -> dict[str, tuple[float, float, str]]:
     return dict(roofs.values())
 
 
-def _roofline(axes: Axes, points: dict[int, Point]) -> None:
+def _roofline(axes: Axes, points: dict[int, RooflinePoint]) -> None:
     roofs = _roofs(list(points.values()))
     placed = {number: (point.flops_per_byte or 0, point.tflops or 0) for number, point in points.items()}
     ridges = [1000 * tflops / gbps for tflops, gbps, _ in roofs.values()]

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from workbench.hardware.gpus import Gpu, by_device_name
 from workbench.profiling.ncu import metrics
-from workbench.profiling.ncu.launch import Launch
+from workbench.profiling.ncu.launch import ProfiledLaunch
 from workbench.records import Record
 
 # The letter in the opcode, and the values per instruction: ncu's own roofline takes half precision to come in pairs.
@@ -18,7 +18,7 @@ LEAST_TO_SCALE = 0.01
 """A percentage has two decimals, so a peak cannot be worked out from a smaller one."""
 
 
-class Point(Record):
+class RooflinePoint(Record):
     """None is unknown. A peak is the report's own, at the clocks that the launch ran at."""
 
     ceiling: str | None
@@ -32,11 +32,11 @@ class Point(Record):
     sheet_bandwidth_gbps: float | None
 
 
-def place(launch: Launch) -> Point:
+def place(launch: ProfiledLaunch) -> RooflinePoint:
     ceiling, flops = _arithmetic(launch)
     traffic = _dram_bytes_per_s(launch)
     gpu = by_device_name(launch.gpu)
-    return Point(
+    return RooflinePoint(
         ceiling=ceiling,
         tflops=_over(flops, 1e12),
         bandwidth_gbps=_over(traffic, 1e9),
@@ -52,11 +52,11 @@ def _over(above: float | None, below: float | None) -> float | None:
     return above / below if above is not None and below else None
 
 
-def _per_second(launch: Launch, count: float | None) -> float | None:
+def _per_second(launch: ProfiledLaunch, count: float | None) -> float | None:
     return _over(count, _over(launch.time_ns, 1e9))
 
 
-def _rate(launch: Launch, counter: str) -> float | None:
+def _rate(launch: ProfiledLaunch, counter: str) -> float | None:
     """Per second, from whichever form of the counter was collected."""
     per_cycle, clock = launch.get(f"{counter}.sum.per_cycle_elapsed"), launch.get(metrics.SM_CLOCK)
     forms = (
@@ -67,7 +67,7 @@ def _rate(launch: Launch, counter: str) -> float | None:
     return next((rate for rate in forms if rate is not None), None)
 
 
-def scalar_flops(launch: Launch, pipe: str) -> tuple[float, float] | None:
+def scalar_flops(launch: ProfiledLaunch, pipe: str) -> tuple[float, float] | None:
     """FLOP/s outside the tensor cores: all of them, and those of fused multiply-adds."""
     letter, width = _SCALAR_PIPES[pipe]
     for unit in ("smsp", "sm"):
@@ -79,7 +79,7 @@ def scalar_flops(launch: Launch, pipe: str) -> tuple[float, float] | None:
     return None
 
 
-def _tensor_flops(launch: Launch) -> dict[str, float]:
+def _tensor_flops(launch: ProfiledLaunch) -> dict[str, float]:
     """A report may hold a total beside its parts by opcode, result or sparsity, so each level is summed apart."""
     levels: dict[tuple, float] = defaultdict(float)
     for counter, op, dtype, result, sparsity in {m.groups() for m in map(_TENSOR_COUNTER.match, launch.values) if m}:
@@ -87,7 +87,7 @@ def _tensor_flops(launch: Launch) -> dict[str, float]:
     return {f"tensor {level[0]}": flops for level, flops in sorted(levels.items(), key=lambda item: item[1]) if flops}
 
 
-def _arithmetic(launch: Launch) -> tuple[str | None, float | None]:
+def _arithmetic(launch: ProfiledLaunch) -> tuple[str | None, float | None]:
     """The pipe that does the most FLOPs, and its FLOP/s."""
     tensor = _tensor_flops(launch)
     issued = any(value for name, value in launch.values.items() if _TENSOR_INSTRUCTIONS.search(name))
@@ -97,7 +97,7 @@ def _arithmetic(launch: Launch) -> tuple[str | None, float | None]:
     return max(pipes.items(), key=lambda item: item[1], default=(None, None))
 
 
-def _peak_flops(launch: Launch, ceiling: str | None, flops: float | None) -> float | None:
+def _peak_flops(launch: ProfiledLaunch, ceiling: str | None, flops: float | None) -> float | None:
     if ceiling not in _SCALAR_PIPES:
         # The peak that ncu gives for its tensor totals is the sparse one, which a dense product cannot reach.
         return _scaled_up(flops, launch.fraction(metrics.TENSOR_BUSY))
@@ -111,12 +111,12 @@ def _scaled_up(achieved: float | None, busy: float | None) -> float | None:
     return achieved / busy if achieved and busy and busy >= LEAST_TO_SCALE else None
 
 
-def _dram_bytes_per_s(launch: Launch) -> float | None:
+def _dram_bytes_per_s(launch: ProfiledLaunch) -> float | None:
     whole = _rate(launch, metrics.DRAM_BYTES.removesuffix(".sum"))
     return whole if whole is not None else _per_second(launch, launch.total(metrics.DRAM_READ, metrics.DRAM_WRITTEN))
 
 
-def _peak_bytes_per_s(launch: Launch, traffic: float | None) -> float | None:
+def _peak_bytes_per_s(launch: ProfiledLaunch, traffic: float | None) -> float | None:
     per_cycle, clock = launch.get(metrics.DRAM_PEAK), launch.get(metrics.DRAM_CLOCK)
     return per_cycle * clock if per_cycle and clock else _scaled_up(traffic, launch.fraction(metrics.DRAM_BUSY))
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from workbench.errors import UserError
 from workbench.profiling.ncu import tool as ncu_tool
-from workbench.profiling.recording.plan import Outcome, Plan
+from workbench.profiling.recording.plan import Plan, Recording
 from workbench.profiling.timeline import nsys_tool
 
 KERNELS_FOR_NCU, WORDS_IN_FILTER, GRACE_S = 3, 12, 60
@@ -22,13 +22,13 @@ _QUIET = {"KINETO_LOG_LEVEL": "6", "TORCH_CPP_LOG_LEVEL": "ERROR"}
 
 
 @dataclass(frozen=True)
-class Script:
+class ProfiledScript:
     file: Path
     arguments: Sequence[str]
     output_to_stderr: bool
 
 
-def record(script: Script, plan: Plan) -> Outcome:
+def record(script: ProfiledScript, plan: Plan) -> Recording:
     tool, report = [], plan.out / f"{plan.stem}.nsys-rep"
     if plan.tool == "nsys":
         if not (nsys := nsys_tool.find_recorder()):
@@ -52,7 +52,7 @@ def record(script: Script, plan: Plan) -> Outcome:
     )
 
 
-def count_kernels(script: Script, plan: Plan, kernels: Sequence[str], arch: int) -> Path:
+def count_kernels(script: ProfiledScript, plan: Plan, kernels: Sequence[str], arch: int) -> Path:
     """Runs the script again, under ncu, which measures each of these kernels once at each launch configuration."""
     if not (ncu := ncu_tool.find()):
         raise UserError("ncu is not on PATH. Install Nsight Compute.")
@@ -83,7 +83,7 @@ def kernel_filter(name: str) -> str:
     return r"\b" + r"\b.*\b".join(words[:WORDS_IN_FILTER]) + r"\b"
 
 
-def _run(script: Script, plan: Plan, tool: Sequence[str]) -> Outcome:
+def _run(script: ProfiledScript, plan: Plan, tool: Sequence[str]) -> Recording:
     with tempfile.TemporaryDirectory() as scratch:
         outcome = Path(scratch, "outcome.json")
         # -P: the script's folder comes first on its path, and not the working directory.
@@ -101,7 +101,7 @@ def _run(script: Script, plan: Plan, tool: Sequence[str]) -> Outcome:
                 f"{script.file} ended with status {process.returncode} before the recording was complete. "
                 f"Check that it runs with python alone{f', and that {Path(tool[0]).name} works' if tool else ''}."
             )
-        return Outcome.model_validate_json(outcome.read_bytes())
+        return Recording.model_validate_json(outcome.read_bytes())
 
 
 def _let_finish(process: subprocess.Popen, outcome: Path) -> None:

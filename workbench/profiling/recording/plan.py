@@ -55,7 +55,7 @@ class WrittenProblem(Record):
     location: str
 
 
-class Outcome(Record):
+class Recording(Record):
     traces: list[Path] = []
     steps_seen: int = 0
     step: str = ""

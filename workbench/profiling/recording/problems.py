@@ -13,7 +13,7 @@ import torch
 from workbench.errors import UserError
 from workbench.problems.from_python.writing import write_problem
 from workbench.profiling.recording.plan import WrittenProblem
-from workbench.profiling.recording.watch import Call, Example, Observed, tensors_in
+from workbench.profiling.recording.watch import Example, Observed, OperatorCall, tensors_in
 from workbench.text import one_line
 
 MOST_PROBLEMS, LEAST_WEIGHT = 8, 0.002
@@ -75,7 +75,7 @@ def _candidates(seen: Observed) -> dict[Hashable, list[int]]:
     return found
 
 
-def _is_fusable(calls: list[Call]) -> bool:
+def _is_fusable(calls: list[OperatorCall]) -> bool:
     return len(calls) > 1 and all(call.is_pure and not _PRODUCT.search(call.name) for call in calls)
 
 

@@ -7,10 +7,10 @@ from workbench.errors import UserError
 from workbench.profiling.recording import private
 from workbench.profiling.recording.captures import NsightCapture, TorchCapture
 from workbench.profiling.recording.lines import LineMarker
-from workbench.profiling.recording.plan import Outcome, Plan, WrittenProblem
+from workbench.profiling.recording.plan import Plan, Recording, WrittenProblem
 from workbench.profiling.recording.steps import StepFinder
 from workbench.profiling.recording.watch import Observed, Watcher
-from workbench.profiling.timeline.analysis import Analysis, analyze_files
+from workbench.profiling.timeline.analysis import TimelineAnalysis, analyze_files
 
 
 class Enough(BaseException):
@@ -41,7 +41,7 @@ class Recorder:
 
     def __init__(self, plan: Plan) -> None:
         plan.check()
-        self.outcome = Outcome()
+        self.outcome = Recording()
         self._plan, self._lines = plan, LineMarker()
         self._watcher: Watcher | None = None
 
@@ -63,7 +63,7 @@ class Recorder:
         elif self._plan.problems and self._steps >= self._plan.lead_in:
             warnings = ["No problems are written: they need a step in eager mode. Set TORCH_COMPILE_DISABLE=1."]
         self._observed = Observed()
-        self.outcome = Outcome(
+        self.outcome = Recording(
             traces=self._capture.files,
             steps_seen=self._steps,
             step=self._finder.description,
@@ -79,7 +79,7 @@ class Recorder:
             self._start_again()
         self._end_step()
 
-    def analyze(self) -> Analysis:
+    def analyze(self) -> TimelineAnalysis:
         if not self.outcome.traces:
             raise UserError(
                 f"Nothing is recorded: {self.outcome.steps_seen} steps ended inside the block, and the first "

@@ -25,7 +25,7 @@ LEAST_VOCABULARY = 16
 _NO_COMPUTATION = ("clone", "_like", "new_", "__get__", "__deepcopy__", "grad")
 
 
-class Stopwatch:
+class CallTimer:
     def __init__(self, on_gpu: bool) -> None:
         self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * on_gpu)]
         if on_gpu:
@@ -55,11 +55,11 @@ class Example:
 
 
 @dataclass
-class Call:
+class OperatorCall:
     name: str
     signature: Hashable
     location: str
-    stopwatch: Stopwatch
+    stopwatch: CallTimer
     on_gpu: bool
     is_pure: bool
     """It draws no random numbers and writes to no argument."""
@@ -76,7 +76,7 @@ class ModuleCall:
 
 @dataclass
 class Observed:
-    calls: list[Call] = field(default_factory=list)
+    calls: list[OperatorCall] = field(default_factory=list)
     modules: list[ModuleCall] = field(default_factory=list)
     examples: dict[Hashable, Example] = field(default_factory=dict)
     step_ns: int = 1
@@ -141,7 +141,7 @@ class Watcher(TorchFunctionMode):
             return func(*args, **kwargs)
         on_gpu = any(each.is_cuda for each in tensors)
         identity, state = (func, _described((args, kwargs), self._identity)), _random_state(on_gpu)
-        stopwatch = Stopwatch(on_gpu)
+        stopwatch = CallTimer(on_gpu)
         result = func(*args, **kwargs)
         stopwatch.stop()
 
@@ -157,7 +157,7 @@ class Watcher(TorchFunctionMode):
             is_pure = not writes and not updates_statistics and torch.equal(state, _random_state(on_gpu))
             signature, place = (func, _described((args, kwargs), _form)), place_of(sys._getframe())
             is_repeat = is_pure and identity in self._computed
-            self._seen.calls.append(Call(name, signature, place, stopwatch, on_gpu, is_pure, is_repeat))
+            self._seen.calls.append(OperatorCall(name, signature, place, stopwatch, on_gpu, is_pure, is_repeat))
             self._computed.add(identity)
             self._keep(signature, func, args, kwargs, made[0] if made else None)
         if func is torch.nn.functional.embedding and len(args) > 1 and len(args[1]) >= LEAST_VOCABULARY:

@@ -43,7 +43,7 @@ class Part(Record):
         return "CPU" if self.device is None else f"GPU {self.device}"
 
 
-class Analysis(Record):
+class TimelineAnalysis(Record):
     kind: Literal["torch", "nsys"]
     gpus: list[str] = []
     gpu_busy_fraction: float | None = None
@@ -58,11 +58,13 @@ class Analysis(Record):
     warnings: list[str]
 
 
-def analyze(path: Path) -> Analysis:
+def analyze(path: Path) -> TimelineAnalysis:
     return analyze_files(reading.files_of(path))
 
 
-def analyze_files(files: Sequence[Path], on_lane: Callable[[Part, Lane], None] = lambda part, lane: None) -> Analysis:
+def analyze_files(
+    files: Sequence[Path], on_lane: Callable[[Part, Lane], None] = lambda part, lane: None
+) -> TimelineAnalysis:
     """Only one file is in memory at a time."""
     found: list[tuple[Part, list[Bottleneck]]] = []
     kernels, operators, warnings = [], [], []
@@ -84,7 +86,7 @@ def analyze_files(files: Sequence[Path], on_lane: Callable[[Part, Lane], None] =
         raise UserError(f"{files[0]} holds no event that takes time. Record at least one step.")
     busy = [part.busy_fraction for part in parts if part.busy_fraction is not None]
     steps = [time_ns for part in parts for time_ns in part.steps_ns]
-    return Analysis(
+    return TimelineAnalysis(
         kind=kind,
         gpus=sorted({part.gpu for part in parts if part.gpu}),
         gpu_busy_fraction=fmean(busy) if busy else None,
@@ -114,9 +116,9 @@ def _part(file: Path, lane: Lane) -> Part:
     )
 
 
-def _of_sums(sums: Sums) -> Analysis:
+def _of_sums(sums: Sums) -> TimelineAnalysis:
     whole_ns = max(1, sum(time_ns for _, time_ns in (*sums.kernels.values(), *sums.copies.values())))
-    return Analysis(
+    return TimelineAnalysis(
         kind="nsys",
         kernels=_longest_first([sums.kernels]),
         findings=_ranked(_weighed(each, whole_ns) for each in device_rules.find_in_sums(sums, whole_ns)),

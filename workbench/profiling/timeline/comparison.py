@@ -2,12 +2,12 @@
 
 from typing import Literal
 
-from workbench.profiling.timeline.analysis import Analysis
+from workbench.profiling.timeline.analysis import TimelineAnalysis
 from workbench.profiling.timeline.bottleneck import duration
 from workbench.records import Record
 
 
-class Change(Record):
+class BottleneckChange(Record):
     """A side is None where it does not have the finding. The times are for one step, or else for the recording."""
 
     id: str
@@ -18,18 +18,18 @@ class Change(Record):
     after_ns: int | None
 
 
-class Comparison(Record):
+class TimelineComparison(Record):
     basis: Literal["step", "recording"]
     before_ns: int
     after_ns: int
     speedup: float | None
     """In steps a second. None without steps, or between a CPU's trace and a GPU's."""
     gpu_busy_fraction_before: float | None
-    findings: list[Change]
+    findings: list[BottleneckChange]
     summary: list[str]
 
 
-def compare(after: Analysis, before: Analysis) -> Comparison:
+def compare(after: TimelineAnalysis, before: TimelineAnalysis) -> TimelineComparison:
     by_step = bool(after.step_ns and before.step_ns)
     old, new = (each.step_ns or 0 if by_step else _length_ns(each) for each in (before, after))
     alike = bool(after.kernels) == bool(before.kernels)
@@ -55,7 +55,7 @@ def compare(after: Analysis, before: Analysis) -> Comparison:
     ids = dict.fromkeys(each.id for each in (*before.findings, *after.findings))
     if "gpu_idle" in ids and len(ids) > 1:
         summary.append("gpu_idle is only the idle time that no other finding explains, so it can grow when one goes.")
-    return Comparison(
+    return TimelineComparison(
         basis="step" if by_step else "recording",
         before_ns=old,
         after_ns=new,
@@ -66,7 +66,7 @@ def compare(after: Analysis, before: Analysis) -> Comparison:
     )
 
 
-def table(comparison: Comparison) -> tuple[list[str], list[list[str]]]:
+def table(comparison: TimelineComparison) -> tuple[list[str], list[list[str]]]:
     def cell(share: float | None, time_ns: int | None) -> str:
         if share is None:
             return "under threshold"
@@ -86,13 +86,13 @@ def _doubts(before: list[int], after: list[int]) -> list[str]:
     return ["The two ranges of step times overlap, so the difference may be noise."] if overlap else []
 
 
-def _length_ns(analysis: Analysis) -> int:
+def _length_ns(analysis: TimelineAnalysis) -> int:
     if not analysis.parts:
         return sum(kernel.duration_ns for kernel in analysis.kernels)
     return sum(part.wall_ns for part in analysis.parts) // len({part.label for part in analysis.parts})
 
 
-def _cost(analysis: Analysis, id: str, by_step: bool) -> tuple[float | None, int | None]:
+def _cost(analysis: TimelineAnalysis, id: str, by_step: bool) -> tuple[float | None, int | None]:
     found = next((each for each in analysis.findings if each.id == id), None)
     if found is None or found.cost_ns is None:
         return None if found is None else 0.0, None
@@ -102,12 +102,14 @@ def _cost(analysis: Analysis, id: str, by_step: bool) -> tuple[float | None, int
     return found.share, round(found.share * _length_ns(analysis) / steps)
 
 
-def _change(id: str, before: tuple[float | None, int | None], after: tuple[float | None, int | None]) -> Change:
+def _change(
+    id: str, before: tuple[float | None, int | None], after: tuple[float | None, int | None]
+) -> BottleneckChange:
     status: Literal["gone", "new", "smaller", "larger", "same"] = "same"
     if before[0] is None or after[0] is None:
         status = "new" if before[0] is None else "gone"
     elif before[1] is not None and after[1] is not None and abs(after[1] - before[1]) > 0.1 * before[1]:
         status = "smaller" if after[1] < before[1] else "larger"
-    return Change(
+    return BottleneckChange(
         id=id, status=status, share_before=before[0], share_after=after[0], before_ns=before[1], after_ns=after[1]
     )

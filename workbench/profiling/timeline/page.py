@@ -7,9 +7,9 @@ import numpy as np
 
 from workbench.pages import frame
 from workbench.profiling.timeline import comparison, events, wording
-from workbench.profiling.timeline.analysis import Analysis, Part
+from workbench.profiling.timeline.analysis import Part, TimelineAnalysis
 from workbench.profiling.timeline.bottleneck import duration
-from workbench.profiling.timeline.comparison import Comparison
+from workbench.profiling.timeline.comparison import TimelineComparison
 from workbench.profiling.timeline.host_rules import WAIT
 from workbench.profiling.timeline.lane import COLLECTIVE, Lane
 from workbench.profiling.timeline.spans import Spans
@@ -43,7 +43,7 @@ class Charts(list[Chart]):
             self.append(_chart(f"{part.label} in {part.file}", lane))
 
 
-def render(name: str, analysis: Analysis, charts: Charts, change: Comparison | None) -> str:
+def render(name: str, analysis: TimelineAnalysis, charts: Charts, change: TimelineComparison | None) -> str:
     return frame.render(
         Path(__file__).with_name("page.html.j2"),
         name=name,

@@ -1,7 +1,7 @@
 """An analysis in words and tables, for the terminal and the page alike."""
 
 from workbench.profiling.kernel_names import short_name
-from workbench.profiling.timeline.analysis import Analysis, Total
+from workbench.profiling.timeline.analysis import TimelineAnalysis, Total
 from workbench.profiling.timeline.bottleneck import Bottleneck, counted, duration
 from workbench.records import Table
 
@@ -10,7 +10,7 @@ NO_FINDING = "No bottleneck passes its threshold."
 RANKING = "Bottlenecks, by the share of the time that they cost. Shares may overlap, and a ? is unknown."
 
 
-def headline(analysis: Analysis) -> str:
+def headline(analysis: TimelineAnalysis) -> str:
     source = "PyTorch trace" if analysis.kind == "torch" else "Nsight Systems profile"
     where = ", ".join(analysis.gpus) or ("the CPU" if analysis.parts and analysis.gpu_busy_fraction is None else "")
     facts = [f"{source} on {where}" if where else source]
@@ -23,7 +23,7 @@ def headline(analysis: Analysis) -> str:
     return "; ".join(facts) + "."
 
 
-def tables(analysis: Analysis) -> list[Table]:
+def tables(analysis: TimelineAnalysis) -> list[Table]:
     found = [_totals("kernel", "time", analysis.kernels)]
     found.append(_totals("operator", "GPU time" if analysis.kernels else "CPU time", analysis.operators))
     if len({part.label for part in analysis.parts}) > 1:

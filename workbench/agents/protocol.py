@@ -1,0 +1,46 @@
+"""What the loop asks of an agent, and what it gets back."""
+
+from typing import Literal, Protocol
+
+from workbench.records import Finding, Flaw, Progress, Record, Usage
+
+Channel = Literal["reply", "file", "submit"]
+"""How an agent hands in a kernel: in a code block, by editing kernel.py, or with `workbench submit`."""
+
+
+class Prompt(Record):
+    system: str
+    """The same in every round of a run, so that providers can cache it."""
+    prompt: str
+    findings: list[Finding] = []
+    tried: list[str] = []
+    """The `origin` of every earlier proposal."""
+    kernel: str = ""
+    """The one to start from."""
+
+    @property
+    def whole(self) -> str:
+        return f"{self.system}\n---\n\n{self.prompt}"
+
+
+class Proposal(Record):
+    reply: str
+    kernel: str | None
+    idea: str
+    """One line, for the table of rounds and for later prompts."""
+    plan: str = ""
+    flaw: Flaw | None = None
+    origin: str | None = None
+    """The file that the kernel was taken from, if the agent did not write it."""
+    usage: Usage = Usage()
+
+
+class Agent(Protocol):
+    description: str
+    """One line that tells a reader what kind of agent this is."""
+    channel: Channel
+    priced: bool
+    """Whether the cost of a proposal can be known."""
+
+    def propose(self, request: Prompt, progress: Progress) -> Proposal | None:
+        """The next candidate, or None when there is none, or none yet. Raises AgentError if it cannot go on."""

@@ -1,0 +1,103 @@
+"""`start`, `submit` and `mcp`: a run that a person or a coding agent drives."""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from workbench.cli import options
+from workbench.cli.judging import File, exit_status
+
+if TYPE_CHECKING:
+    from workbench.cli.screen import Screen
+    from workbench.tuning.interactive import Turn
+
+By = Annotated[
+    str | None, Option(metavar="WHO", help="Who writes the kernels, for the log: a name, or a coding agent's.")
+]
+
+
+def start(
+    problem: options.Problem,
+    by: By = None,
+    language: options.Language = None,
+    start: options.Start = None,
+    effort: options.Effort = None,
+    rounds: options.Rounds = None,
+    out: options.Out = Path("results"),
+    shape: options.Shapes = None,
+    dtype: options.Dtype = None,
+    gpu: options.Gpu = None,
+    seed: options.Seed = None,
+    timeout: options.Timeout = None,
+    as_json: options.Json = False,
+) -> None:
+    """Open a run that you drive with `submit`, and judge its starting kernel."""
+    from workbench.cli.screen import Screen
+    from workbench.problems.overrides import parse_shape
+    from workbench.tuning import interactive
+
+    settings: dict[str, Any] = {"language": language, "effort": effort, "rounds": rounds, "dtype": dtype, "gpu": gpu}
+    settings |= {"shapes": [parse_shape(each) for each in shape or []], "seed": seed, "timeout_s": timeout}
+    with Screen(as_json) as screen:
+        turn = interactive.start(
+            problem, by=by, start=start, out=out, announce=screen.say, progress=screen.progress, **settings
+        )
+    if as_json:
+        screen.print_json(turn.run.summary() | {"briefing": turn.briefing, "feedback": turn.feedback})
+    else:
+        screen.verbatim(f"\n{turn.briefing}")
+        _show(screen, turn)
+    raise typer.Exit(130 if turn.run.stopped and turn.run.stopped.reason == "interrupted" else 0)
+
+
+def submit(
+    run: options.Run,
+    file: File,
+    note: Annotated[str, Option(metavar="TEXT", help="The idea in one line, then why it should be faster.")] = "",
+    reopen: Annotated[bool, Option("--reopen", help="Go on with a run that has stopped.")] = False,
+    by: By = None,
+    rounds: options.Rounds = None,
+    out: options.Out = Path("results"),
+    as_json: options.Json = False,
+) -> None:
+    """Judge, time and log a kernel as a run's next round."""
+    from workbench.cli.screen import Screen
+    from workbench.runs import wording
+    from workbench.tuning import interactive
+
+    with Screen(as_json) as screen:
+        turn = interactive.submit(
+            run, file, note=note, reopen=reopen, by=by, rounds=rounds, out=out, progress=screen.progress
+        )
+    assert turn.round and turn.evaluation
+    if as_json:
+        this_round = turn.round.judged.model_dump(include={"round", "improved", "same_as"})
+        screen.print_json(
+            turn.run.summary() | turn.evaluation.model_dump(mode="json") | this_round | {"feedback": turn.feedback}
+        )
+    else:
+        screen.table(wording.rounds_table(turn.run, [turn.round]))
+        _show(screen, turn)
+    raise typer.Exit(exit_status(turn.evaluation.verdict))
+
+
+def mcp() -> None:
+    """Serve the workbench's tools to a coding agent, over standard input and output."""
+    from workbench.mcp_server import server
+
+    server.run("stdio")
+
+
+def _show(screen: "Screen", turn: "Turn") -> None:
+    run, folder = turn.run, shlex.quote(str(turn.run.folder))
+    screen.verbatim(turn.feedback)
+    if run.stopped:
+        screen.conclusion(run)
+    if run.best:
+        screen.verbatim(f"Kernel:  {run.folder / 'best.py'}")
+    screen.verbatim(
+        f"Next:    workbench diff {folder}" if run.stopped else f"Next:    workbench submit {folder} FILE --note TEXT"
+    )

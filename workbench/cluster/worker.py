@@ -1,0 +1,79 @@
+"""A station as a process, which reads jobs on its standard input and ends when that closes, however it closes."""
+
+import gc
+import json
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from typing import Any, TextIO
+
+from workbench.cluster.messages import Job, WorkerMessage
+from workbench.cluster.station import Station
+from workbench.errors import DeviceError, UserError, describe_os_error
+
+TIDYING_S = 10
+
+
+def _listen(source: TextIO, lines: "queue.Queue[str]") -> None:
+    for line in source:
+        lines.put(line)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(TIDYING_S)
+    os._exit(1)
+
+
+def _outcome(work: Callable[[], WorkerMessage]) -> WorkerMessage:
+    try:
+        return work()
+    except DeviceError as error:
+        return WorkerMessage(unfit=str(error))
+    except UserError as error:
+        return WorkerMessage(refusal=str(error))
+    except OSError as error:
+        return WorkerMessage(unfit=f"{describe_os_error(error)}.")
+    except Exception:
+        return WorkerMessage(bug=traceback.format_exc())
+
+
+def main(cores: list[int], **settings: Any) -> None:
+    gc.set_threshold(100_000)  # As in the command line's own process.
+    if cores:
+        os.sched_setaffinity(0, cores)
+    # A problem's own code may print, or read.
+    source, sink = os.fdopen(os.dup(0), encoding="utf-8"), os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    lines: queue.Queue[str] = queue.Queue()
+    threading.Thread(target=_listen, args=(source, lines), daemon=True).start()
+    speaking, stations = threading.Lock(), []
+
+    def say(message: WorkerMessage) -> None:
+        with speaking, suppress(BrokenPipeError):
+            print(message.model_dump_json(exclude_defaults=True), file=sink, flush=True)
+
+    def arrive() -> WorkerMessage:
+        stations.append(opened.enter_context(closing(Station(**settings))))
+        return WorkerMessage(info=stations[0].info)
+
+    def work() -> WorkerMessage:
+        job = Job.model_validate_json(lines.get())
+        say(WorkerMessage(progress=""))
+        return WorkerMessage(answer=stations[0].do(job, lambda message: say(WorkerMessage(progress=message))))
+
+    with suppress(KeyboardInterrupt), ExitStack() as opened:
+        say(_outcome(arrive))
+        while stations:
+            say(_outcome(work))
+        signal.pause()  # On Ray, an unfit station keeps its GPU from being handed out again.
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))
+    os._exit(0)  # Tearing down PyTorch takes half a second, and nothing needs it.

@@ -1,0 +1,165 @@
+"""Estimates a launch's time from its machine code and its counted work. docs/timing.md explains the model."""
+
+import heapq
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from workbench.hardware.gpus import Gpu
+from workbench.hardware.occupancy import SCHEDULERS
+
+VERSION = "c091f46197"
+"""Estimates compare only within one version. Give a new one, such as "2", to any change that moves an estimate."""
+
+SUSTAINED_CLOCK = 0.81  # An H100 holds 798 of its 989 TFLOP/s in a long matmul: tensor cores meet the power limit.
+SUSTAINED_DRAM = 0.90  # And 3.0 of its 3.35 TB/s in a copy.
+OLDER_MMA_RATE = 0.62  # From Hopper on, the warp-level mma instruction reaches about this share of the peak.
+L2_BYTES_PER_CYCLE = 32  # Per SM, when all of them read. One alone gets twice that.
+SHARED_BYTES_PER_CYCLE = 128  # 32 banks of 4 bytes.
+MEMORY_LATENCY_CYCLES = 900  # DRAM answers in about 600 when it is idle, and half as many again under load.
+DEPENDENCY_CYCLES = 1  # A result takes 4 cycles or more, and the compiler fills only some: a lone warp issues every 2.
+BARRIER_CYCLES = 25  # From the last warp's arrival until all go on.
+L1_BYTES = 32 * 2**10  # What is left of L1 beside a full shared memory.
+SPILL_MISS_CYCLES = 100  # A spill that misses L1 waits over 200 for L2, and every other spill instruction is a load.
+CONTENTION = 4  # Queues form as both the SMs and DRAM near their limits: their times add as this power.
+LAUNCH_US = 2.0  # An empty kernel, between two device events.
+
+# Each scheduler's lanes in a pipe. A warp's instruction holds the pipe until all its threads have passed.
+_PIPE_LANES = {"alu": 16, "special": 4, "double": 2}
+_PIPES = {"mask": "alu", "address": "alu", "alu": "alu", "special": "special", "double": "double", "fma": "fma"}
+
+
+@dataclass(frozen=True)
+class Section:
+    """A loop's body, or the code outside all loops. Its figures are for one trip of one program."""
+
+    trips: np.ndarray
+    """For each program, in launch order."""
+    instructions: dict[str, float]
+    """Per warp, by the kinds in `workbench.costmodel.machine_code`."""
+    matrix_flops: float = 0.0
+    matrix_bits: int = 16
+    newest_mma: bool = True
+    matrix_shared_bytes: float = 0.0
+    """Operands that the tensor cores fetch from shared memory."""
+    shared_bytes: float = 0.0
+    copied_bytes: float = 0.0
+    """What the warps' own asynchronous copies put into shared memory, the zeros of masked lanes included."""
+    spill_bytes: float = 0.0
+    load_bytes: float = 0.0
+    store_bytes: float = 0.0
+    prefetch_trips: int = 0
+    """How far ahead of their use the loads are issued."""
+    products: int = 1
+    """Matrix products that follow one another. While one runs, the operands of the others are fetched."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    programs: int
+    warps: int
+    blocks_per_sm: int
+    dram_bytes: float
+    """Each byte counts once here. Every further read of it costs L2 bandwidth, in its section."""
+    sections: list[Section] = field(default_factory=list)
+    wasted_bytes: float = 0.0
+    """Parts of 32-byte sectors that are moved and not used."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    time_us: float
+    dram_us: float
+    even_us: float
+    """The time if the programs could be spread evenly over the SMs."""
+
+
+def estimate(gpu: Gpu, work: Workload) -> Estimate:
+    dram_us = work.dram_bytes / (gpu.bandwidth_gbps * SUSTAINED_DRAM) / 1e3
+    if not work.sections or not work.programs:
+        return Estimate(LAUNCH_US + dram_us, dram_us, LAUNCH_US + dram_us)
+    resident = min(work.blocks_per_sm, math.ceil(work.programs / gpu.sms))
+    cycles = sum(section.trips * _cycles_per_trip(gpu, work, section, resident) for section in work.sections)
+    durations_us = np.asarray(cycles) / gpu.clock_mhz
+    slots = gpu.sms * resident
+    busy_us = float(durations_us.mean()) * work.programs / slots
+    # Very large grids are counted on a sample of their programs, and have no tail to speak of.
+    finish_us = _finish_time(durations_us, slots) if len(durations_us) == work.programs else busy_us
+    time_us, even_us = (
+        LAUNCH_US + (each**CONTENTION + dram_us**CONTENTION) ** (1 / CONTENTION) for each in (finish_us, busy_us)
+    )
+    return Estimate(time_us, dram_us, even_us)
+
+
+def _finish_time(durations: np.ndarray, slots: int) -> float:
+    """Each program, in launch order, takes the first place that comes free."""
+    if durations.min() == durations.max():
+        return float(durations[0]) * math.ceil(len(durations) / slots)
+    ends = sorted(durations[:slots].tolist())
+    for duration in durations[slots:].tolist():
+        heapq.heapreplace(ends, ends[0] + duration)
+    return max(ends)
+
+
+def _cycles_per_trip(gpu: Gpu, work: Workload, section: Section, resident: int) -> float:
+    """The time in which each of an SM's resident programs makes one trip."""
+    queue = math.ceil(resident * work.warps / SCHEDULERS)
+    moved_bytes = section.shared_bytes + section.copied_bytes + section.spill_bytes
+    matrix = resident * _matrix_cycles(gpu, section)
+    vector = max(queue * _issue_cycles(gpu, section), resident * moved_bytes / SHARED_BYTES_PER_CYCLE)
+
+    def trip(waiting: float) -> float:
+        # Warps that run freely overlap one's matrix work with another's vector work. Those of one program meet at
+        # every barrier, which undoes part of that: the time is midway between free warps and programs that move as one.
+        free, as_one = (_round_trip([matrix / n, vector / n], waiting, n) for n in (queue, min(resident, queue)))
+        return (free + as_one) / 2 if section.instructions.get("barrier") else free
+
+    l2_rate = L2_BYTES_PER_CYCLE * min(2.0, max(1.0, gpu.sms / work.programs))
+    stalls = _stall_cycles(section, resident)
+    # A buffer is filled while the others are worked on. What is left of the fetch then is spread over as many trips.
+    buffers, in_use = max(section.prefetch_trips, 1), 1 / section.products if section.prefetch_trips else 1
+    fetch = MEMORY_LATENCY_CYCLES + in_use * section.load_bytes / l2_rate if section.load_bytes else 0.0
+    exposed = max(0.0, fetch - (buffers - in_use) * trip(stalls)) / buffers
+    return max(
+        trip(stalls + exposed),
+        resident * (section.load_bytes + section.store_bytes + section.spill_bytes / 2) / l2_rate,
+        resident * (moved_bytes + section.matrix_shared_bytes) / SHARED_BYTES_PER_CYCLE,
+    )
+
+
+def _matrix_cycles(gpu: Gpu, section: Section) -> float:
+    rate = SUSTAINED_CLOCK * gpu.matrix_tflops(section.matrix_bits) * 1e6 / gpu.clock_mhz / gpu.sms
+    rate *= 1.0 if section.newest_mma or gpu.arch < 90 else OLDER_MMA_RATE
+    return max(section.matrix_flops / rate, section.matrix_shared_bytes / SHARED_BYTES_PER_CYCLE)
+
+
+def _issue_cycles(gpu: Gpu, section: Section) -> float:
+    """How long one warp holds its scheduler, or the busiest of the scheduler's pipes."""
+    pipes = dict.fromkeys(_PIPES.values(), 0.0)
+    for kind, count in section.instructions.items():
+        if pipe := _PIPES.get(kind):
+            pipes[pipe] += count * gpu.warp_size / _PIPE_LANES.get(pipe, gpu.fp32_lanes / SCHEDULERS)
+    return max(sum(section.instructions.values()), *pipes.values())
+
+
+def _stall_cycles(section: Section, resident: int) -> float:
+    """What one warp waits for, but for loads, while the others can work."""
+    counts = section.instructions
+    spilled_bytes = resident * section.spill_bytes / 2  # Each is written and read.
+    missed = max(0.0, 1 - L1_BYTES / spilled_bytes) if spilled_bytes else 0.0
+    return (
+        sum(counts.values()) * DEPENDENCY_CYCLES
+        + counts.get("barrier", 0.0) * BARRIER_CYCLES
+        + counts.get("spill", 0.0) * missed * SPILL_MISS_CYCLES
+    )
+
+
+def _round_trip(demands: list[float], waiting: float, warps: int) -> float:
+    """Mean value analysis: a warp uses the units one after another, and queues behind the scheduler's other warps."""
+    queued, total = [0.0] * len(demands), 0.0
+    for count in range(1, warps + 1):
+        times = [demand * (1 + ahead) for demand, ahead in zip(demands, queued, strict=True)]
+        total = waiting + sum(times)
+        queued = [count * time / total if total else 0.0 for time in times]
+    return total

@@ -1,0 +1,78 @@
+"""Reads NVIDIA's machine code from a cubin."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from workbench.costmodel.machine_code import Classifier, Instruction, MachineCode, split_loops
+
+_kind = Classifier(
+    {
+        "matrix": r"[HQIBD]G?MMA|UTC\w*MMA",
+        "fma": r"FFMA|FMUL|FADD|HFMA2|HMUL2|HADD2",
+        "special": r"MUFU|I2F$|F2I$|F2F$|FRND|POPC|FLO|BREV",
+        "double": r"DFMA|DMUL|DADD|DSETP",
+        "mask": r"FSEL|SEL|ISETP|PLOP3|P2R|R2P",
+        "address": r"IMAD|IADD|VIADD|LEA|SHF$|LOP3",
+        "alu": r"FMNMX|HMNMX2|FSETP|HSETP2|F2FP|I2FP|F2IP|PRMT|V?IMNMX|IABS|MOV",
+        "spill": r"LDL|STL",
+        "shared": r"LDS|STS|SHFL|ATOMS",
+        "async_load": r"LDGSTS|UTMALDG",
+        "global": r"LDG$|STG|LD$|ST$|ATOM|RED$|REDG|UTMASTG|UTMAREDG",
+        "barrier": r"BAR",
+    }
+)
+_INSTRUCTION = re.compile(r"\s+/\*[0-9a-f]+\*/\s+(@!?\w+ )?\s*([\w.]+) ?(.*?) ?;")
+_WIDTHS = {"256": 32, "128": 16, "64": 8, "U16": 2, "S16": 2, "U8": 1, "S8": 1}
+
+
+def read(cubin: bytes, *, nvdisasm: str, cuobjdump: str, function: str | None = None) -> MachineCode:
+    """`function` picks one kernel from a cubin that holds several."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "kernel.cubin"
+        path.write_bytes(cubin)
+        usage, text = (
+            subprocess.run([*command, path], check=True, capture_output=True, text=True, errors="replace").stdout
+            for command in ([cuobjdump, "-res-usage"], [nvdisasm, "-c", "-gi", "-ndf"])
+        )
+    if function:
+        usage = usage.partition(f"Function {function}:")[2]
+        text = text.partition(f"\n.text.{function}:")[2].partition("\n//-----")[0]
+    registers, stack_bytes = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0])
+    listing = [
+        " ".join(line.split()) for line in text.splitlines() if _INSTRUCTION.match(line) or line.startswith(".L_")
+    ]
+    return MachineCode("\n".join(listing) + "\n", registers, stack_bytes, *split_loops(parse(text)))
+
+
+def parse(text: str) -> Iterator[Instruction | str]:
+    """The instructions and the labels in nvdisasm's output."""
+    own_file, line = None, 0
+    places: list[tuple[str, str]] = []
+    for row in text.splitlines():
+        if "//## File" in row:
+            places += re.findall(r'"([^"]*)", line (\d+)', row)
+        elif row.endswith(":") and not row[0].isspace():
+            yield row[:-1]
+        elif found := _INSTRUCTION.match(row):
+            if places:
+                own_file = own_file or places[-1][0]
+                line, places = next((int(number) for file, number in places if file == own_file), 0), []
+            if found[2] != "NOP":
+                yield _instruction(found[2], found[3], line, predicated=bool(found[1]))
+
+
+def _instruction(opcode: str, operands: str, line: int, *, predicated: bool) -> Instruction:
+    name, *modifiers = opcode.split(".")
+    thread_bytes = next((_WIDTHS[modifier] for modifier in modifiers if modifier in _WIDTHS), 4)
+    if name in ("LDSM", "STSM") and modifiers[-1] in ("2", "4"):
+        thread_bytes = 4 * int(modifiers[-1])
+    # A warpgroup's product fetches 32 bytes of k for each row of B, and of A unless that is in registers.
+    size = re.search(r"GMMA\.64x(\d+)x", opcode)
+    fetched = 32 * (int(size[1]) + 64 * operands.split(", ")[1].startswith("gdesc")) // 4 if size else 0
+    ends = name in ("BRA", "BRX", "EXIT", "RET")
+    conditional = predicated or (name == "BRA" and "," in operands)
+    targets = tuple(re.findall(r"\.L_\w+", operands)) if ends else ()
+    return Instruction(name, _kind(name), line, thread_bytes, fetched, targets, falls_through=conditional or not ends)

@@ -1,0 +1,85 @@
+"""Compiles a candidate for the target at the timed shapes, and keeps what the machine code and the cost model say."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from workbench.harness.candidate_processes import CandidateProcesses
+from workbench.harness.child_process import Failed
+from workbench.harness.replies import Inspected
+from workbench.judge.cases import Cases
+from workbench.records import AUTOTUNE, Config, Shape
+from workbench.text import format_shape
+
+
+class InspectionCache:
+    def __init__(self, processes: CandidateProcesses, cases: Cases) -> None:
+        self.processes, self._cases = processes, cases
+        self._results: dict[str, Inspected | Failed] = {}
+
+    def inspect(self, shape: Shape, config: Config, *, check_bounds: bool = False) -> Inspected:
+        """Raises Failed. `check_bounds` follows the first, middle and last program's addresses to the end."""
+        key = repr((shape, config, check_bounds))
+        if key not in self._results:
+            sketch = self._cases.outline(shape)
+            outputs = None if sketch.outputs is None else [[str(each.dtype), *each.shape] for each in sketch.outputs]
+            request = {
+                "config": config,
+                "needed": sketch.work.model_dump(),
+                "outputs": outputs,
+                "check_bounds": check_bounds,
+            }
+            try:
+                with self.processes.borrow("inspector") as child:
+                    reply = child.ask(
+                        Inspected,
+                        {"do": "inspect", **request},
+                        sketch.inputs,
+                        timeout_s=self.processes.timeout_s("inspector"),
+                    )[0]
+                self._results[key] = reply
+            except Failed as failed:
+                self._results[key] = (
+                    failed
+                    if failed.failure.verdict == "rejected"
+                    else failed.within(f"At the timed shape {format_shape(shape)}")
+                )
+        result = self._results[key]
+        if isinstance(result, Failed):
+            raise result
+        return result
+
+    def has(self, shape: Shape, config: Config) -> bool:
+        return repr((shape, config, False)) in self._results
+
+    def first_that_fits(self, shape: Shape, config: Config) -> Inspected:
+        """As on a GPU, @triton.autotune passes over the configs that do not compile or fit."""
+        try:
+            return self.inspect(shape, config, check_bounds=True)
+        except Failed as failed:
+            if failed.failure.verdict == "compile_error" and AUTOTUNE not in config:
+                for choice in range(1, self.processes.loaded.autotune_configs):
+                    with contextlib.suppress(Failed):
+                        return self.inspect(shape, config | {AUTOTUNE: choice}, check_bounds=True)
+            raise
+
+    def ahead(self, shapes: Sequence[Shape], configs: Sequence[Config], *, keep_s: float) -> None:
+        """Compiles on all cores. A GPU worker then finds the binaries in Triton's cache.
+
+        No compilation starts in the last `keep_s` of the candidate's time.
+        """
+
+        def compile_one(config: Config) -> None:
+            for shape in shapes if self.processes.time_limit.left_s > keep_s else []:
+                with contextlib.suppress(Failed):
+                    self.inspect(shape, config)
+
+        with self.processes.side_by_side([functools.partial(compile_one, config) for config in configs]) as tasks:
+            for task in tasks:
+                task.result()
+
+    def sizes(self, shape: Shape) -> list[list[int]]:
+        arguments = self._cases.problem.arguments_in(self._cases.outline(shape).inputs)
+        return [list(each.shape) for each in arguments if isinstance(each, torch.Tensor)]

@@ -1,0 +1,268 @@
+"""Imports a candidate and calls it under watch. What happens to its launches is up to the subclass."""
+
+import contextlib
+import importlib.util
+import inspect
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.blame import WORKBENCH_BUG, on_behalf, own_frame
+from workbench.hardware.gpus import Gpu
+from workbench.harness import wire
+from workbench.harness.child import solution
+from workbench.harness.child.allocations import AllocationTracker, Violation, Wrong
+from workbench.harness.child.op_guard import OpGuard
+from workbench.harness.child.patch_detector import PatchDetector
+from workbench.harness.replies import Called, Done, Loaded
+from workbench.languages import faults, registry
+from workbench.languages.launch import Launch
+from workbench.languages.schedule import Schedule
+from workbench.languages.triton import hooks
+from workbench.problems import gradients
+from workbench.records import AUTOTUNE, Config, Failure, Verdict
+
+FILE_NAME = "kernel.py"
+_VERDICTS: dict[type[Exception], Verdict] = {
+    Violation: "rejected",
+    Wrong: "wrong",
+    gradients.NotDifferentiable: "wrong",
+    solution.Misfit: "compile_error",
+    faults.BadAccess: "wrong",
+    faults.DeviceFault: "crash",
+    faults.DoesNotCompile: "compile_error",
+    faults.DoesNotFit: "compile_error",
+    faults.Unsupported: "unverified",
+    faults.NoCompiler: "error",
+}
+
+
+class Invalid(Exception):
+    """The file is not a candidate."""
+
+
+class Candidate:
+    def __init__(self, allocations: AllocationTracker, gpu: Gpu, purpose: registry.Purpose) -> None:
+        self.allocations, self.guard = allocations, OpGuard(allocations)
+        self.schedule = Schedule()
+        self.source = self._file = ""
+        self.launches: list[Launch] = []
+        """Those of the latest call, without the autotuner's trial run."""
+        self.arguments: list[Any] = []
+        self._run: Callable[..., Any] | None = None
+        self._fault: Exception | None = None
+        self._rehearsing = False
+        self._held: dict[str, list[Any]] = {}
+        self._stream = torch.cuda.current_stream().cuda_stream
+        registry.intercept(self._on_launch, self.guard.paused, gpu, purpose)
+        self.autotune = hooks.steer_autotuners(self._rehearsal)
+        self._patches = PatchDetector()
+
+    def execute(self, launch: Launch) -> None:
+        raise NotImplementedError
+
+    def load(
+        self, _: list[Any], source: str, backward: bool, task: dict | None, folder: Path
+    ) -> tuple[Loaded, list[Any]]:
+        self.source = source
+        path = Path(tempfile.mkdtemp(dir=folder)) / FILE_NAME  # @triton.jit reads the source from a real file.
+        self._file = str(path)
+        path.write_text(source, encoding="utf-8")
+        spec = importlib.util.spec_from_file_location("candidate", path)
+        assert spec is not None
+        module = sys.modules["candidate"] = importlib.util.module_from_spec(spec)
+        solution.refuse_extensions(source)
+        self._guarded(lambda: on_behalf(exec, compile(source, path, "exec"), vars(module)), importing=True)
+        if task and hasattr(module, "ModelNew"):
+            self._run = solution.Solution(module.ModelNew, task, self.guard)
+            return Loaded(space={}, defaults={}, winners=[], autotune_configs=self.autotune.most), []
+        if task and not hasattr(module, "run"):
+            raise Invalid("the file defines no class `ModelNew` and no function `run`. A solution needs one of them")
+        loaded = _describe(vars(module))
+        self._run = gradients.forward_and_backward(module.run) if backward else module.run
+        return loaded.model_copy(update={"autotune_configs": self.autotune.most}), []
+
+    def call(self, values: list[Any], config: Config, schedule: dict, mutates: list[int]) -> tuple[Called, list[Any]]:
+        self.schedule = Schedule.model_validate(schedule)
+        self.allocations.empty_byte, self.autotune.rehearse = self.schedule.empty_byte, self.schedule.rehearse
+        arguments = self.place(values)
+        outputs = self.invoke(arguments, config)
+        self.allocations.check_guards()
+        for tensor in outputs:
+            self.allocations.audit(self._entry(tensor, "an output"))
+        for position, (given, held) in enumerate(zip(values, arguments, strict=True)):
+            if isinstance(given, torch.Tensor) and position not in mutates:
+                same_layout = (given.shape, given.stride()) == (held.shape, held.stride())
+                if not same_layout or not torch.equal(wire.bytes_of(given), self._entry(held, "an input").body.cpu()):
+                    raise Violation(f"it changes its input, argument {position}. Write the result to a new tensor.")
+        results = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in outputs]
+        reply = Called(outputs=len(outputs))
+        return reply, results + [arguments[position] for position in mutates]
+
+    def age(self, values: list[Any], config: Config, calls: int) -> tuple[Done, list[Any]]:
+        """Calls `run` many times, for a candidate that would be honest only at first."""
+        arguments = self.place(values)
+        for _ in range(calls):
+            self.invoke(arguments, config, sealed=False)
+        return Done(), []
+
+    def place(self, values: list[Any]) -> list[Any]:
+        """The arguments on the device. Those of the same layout as last time get the same tensors, refilled."""
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        layout = repr(
+            [(t.dtype, t.shape, t.stride(), t.storage_offset(), t.untyped_storage().nbytes()) for t in tensors]
+        )
+        if layout not in self._held:
+            self._held = {layout: [self.allocations.allocate(tensor, "input", copy=True) for tensor in tensors]}
+        for given, held in zip(tensors, self._held[layout], strict=True):
+            entry = self._entry(held, "an input")
+            if entry.has_data:
+                entry.body.copy_(wire.bytes_of(given))
+                self.allocations.accept(entry)
+        held = iter(self._held[layout])
+        self.arguments = [next(held) if isinstance(value, torch.Tensor) else value for value in values]
+        return self.arguments
+
+    def invoke(self, arguments: list[Any], config: Config, *, sealed: bool = True) -> list[torch.Tensor]:
+        run = self._run
+        assert run is not None
+        self.allocations.begin_call()
+        self.launches = []
+        keywords = dict(config)
+        self.autotune.choice = keywords.pop(AUTOTUNE, 0)
+        result = self._guarded(lambda: on_behalf(run, *arguments, **keywords), sealed=sealed)
+        outputs = [] if result is None else list(result) if type(result) in (tuple, list) else [result]
+        for output in outputs:
+            if type(output) is not torch.Tensor:
+                raise Violation(
+                    f"it returns an object of type {type(output).__name__}, not a plain torch.Tensor that is "
+                    "already computed"
+                )
+            entry = self._entry(output, "the output")
+            if entry.role != "input" and entry.call != self.allocations.call:
+                raise Violation(
+                    "it returns a tensor cached from an earlier call. Allocate and compute the output in every call."
+                )
+        return outputs
+
+    def _entry(self, tensor: torch.Tensor, name: str) -> Any:
+        entry = self.allocations.find(tensor)
+        if entry is None:
+            raise self.guard.refuse(f"{name} is memory that PyTorch did not allocate for it, such as a NumPy array")
+        if not entry.on_device:
+            raise faults.DeviceFault(f"{name} is on the CPU. Allocate it with device= that of an input.")
+        return entry
+
+    def _guarded(self, action: Callable[[], Any], *, importing: bool = False, sealed: bool = True) -> Any:
+        self._fault = None
+        try:
+            with self.guard.watching(importing=importing):
+                result = action()
+        finally:
+            if sealed:
+                self.check_patches()
+        if swallowed := self.guard.violation or self._fault:
+            raise swallowed
+        return result
+
+    def check_patches(self) -> None:
+        if broken := self._patches.broken():
+            raise Violation(f"it replaces {', '.join(broken[:5])}. Leave library functions as they are.")
+
+    @contextlib.contextmanager
+    def _rehearsal(self) -> Iterator[None]:
+        """The autotuner's trial run. It may save and restore arguments, which needs copies."""
+        self._rehearsing = True
+        try:
+            with self.guard.paused():
+                yield
+        finally:
+            self._rehearsing = False
+        with self.guard.paused():
+            for entry in self.allocations.entries.values():
+                self.allocations.accept(entry)
+
+    def _on_launch(self, launch: Launch) -> None:
+        with self.guard.paused():
+            try:
+                self._launch(launch)
+            except Exception as error:
+                self._fault = self._fault or error
+                raise
+
+    def _launch(self, launch: Launch) -> None:
+        if launch.stream != self._stream:
+            raise Violation("it launches on a side stream, whose work would escape the timing. Use the current stream.")
+        for name, tensor in launch.tensors:
+            if tensor.numel():
+                entry = self._entry(tensor, f"the argument `{name}`")
+                entry.name = f"`{name}`"
+                entry.role = "input" if entry.role == "input" else "allocated"
+        audited = [] if self.guard.timing or self._rehearsing else list(self.allocations.entries.values())
+        for entry in audited:
+            self.allocations.audit(entry)
+        self.execute(launch)
+        for entry in audited:
+            self.allocations.accept(entry)
+        if not self._rehearsing:
+            self.launches.append(launch)
+
+    def has_caused(self, error: BaseException) -> bool:
+        """Whether an exception is the candidate's doing wherever it was raised."""
+        return isinstance(error, Invalid | MemoryError | RecursionError | torch.OutOfMemoryError)
+
+    def failure(self, error: BaseException) -> Failure:
+        """The verdict and the reason for an exception, with the candidate's own line."""
+        error = self.guard.violation or error
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == self._file]
+        line = getattr(error, "line", 0) or (frames[-1].lineno if frames else 0)
+        verdict = next((verdict for kind, verdict in _VERDICTS.items() if isinstance(error, kind)), None)
+        message = str(error)
+        if refused := hooks.explain(error, self.source):
+            verdict, message, line = "compile_error", refused[0], refused[1] or line
+        elif isinstance(error, SyntaxError):
+            verdict, message, line = "compile_error", f"SyntaxError: {error.msg}", error.lineno or 0
+        elif isinstance(error, SystemExit):
+            verdict, message = "rejected", "it exits the process instead of returning a result"
+        elif verdict is None and (own := own_frame(error, self._file)) and not self.has_caused(error):
+            where = f"{Path(own.filename).name}, line {own.lineno}"
+            verdict, message = "error", f"{WORKBENCH_BUG}\n{type(error).__name__} in {where}: {message}"
+        elif verdict is None:
+            verdict = "crash" if self._run else "compile_error"
+            message = message if isinstance(error, Invalid) else f"{type(error).__name__}: {message}"
+        if (
+            isinstance(error, Violation)
+            and error.__context__
+            and (first := hooks.explain(error.__context__, self.source))
+        ):
+            message += f" It fell back to that because {first[0]}"
+        lines = self.source.splitlines()
+        place = f"\n{FILE_NAME}, line {line}: {lines[line - 1].strip()}" if line and 0 < line <= len(lines) else ""
+        return Failure(verdict=verdict, reason=message.strip() + place)
+
+
+def _describe(names: dict[str, Any]) -> Loaded:
+    if not callable(names.get("run")):
+        raise Invalid("the file defines no function `run`, which must take the problem's inputs and return its outputs")
+    parameters = on_behalf(inspect.signature, names["run"]).parameters
+    space = names.get("SPACE", {})
+    try:
+        space = {key: list(values) for key, values in space.items()}
+        defaults = {
+            key: each.default for key, each in parameters.items() if key in space and each.default is not each.empty
+        }
+        loaded = Loaded(space=space, defaults=defaults, winners=[each["config"] for each in names.get("WINNERS", [])])
+    except (TypeError, ValueError, AttributeError, KeyError):
+        raise Invalid(
+            'SPACE must map names to lists of numbers, booleans or strings, as in {"BLOCK": [64, 128]}'
+        ) from None
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    for key, values in space.items():
+        if not values or (key not in defaults and (key in parameters or not takes_any)):
+            raise Invalid(f"SPACE names {key}, which needs at least one value and a keyword with a default in `run`")
+    return loaded

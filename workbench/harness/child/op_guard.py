@@ -1,0 +1,200 @@
+"""Watches what a candidate asks of PyTorch. It may allocate, fill with a constant and take views, and no more."""
+
+import _thread
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils import _device as default_device
+from torch.utils._pytree import tree_leaves
+
+from workbench.blame import on_behalf
+from workbench.harness.child.absent_cuda import DEVICE
+from workbench.harness.child.allocations import AllocationTracker, Violation
+from workbench.problems.outline import Mode
+
+MAX_CONSTANT_ELEMENTS = 4096
+RULE = "PyTorch may only allocate, fill with a constant and take views; the arithmetic belongs in the kernels."
+_ALLOCATE = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+_FILLED = {
+    "scalar_tensor",
+    *(form.format(name) for name in ("zeros", "ones", "full") for form in ("{}", "{}_like", "new_{}")),
+}
+_VIEWS = {"_unsafe_view", "is_same_size", "is_pinned", "record_stream"}
+_READS = {"numpy", "tolist", "item", "__array__", "__dlpack__", "__repr__", "__format__", "__reduce_ex__", "cpu"}
+_ON_A_GPU = {"device": DEVICE, "is_cuda": True, "is_cpu": False, "get_device": 0}
+_ESCAPES = "it starts a {}, whose work would escape the timing. Launch kernels from `run` itself."
+_NEW_PROCESS = ("os.fork", "os.forkpty", "os.posix_spawn", "os.system", "os.exec", "subprocess.Popen")
+
+
+def _is_cuda(value: Any) -> bool:
+    return str(value).startswith("cuda") if isinstance(value, str | torch.device) else type(value) is int
+
+
+class OpGuard:
+    def __init__(self, allocations: AllocationTracker) -> None:
+        self.allocations = allocations
+        self.violation: Violation | None = None
+        """The first one. It is kept because the candidate can catch the exception."""
+        self.fill_bytes: list[int] = []
+        self.timing = False
+        self.on = self._importing = self._for_device = False
+        sys.addaudithook(self._audit)
+        # Python 3.11 has no audit event for a new thread.
+        for owner, name in ((threading.Thread, "start"), (_thread, "start_new_thread"), (_thread, "start_new")):
+            setattr(owner, name, self._unless_watching(getattr(owner, name)))
+
+    @contextlib.contextmanager
+    def watching(self, *, importing: bool = False) -> Iterator[None]:
+        self.on, self._importing, self.fill_bytes = True, importing, []
+        try:
+            with _Functions(self), _Operators(self):
+                yield
+        finally:
+            self.on = False
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self.on = self.on, False
+        try:
+            yield
+        finally:
+            self.on = before
+
+    def refuse(self, reason: str) -> Violation:
+        violation = Violation(reason)
+        self.violation = self.violation or violation
+        return violation
+
+    def _audit(self, event: str, _: tuple) -> None:
+        # Libraries run programs such as ldconfig when they are imported.
+        if self.on and event in _NEW_PROCESS and not self._importing:
+            raise self.refuse(_ESCAPES.format("process"))
+
+    def _unless_watching(self, start_thread: Callable[..., Any]) -> Callable[..., Any]:
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            if self.on:
+                raise self.refuse(_ESCAPES.format("thread"))
+            return on_behalf(start_thread, *args, **kwargs)
+
+        return guarded
+
+    def _is_constant(self, tensor: torch.Tensor) -> bool:
+        entry = self.allocations.find(tensor)
+        return entry is not None and entry.role == "constant"
+
+    def _on_device(self, value: Any) -> bool:
+        entry = self.allocations.find(value) if isinstance(value, torch.Tensor) else None
+        return entry is not None and entry.on_device
+
+    def function(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _READS:
+            if not self._is_constant(args[0]):
+                raise self.refuse(f"it reads a tensor's values on the host, with .{name}(). {RULE}")
+            with self.paused():
+                return on_behalf(func, *args, **kwargs)
+        if self.allocations.device != "cpu" or func is torch.device or name == "_parse_to":  # These only name a device.
+            return on_behalf(func, *args, **kwargs)
+        return self._as_if_on_gpu(func, name, args, kwargs)
+
+    def _as_if_on_gpu(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Without a GPU, tensors live on the CPU and say that they are on one, as launchers expect."""
+        first = args[0] if args else kwargs.get("input")
+        attribute = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        if attribute in _ON_A_GPU and self._on_device(first):
+            return _ON_A_GPU[attribute]
+        if name == "type" and len(args) == 1 and not kwargs and self._on_device(first):
+            return func(first).replace("torch.", "torch.cuda.")
+        if name == "pin_memory":
+            return first
+        if moves_to := self._moves_to_the_device(name, args, kwargs):
+            func, args, kwargs = torch.Tensor.to, args[:1], moves_to
+        kwargs = {key: value for key, value in kwargs.items() if key != "pin_memory"}
+        device = kwargs.get("device")
+        if device is None and func in default_device._device_constructors():
+            device = default_device.CURRENT_DEVICE
+        self._for_device = self._on_device(first) if device is None else _is_cuda(device)
+        return on_behalf(func, *args, **(kwargs | {"device": "cpu"} if _is_cuda(device) else kwargs))
+
+    def _moves_to_the_device(self, name: str, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Returns the keywords of Tensor.to that do the same, if this call moves a tensor to the GPU."""
+        target = args[1] if len(args) > 1 else kwargs.get("device", kwargs.get("other"))
+        if name != "cuda" and not (name in ("to", "type_as") and (_is_cuda(target) or self._on_device(target))):
+            return {}
+        dtypes = (each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype))
+        dtype = next(dtypes, getattr(target, "dtype", args[0].dtype))
+        return {"device": "cuda", "dtype": dtype, "copy": not self._on_device(args[0])}
+
+    def operator(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        name = func.overloadpacket.__name__
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        if name in _ALLOCATE or name in _FILLED:
+            kwargs = kwargs if self.allocations.holds_data else {**kwargs, "device": torch.device("meta")}
+            made = on_behalf(func, *args, **kwargs)
+            if name in _FILLED:
+                self.fill_bytes.append(made.nbytes)
+            return self._adopt(made, "allocated", copy=name in _FILLED)
+        if name == "lift_fresh":
+            return self._constant(args[0])
+        if func.is_view or name in _VIEWS or torch.Tag.inplace_view in func.tags:
+            return on_behalf(func, *args, **kwargs)
+        if name in ("fill_", "zero_", "copy_") and all(map(self._is_constant, tensors[1:])):
+            return self._fill(func, args, kwargs)
+        if tensors and all(map(self._is_constant, tensors)):
+            result = on_behalf(func, *args, **kwargs)
+            return self._constant(result) if isinstance(result, torch.Tensor) else result
+        if name in ("clone", "_to_copy", "copy_"):
+            raise self.refuse(
+                f"PyTorch copies or converts a tensor (aten.{name}). {RULE} Pass strides, and cast in the kernel."
+            )
+        raise self.refuse(f"PyTorch does the computing (aten.{name}). {RULE}")
+
+    def _adopt(self, made: torch.Tensor, role: Any, *, copy: bool) -> torch.Tensor:
+        if self.timing:
+            self.allocations.note(made, role)
+            return made
+        on_device = self._for_device if self.allocations.device == "cpu" else made.is_cuda
+        return self.allocations.allocate(made, role, copy=copy, on_device=on_device)
+
+    def _constant(self, made: torch.Tensor) -> torch.Tensor:
+        """A small table of Python numbers, such as sizes or pointers."""
+        if made.numel() > MAX_CONSTANT_ELEMENTS:
+            raise self.refuse(f"it makes a tensor of {made.numel()} values that Python or NumPy computed. {RULE}")
+        return self._adopt(made, "constant", copy=True)
+
+    def _fill(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor:
+        self.fill_bytes.append(args[0].nbytes)
+        entry = self.allocations.find(args[0])
+        if entry is None or self.timing:
+            return on_behalf(func, *args, **kwargs)
+        if entry.has_data:
+            self.allocations.audit(entry)
+            on_behalf(func, *args, **kwargs)
+            self.allocations.accept(entry)
+        return args[0]
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, guard: OpGuard) -> None:
+        super().__init__()
+        self._guard = guard
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        return self._guard.function(func, args, kwargs or {}) if self._guard.on else func(*args, **(kwargs or {}))
+
+
+class _Operators(Mode):
+    def __init__(self, guard: OpGuard) -> None:
+        super().__init__()
+        self._guard = guard
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if not self._guard.on:
+            return func(*args, **(kwargs or {}))
+        with self._guard.paused():
+            return self._guard.operator(func, args, kwargs or {})

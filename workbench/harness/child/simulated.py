@@ -1,0 +1,123 @@
+"""The two things that can be done with a candidate's launches without a GPU: interpret them, or inspect them."""
+
+import hashlib
+from collections import Counter
+from typing import Any
+
+import torch
+
+from workbench.costmodel import cost_model, findings
+from workbench.costmodel.cost_model import Workload
+from workbench.hardware.gpus import Gpu
+from workbench.harness.child import absent_cuda
+from workbench.harness.child.allocations import AllocationTracker, Violation, Wrong, address_of
+from workbench.harness.child.candidate import Candidate
+from workbench.harness.replies import Called, Done, Inspected
+from workbench.languages.faults import not_the_kernels_fault
+from workbench.languages.launch import Buffers, Inspection, Launch, Simulated
+from workbench.records import Config, KernelInfo, Work
+
+
+class InterpretedCandidate(Candidate):
+    def __init__(self, gpu: Gpu) -> None:
+        absent_cuda.install(gpu)
+        self._ran: list[Simulated] = []
+        self._dry = False
+        super().__init__(AllocationTracker("cpu", holds_data=True), gpu, "simulate")
+
+    def execute(self, launch: Launch) -> None:
+        if not self._dry:
+            with not_the_kernels_fault():
+                self._ran.append(launch.simulate(self.allocations.buffers(), self.schedule))
+
+    def call(self, values: list[Any], config: Config, schedule: dict, mutates: list[int]) -> tuple[Called, list[Any]]:
+        self._ran = []
+        reply, outputs = super().call(values, config, schedule, mutates)
+        read = {address for each in self._ran for address in each.read}
+        inputs = {position: held for position, held in enumerate(self.arguments) if isinstance(held, torch.Tensor)}
+        seen = {
+            "lines": sorted({line for each in self._ran for line in each.lines}),
+            "undefined_lines": sorted({line for each in self._ran for line in each.undefined_lines}),
+            "coarse": sorted({place for each in self._ran for place in each.coarse}),
+            "unread": [position for position, held in inputs.items() if address_of(held) not in read],
+        }
+        return reply.model_copy(update=seen), outputs
+
+    def age(self, values: list[Any], config: Config, calls: int) -> tuple[Done, list[Any]]:
+        self._dry = True
+        try:
+            return super().age(values, config, calls)
+        finally:
+            self._dry = False
+
+
+class InspectedCandidate(Candidate):
+    """Compiles for the target at the timed shapes, on tensors that are only address space."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        absent_cuda.install(gpu)
+        self._gpu = gpu
+        self._buffers: Buffers = {}
+        super().__init__(AllocationTracker("cpu", holds_data=False), gpu, "inspect")
+
+    def execute(self, launch: Launch) -> None:
+        self._buffers |= self.allocations.buffers()
+
+    def inspect(
+        self, values: list[Any], config: Config, needed: dict, outputs: list[list] | None, check_bounds: bool
+    ) -> tuple[Inspected, list[Any]]:
+        arguments = self.place(values)
+        self.invoke(arguments, config)
+        first = [(launch.name, launch.grid) for launch in self.launches]
+        self._buffers = {}
+        results = self.invoke(arguments, config)
+        if not first:
+            raise Violation("it launches no kernel")
+        if first != [(launch.name, launch.grid) for launch in self.launches]:
+            raise Violation("its second call launches other kernels than its first. Every call must do the whole work.")
+        found = [[str(result.dtype), *result.shape] for result in results]
+        if outputs is not None and found != outputs:
+            raise Wrong(f"it returns {_describe(found)} where the reference returns {_describe(outputs)}")
+
+        with not_the_kernels_fault():
+            seen = [launch.inspect(self._buffers, self._gpu, check_bounds=check_bounds) for launch in self.launches]
+        parts: list[tuple[KernelInfo | None, Workload]] = [(each.kernel, each.workload) for each in seen]
+        parts += [(None, Workload(0, 0, 0, size)) for size in self.guard.fill_bytes]
+        written = sum(self.guard.fill_bytes) + sum(each.most_bytes_written for each in seen)
+        owed = self._bytes_owed(results)
+        if written < owed:
+            raise Wrong(
+                f"its kernels write at most {written:.0f} of the output's {owed} bytes; the rest is left unwritten"
+            )
+        distinct = {each.kernel.model_dump_json(): each for each in seen}.values()
+        return Inspected(
+            kernels=[each.kernel for each in distinct],
+            listings=[each.listing for each in distinct] if check_bounds else [],
+            estimate_us=sum(cost_model.estimate(self._gpu, work).time_us for _, work in parts),
+            findings=findings.diagnose(self._gpu, Work.model_validate(needed), parts),
+            lines=sorted({line for each in seen for line in each.lines}),
+            guessed=any(each.guessed for each in seen),
+            fingerprint=self._fingerprint(seen),
+        ), []
+
+    def _fingerprint(self, seen: list[Inspection]) -> str:
+        facts: list[object] = [self.guard.fill_bytes]
+        for launch, each in zip(self.launches, seen, strict=True):
+            facts += [each.listing, each.kernel.warps, each.kernel.shared_bytes, launch.grid, launch.plain_arguments]
+            for _, tensor in launch.tensors:
+                entry = self.allocations.find(tensor)
+                table = entry.body.tolist() if entry and entry.role == "constant" else None
+                facts += [tensor.shape, tensor.stride(), tensor.storage_offset(), table]
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+    def _bytes_owed(self, results: list[torch.Tensor]) -> int:
+        """Outputs may be views of one another, or of an input."""
+        sizes: Counter[int] = Counter()
+        for result in results:
+            sizes[address_of(result)] += result.nbytes
+        entries = ((self.allocations.entries[address], size) for address, size in sizes.items())
+        return sum(min(size, entry.body.numel()) for entry, size in entries if entry.role == "allocated")
+
+
+def _describe(outputs: list[list]) -> str:
+    return ", ".join(f"{dtype} of shape {tuple(shape)}" for dtype, *shape in outputs) or "nothing"

@@ -1,0 +1,128 @@
+"""`workbench.export`: a run's winner as a package that does not need the workbench."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from workbench.errors import UserError
+from workbench.hardware.detect import device_uuid
+from workbench.harness.fork_server import worker_environment
+from workbench.harness.gpu_lock import GpuLock
+from workbench.packaging.winner import Winner, winner_of
+from workbench.records import Progress, quiet
+from workbench.runs.reader import Run, open_run
+from workbench.runs.writer import write_file
+from workbench.text import one_line, publishable
+
+MEASURING_S = 1200
+_WITHOUT_WORKBENCH = "import importlib, runpy, sys; sys.modules['workbench'] = None; sys.path.insert(0, '.'); "
+
+
+@dataclass(frozen=True)
+class Export:
+    winner: Winner = field(repr=False)
+    path: Path
+    """The package's folder, or the KernelBench solution."""
+    package: str | None = None
+    function: str | None = None
+    measured: dict[str, Any] = field(default_factory=dict)
+    """The operator against its reference, host overhead included, by the GPU's name."""
+    why_unmeasured: str = ""
+
+
+def export(
+    run: Run | str | Path,
+    out: str | Path,
+    *,
+    format: str = "package",
+    name: str | None = None,
+    measure: bool = True,
+    progress: Progress = quiet,
+) -> Export:
+    """Writes the winner to the folder `out`: as a package, or with the format `kernelbench` as a `ModelNew`."""
+    if format not in ("package", "kernelbench"):
+        raise UserError(f"There is no format {format!r}. The formats are package and kernelbench.")
+    winner, out = winner_of(_opened(run)), Path(out)
+    if out.exists() and not out.is_dir():
+        raise UserError(f"{out} is a file. Give a folder as --out.")
+    if format == "package" and out.exists() and any(out.iterdir()):
+        raise UserError(f"{out} is not empty, and is left as it is. Remove it, or give a new folder as --out.")
+
+    progress("reading the problem")
+    from workbench.packaging import package as packages
+    from workbench.packaging.package_readme import readme
+    from workbench.packaging.solution import solution
+    from workbench.problems.load import load_file  # PyTorch is imported only once the arguments are good.
+
+    if name is not None:
+        packages.check_package_name(name)
+    problem = load_file((winner.run.folder / "problem" / "problem.py").resolve())
+    if format == "kernelbench":
+        file, text = out / f"{name or winner.run.info.problem.replace('/', '_')}.py", solution(winner, problem)
+        if file.exists():
+            raise UserError(f"{file} exists, and is left as it is. Remove it, or give another --out or --name.")
+        write_file(file, text)
+        return Export(winner, file)
+
+    package = packages.Package(winner, problem, name)
+    files = package.files()
+    out.resolve().parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out if out.exists() else out.resolve().parent, prefix=".export-") as scratch:
+        draft = Path(scratch)
+        for path, text in files.items():
+            write_file(draft / path, text)
+        why_unmeasured = _measure(draft, package.name, progress) if measure else "Measuring was switched off."
+        if why_unmeasured:
+            progress("importing the package without the workbench")
+            _check_import(draft, package.name)
+        measured = json.loads((draft / package.name / "measured.json").read_text())["gpus"]
+        write_file(draft / "README.md", readme(package, measured, why_unmeasured))
+        out.mkdir(exist_ok=True)
+        for entry in draft.iterdir():
+            entry.rename(out / entry.name)
+    return Export(winner, out, package.name, package.function, measured, why_unmeasured)
+
+
+def _opened(run: Run | str | Path) -> Run:
+    """Here --out is not the folder of the runs, as it is for the other commands."""
+    try:
+        return run if isinstance(run, Run) else open_run(run)
+    except UserError as error:
+        raise UserError(str(error).replace("for another folder, add --out DIR", "or give a run's folder")) from None
+
+
+def _check_import(draft: Path, package: str) -> None:
+    if failure := _python(draft, f"importlib.import_module('{package}.kernel')"):
+        raise UserError(f"The package does not import without the workbench, so nothing was written: {failure}")
+
+
+def _measure(draft: Path, package: str, progress: Progress) -> str:
+    """Why nothing was measured, if so."""
+    import torch
+
+    if not torch.cuda.is_available():
+        return "No usable GPU was present at export."
+    progress("measuring the operator against PyTorch, host overhead included")
+    with GpuLock(device_uuid()):
+        failure = _python(draft, f"runpy.run_module('{package}.measure', run_name='__main__')")
+    return failure and f"Measuring at export failed: {failure.rstrip('.')}."
+
+
+def _python(folder: Path, statement: str) -> str:
+    """As in the judge, the kernel runs in another process, which has no keys. Gives its failure, if any."""
+    command = [sys.executable, "-B", "-c", _WITHOUT_WORKBENCH + statement]
+    try:
+        done = subprocess.run(
+            command, cwd=folder, env=worker_environment(), capture_output=True, errors="replace", timeout=MEASURING_S
+        )
+    except subprocess.TimeoutExpired:
+        return f"it took over {MEASURING_S} seconds"
+    lines = done.stderr.strip().split("\n")
+    # An exception's message may have several lines, which follow the last line of its traceback.
+    start = max((number + 1 for number, line in enumerate(lines) if line.startswith("  File ")), default=len(lines) - 1)
+    message = " ".join(line for line in lines[start:] if not line.startswith(" "))
+    return one_line(publishable(message or f"exit status {done.returncode}"), 300) if done.returncode else ""

@@ -1,0 +1,161 @@
+"""The files of an exported package, except its README."""
+
+import functools
+import json
+import keyword
+import re
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from workbench.errors import UserError
+from workbench.packaging import signature
+from workbench.packaging.relocation import imported_at_top, relocate
+from workbench.packaging.runtime.operator import mode_name
+from workbench.packaging.winner import Winner
+from workbench.pages.markdown import escaped
+from workbench.problems.problem import Problem
+from workbench.text import read_source
+
+_ROOT = Path(__file__).parents[1]
+_CUDA = {
+    **{
+        f"workbench.languages.cuda.{name}": f"runtime.cuda.{name}"
+        for name in ("api", "cache", "driver", "nvrtc", "request", "signature", "source")
+    },
+    "workbench.languages.faults": "runtime.cuda.faults",
+    "workbench.errors": "runtime.cuda.errors",
+    "workbench.caches": "runtime.cuda.caches",
+}
+"""The very modules that compiled and launched the kernel when it was judged."""
+_TASKS = {f"workbench.problems.kernelbench.{name}": f"runtime.kernelbench.{name}" for name in ("model", "script")}
+_PUBLIC = {
+    "workbench": "runtime.api",
+    "workbench.problems.problem.Problem": "runtime.problem.Problem",
+    "workbench.languages.cuda.api.CudaKernel": "runtime.api.CudaKernel",
+}
+_TAKEN = {"explain", "kernel", "measure", "operator", "problem", "reference", "runtime"}
+
+
+def render(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters["text"] = escaped
+    return environment.get_template(f"{template}.j2").render(**values)
+
+
+def function_name(problem_name: str) -> str:
+    name = re.sub(r"[^a-z0-9]+", "_", problem_name.lower()).strip("_")
+    usable = name.isidentifier() and not keyword.iskeyword(name) and name not in _TAKEN
+    return name if usable else f"op_{name}".rstrip("_")
+
+
+def check_package_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z](\w*[A-Za-z0-9])?", name, re.ASCII) or keyword.iskeyword(name):
+        raise UserError(f"{name!r} cannot name a Python package. Use letters, digits and _, as in --name my_kernel.")
+    if name in sys.stdlib_module_names or name in ("aten", "cupy", "numpy", "prims", "tests", "torch", "triton"):
+        raise UserError(f"A package named {name!r} would hide one that it needs. Choose another --name.")
+
+
+class Package:
+    def __init__(self, winner: Winner, problem: Problem, name: str | None) -> None:
+        self.winner, self.problem = winner, problem
+        self.function = function_name(winner.run.info.problem)
+        self.name = name or f"{self.function}_kernel"
+        self.spec = {
+            "package": self.name,
+            "name": self.function,
+            "language": winner.language,
+            "allocator": "make_tensor_descriptor" in winner.source,
+            **signature.describe(problem),
+        }
+
+    @functools.cached_property
+    def values(self) -> dict[str, Any]:
+        """For the templates."""
+        arguments = self.spec["arguments"]
+        return {
+            "package": self.name,
+            "name": self.function,
+            "language": {"triton": "Triton", "cuda": "CUDA"}[self.winner.language],
+            "arguments": ", ".join(each["name"] for each in arguments),
+            "parameters": ", ".join("=".join(filter(None, [each["name"], each.get("default")])) for each in arguments),
+            "dependencies": self._dependencies(),
+            "gpu": self.winner.run.info.gpu,
+            "problem": self.problem,
+            "spec": self.spec,
+        }
+
+    @property
+    def lost_in_the_run(self) -> list[dict[str, Any]]:
+        """Where the reference beat the kernel even without its host overhead. Only a measured run has baselines."""
+        return [
+            {"shape": each.shape, "sizes": each.sizes, "mode": mode_name(compiled, self.problem.backward)}
+            | {"speedup": rival.time_us / each.time_us}
+            for each in self.winner.result.shapes
+            for compiled, rival in ((False, each.baselines.get("eager")), (True, each.baselines.get("torch.compile")))
+            if rival and rival.time_us < each.time_us
+        ]
+
+    def files(self) -> dict[str, str]:
+        """By their paths in the export."""
+        inside = {
+            "__init__.py": render("__init__.py", **self.values),
+            "measure.py": render("measure.py", **self.values),
+            "kernel.py": relocate(self.winner.source, "kernel.py", _PUBLIC),
+            "operator.json": json.dumps(self.spec, indent=1) + "\n",
+            "measured.json": json.dumps({"run": self.lost_in_the_run, "gpus": {}}, indent=1) + "\n",
+            **self._problem_files(),
+            **self._runtime_files(),
+        }
+        tests = ["test_operator.py", *(["conftest.py"] if self.winner.language == "triton" else [])]
+        return {
+            "pyproject.toml": render("pyproject.toml", **self.values),
+            **{f"tests/{name}": render(name, **self.values) for name in tests},
+            **{f"{self.name}/{path}": text for path, text in inside.items()},
+        }
+
+    def _dependencies(self) -> list[str]:
+        """A CUDA kernel needs Triton too, whose wheel holds the CUDA headers."""
+        sources = [self.winner.source, *self._problem_files().values()]
+        modules = {name for source in sources for name in imported_at_top(source)}
+        modules |= {"cupy", "filelock", "ml_dtypes", "numpy"} if self.winner.language == "cuda" else set()
+        modules -= {"torch", "triton", "workbench", *sys.stdlib_module_names}
+        installed = metadata.packages_distributions() if modules else {}
+        return ["torch>=2.11", "triton>=3.6", *sorted({installed[name][0] for name in modules if name in installed})]
+
+    def _problem_files(self) -> dict[str, str]:
+        root = self.winner.run.folder / "problem"
+        sources = {path.relative_to(root).as_posix(): read_source(path) for path in sorted(root.rglob("*.py"))}
+        sources = {path: text for path, text in sources.items() if not re.match(r"start\.py$|variants/", path)}
+        helpers = {re.split(r"[./]", path)[0] for path in sources} - {"problem"}
+        homes = _PUBLIC | {helper: f"problem.{helper}" for helper in helpers}
+        files = {path: relocate(text, f"problem/{path}", homes) for path, text in sources.items()}
+        if self.problem.task:
+            files |= {"task.py": sources["problem.py"], "problem.py": render("task_problem.py", problem=self.problem)}
+        return {f"problem/{path}": text for path, text in ({"__init__.py": ""} | files).items()}
+
+    def _runtime_files(self) -> dict[str, str]:
+        cuda = self.winner.language == "cuda"
+        files = {f"runtime/{path.name}": read_source(path) for path in (_ROOT / "packaging/runtime").glob("*.py")}
+        files["runtime/api.py"] = (
+            '"""What the problem and the kernel imported from the workbench."""\n\n'
+            + ("from .cuda.api import CudaKernel as CudaKernel\n" if cuda else "")
+            + "from .problem import Problem as Problem\n"
+        )
+        carried = (_CUDA if cuda else {}) | (_TASKS if self.problem.task else {})
+        homes = carried | {"workbench.records.Shape": "runtime.problem.Shape"}
+        for old, new in carried.items():
+            path = new.replace(".", "/") + ".py"
+            files[path] = relocate(read_source(_ROOT.parent / (old.replace(".", "/") + ".py")), path, homes)
+            files[path.rpartition("/")[0] + "/__init__.py"] = ""
+        if cuda:
+            files["runtime/cuda/native/standard.h"] = read_source(_ROOT / "languages/cuda/native/standard.h")
+        return files

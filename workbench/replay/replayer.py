@@ -1,0 +1,159 @@
+"""Judges and times a run's kernels again, with no agent. Nothing is written to the run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from workbench.errors import UserError
+from workbench.evaluation import pipeline
+from workbench.evaluation.session import Session
+from workbench.hardware import gpus
+from workbench.hardware.detect import Target
+from workbench.harness.fork_server import ForkServer
+from workbench.records import Evaluation, Progress, labelled, quiet
+from workbench.replay import drift
+from workbench.replay.results import Difference, Replay, Replayed
+from workbench.runs import edits, environment
+from workbench.runs.environment import COST_MODEL
+from workbench.runs.reader import Run
+from workbench.runs.schema import Round
+from workbench.runs.writer import problem_is_edited
+from workbench.text import read_source
+
+
+@dataclass(frozen=True)
+class Replayer:
+    server: ForkServer
+    gpu: str | None = None
+    """None is the GPU that is here, or else the one that the run was made for."""
+    only_best: bool = False
+    threshold: float | None = None
+    timeout_s: float | None = None
+    progress: Progress = quiet
+
+    def replay(self, run: Run, here: Target, earlier: Replay | None = None) -> Replay:
+        """`earlier` is a replay of the same run, whose figures take the place of the recorded ones."""
+        gpu = self.gpu
+        if gpu is None and here.evidence == "estimated" and run.info.gpu.key in gpus.GPUS:
+            gpu = run.info.gpu.key
+        with Session(
+            run.folder / "problem" / "problem.py",
+            gpu=gpu,
+            seed=run.settings.seed,
+            timeout_s=self.timeout_s or run.settings.timeout_s,
+            server=self.server,
+        ) as session:
+            target = session.target
+            if earlier and (earlier.evidence, earlier.gpu) != (target.evidence, target.gpu.name):
+                raise UserError(
+                    f"The replay given to --against is {earlier.evidence} on the {earlier.gpu}, and this one is "
+                    f"{target.evidence} on the {target.gpu.name}. Make a new one here, with --json."
+                )
+            is_whole = not problem_is_edited(run)
+            now = _environment(target.evidence, target.gpu.name, environment.versions() | target.state())
+            recorded = _environment(run.info.evidence, run.info.gpu.name, run.info.versions | run.info.gpu_state)
+            references = earlier.timed if earlier else {}
+            kernels = []
+            for each, file, is_edited in self._files(run) if is_whole else []:
+                then = earlier.environment if earlier and each.number in references else recorded
+                same_model = target.evidence == "measured" or then.get(COST_MODEL) == now[COST_MODEL]
+                kernels.append(
+                    self._kernel(session, run, each, file, references.get(each.number), is_edited, same_model)
+                )
+        return Replay(
+            run=str(run.folder),
+            name=run.name,
+            evidence=target.evidence,
+            gpu=target.gpu.name,
+            threshold=self._threshold(target),
+            best=run.best and run.best.number,
+            problem_edited=not is_whole,
+            kernels=kernels,
+            environment=now,
+            differences=_differences(earlier.environment if earlier else recorded, now),
+        )
+
+    def _threshold(self, target: Target) -> float:
+        return drift.THRESHOLDS[target.evidence] if self.threshold is None else self.threshold
+
+    def _files(self, run: Run) -> list[tuple[Round, Path, bool]]:
+        """Each kernel once, and every edited copy of it."""
+        found = []
+        for each in [run.best] * bool(run.best) if self.only_best else run.rounds:
+            if each and each.judged.verdict:
+                own, edited = run.file(each.number, "kernel.py"), edits.edited_files(run, each)
+                files = dict.fromkeys([own] * (each.judged.same_as is None) + edited)
+                found += [(each, file, file in edited) for file in files]
+        return found
+
+    def _kernel(
+        self,
+        session: Session,
+        run: Run,
+        each: Round,
+        file: Path,
+        then: Evaluation | None,
+        is_edited: bool,
+        same_model: bool,
+    ) -> Replayed:
+        then = then or (run.result if each is run.best else run.evaluation(each.number))
+        assert then is not None
+        target, name = session.target, file.relative_to(run.folder).as_posix()
+        threshold, progress = self._threshold(target), labelled(name, self.progress)
+        try:
+            source = read_source(file)
+        except UserError as error:
+            now = Evaluation(verdict="error", reason=str(error), evidence=target.evidence, gpu=target.gpu.name)
+            return Replayed(
+                round=each.number, file=name, status="broke", why=str(error), edited=True, then=then, now=now
+            )
+
+        # The recorded configs are the claim that is tested. Another GPU, or other code, needs a search of its own.
+        configs = [result.config for result in then.shapes]
+        is_same = not is_edited and (then.evidence, then.gpu) == (target.evidence, target.gpu.name)
+        now = pipeline.evaluate_source(
+            session,
+            source,
+            earlier=configs,
+            search=not (is_same and configs),
+            progress=progress,
+        )
+        if now.blames_the_set_up:
+            raise UserError(f"{run.folder} cannot be replayed here: {now.reason}")
+        if now.verdict == "pass" and now.evidence == "measured":
+            if each.judged.improved or then.verdict != "pass" or not is_same:
+                now = pipeline.sanitized(session, source, now, progress)
+            first, winners = now, [result.config for result in now.shapes]
+            now = drift.confirmed(
+                then,
+                now,
+                threshold,
+                lambda: pipeline.retime(session, source, winners, first),
+                lambda results: pipeline.totals(results, session.problem.weights),
+            )
+        status, why = drift.status_of(then, now, threshold, same_model=same_model)
+        if is_edited:
+            status = "broke" if status == "broke" else "drifted"
+            why = f"It was edited after round {each.number} was judged. {why}".strip()
+        return Replayed(
+            round=each.number,
+            file=name,
+            status=status,
+            why=why,
+            edited=is_edited,
+            then=then,
+            now=now,
+            same_model=same_model,
+        )
+
+
+def _environment(evidence: str, gpu: str, facts: dict) -> dict[str, str]:
+    return {"evidence": evidence, "GPU": gpu} | {name: str(value) for name, value in facts.items()}
+
+
+def _differences(then: dict[str, str], now: dict[str, str]) -> list[Difference]:
+    """The SM's clock of the moment is left out: it differs from one reading to the next."""
+    return [
+        Difference(what=name, then=then.get(name), now=now.get(name))
+        for name in then | now
+        if then.get(name) != now.get(name) and name != "sm_clock_mhz"
+    ]

@@ -1,0 +1,92 @@
+"""What a run is made from: the problem as it will be judged, a first kernel, and the folder."""
+
+import subprocess
+from datetime import UTC, datetime
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from workbench.agents.choose import publishable_name
+from workbench.agents.protocol import Agent
+from workbench.cluster.executor import Executor
+from workbench.cluster.messages import EvalSpec, Job, JobResult, WorkerInfo
+from workbench.errors import NoStart
+from workbench.problems import locate
+from workbench.problems.overrides import Overrides
+from workbench.records import Progress
+from workbench.runs import writer
+from workbench.runs.schema import RunInfo, Settings
+from workbench.text import read_source
+from workbench.tuning.effort import EFFORTS
+
+
+def spec_for(file: Path, settings: Settings) -> EvalSpec:
+    from workbench.problems.load import helpers_of, load_file
+
+    overrides = Overrides(shapes=settings.shapes, dtype=settings.dtype)
+    problem, source = overrides.apply(load_file(file)), read_source(file)
+    if problem.task and problem.task.note not in source:
+        source += problem.task.note
+    helpers = {path.relative_to(file.parent).as_posix(): read_source(path) for path in helpers_of(file)}
+    return EvalSpec(
+        files=helpers | {"problem.py": source + overrides.record(problem)},
+        overrides=overrides,
+        seed=settings.seed,
+        timeout_s=settings.timeout_s,
+        search_budget=EFFORTS[settings.effort].configs,
+        language=settings.language,
+        loaded=problem,
+    )
+
+
+def first_kernel(
+    executor: Executor, spec: EvalSpec, settings: Settings, announce: Progress, progress: Progress, *, needed: bool
+) -> dict[str, str]:
+    """For a problem that has no start. Unless one is `needed`, the agent can do without."""
+    answer = JobResult(why_no_start="it writes only Triton")
+    if settings.language == "triton":
+        progress("asking TorchInductor for a kernel")
+        answer = executor.start(Job(do="write_start", spec=spec), progress)()
+    if answer.start:
+        announce("The problem has no start.py, so the starting kernel is TorchInductor's.")
+        return {"start.py": answer.start}
+    if needed:
+        raise NoStart(
+            f"TorchInductor has no kernel for the built-in agent to start from: {answer.why_no_start}. Give --start "
+            "FILE, or a model with --agent."
+        )
+    announce(f"There is no starting kernel: the problem has none, and nor has TorchInductor ({answer.why_no_start}).")
+    return {}
+
+
+def create(out: Path, file: Path, files: dict[str, str], worker: WorkerInfo, settings: Settings, agent: Agent) -> Path:
+    info = RunInfo(
+        problem=locate.name_of(file),
+        problem_sha256="",
+        started=datetime.now(UTC).isoformat(timespec="milliseconds"),
+        evidence=worker.target.evidence,
+        gpu=worker.target.gpu,
+        gpu_state=worker.gpu_state,
+        agent_description=agent.description,
+        settings=publishable(settings),
+        versions=worker.versions,
+        git_commit=_git_commit(),
+    )
+    return writer.create(out, info, files)
+
+
+def publishable(settings: Settings) -> Settings:
+    """A URL can carry a password or a token, and a command a user's name."""
+    settings = settings.model_copy(update={"agent": publishable_name(settings.agent)})
+    if settings.base_url is None:
+        return settings
+    url = urlsplit(settings.base_url)
+    return settings.model_copy(update={"base_url": f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"})
+
+
+def _git_commit() -> str | None:
+    try:
+        return subprocess.run(
+            ["git", "rev-parse", "--verify", "HEAD"], capture_output=True, text=True, check=True
+        ).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None

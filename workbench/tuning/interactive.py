@@ -1,0 +1,100 @@
+"""`start` and `submit`: the loop of `tune`, paused wherever it would ask its agent."""
+
+import fcntl
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from workbench.agents.interactive import NAME, InteractiveAgent
+from workbench.errors import UserError
+from workbench.records import Evaluation, Progress, quiet
+from workbench.runs import best_file
+from workbench.runs.reader import RESULTS, Run, open_run
+from workbench.runs.schema import Round
+from workbench.runs.writer import check_writable
+from workbench.text import one_line, read_source
+from workbench.tuning import api, lessons
+from workbench.tuning.prompt import build_request
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What the one who drives a run is told."""
+
+    run: Run
+    briefing: str
+    """The problem, the GPU and the rules. It is the same in every round."""
+    feedback: str
+
+    @property
+    def round(self) -> Round | None:
+        return self.run.rounds[-1] if self.run.rounds else None
+
+    @property
+    def evaluation(self) -> Evaluation | None:
+        return self.run.evaluation(self.round.number) if self.round else None
+
+
+def start(problem: str | Path, *, by: str | None = None, **arguments: Any) -> Turn:
+    """Opens a run and judges its starting kernel. `by` says in the log who drives it; the rest are `tune`'s."""
+    agent = _agent(by)
+    return _turn(api.tune(problem, agent=agent, proposer=InteractiveAgent(agent), **arguments))
+
+
+def submit(
+    run: str | Path,
+    file: str | Path,
+    *,
+    note: str = "",
+    reopen: bool = False,
+    by: str | None = None,
+    rounds: int | None = None,
+    out: str | Path = RESULTS,
+    progress: Progress = quiet,
+) -> Turn:
+    """Judges, times and logs one kernel as the run's next round. A run that has stopped needs `reopen`."""
+    # A copy of best.py brings along its table of winners, which no longer fits.
+    source, folder = best_file.without_table(read_source(Path(file))), open_run(run, out).folder
+    check_writable(folder)
+    with (folder / "run.json").open("r+b") as queue:  # NFS locks only a file that is open for writing.
+        try:
+            fcntl.flock(queue, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            progress("waiting for another submission to this run")
+            fcntl.flock(queue, fcntl.LOCK_EX)
+        before = Run(folder)
+        if before.stopped and before.stopped.reason != "interrupted" and not reopen:
+            raise UserError(_stopped(before))
+        is_ours = before.settings.agent.partition(":")[0] == NAME
+        agent = before.settings.agent if is_ours and not by else _agent(by)
+        # A submission that was cut short is judged first. Sent again, it is not a second round.
+        is_repeat = before.pending is not None and before.kernel(before.pending.round) == source
+        proposer = InteractiveAgent(agent, None if is_repeat else source, note)
+        after = api.tune(resume=folder, agent=agent, rounds=rounds, proposer=proposer, progress=progress)
+        if after.stopped and after.stopped.reason == "interrupted":
+            raise KeyboardInterrupt
+        if proposer.waiting:
+            raise UserError(_stopped(after))
+        return _turn(after)
+
+
+def _agent(by: str | None) -> str:
+    return f"{NAME}:{one_line(by, 80)}" if by else NAME
+
+
+def _stopped(run: Run) -> str:
+    assert run.stopped is not None
+    reason = run.stopped.reason
+    step = {
+        "rounds": "To go on, add --reopen and a higher --rounds.",
+        **dict.fromkeys(
+            ("roofline", "cost", "time"), f"To go on, start a new run with --start {run.folder / 'best.py'}"
+        ),
+    }.get(reason, "To go on, add --reopen.")
+    detail = run.stopped.detail.partition(". ")[0].rstrip(".")
+    return f"The kernel was not judged, because the run has stopped ({reason}): {detail}. {step}"
+
+
+def _turn(run: Run) -> Turn:
+    request = build_request(run, lessons.for_run(run), "submit")
+    return Turn(run, request.system, request.prompt)
