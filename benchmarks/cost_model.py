@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from workbench.evaluation.evaluator import Evaluator
 from workbench.evaluation.inspection_cache import InspectionCache
-from workbench.evaluation.session import Session
 from workbench.hardware import roofline
 from workbench.harness.child_process import Failed
 
@@ -22,11 +22,11 @@ NAMES = {"BLOCK_SIZE_N": "BLOCK_N", "BLOCK_SIZE_K": "BLOCK_K", "GROUP_SIZE_M": "
 SAMPLE, SEED = 160, 0
 
 
-def estimates(session: Session, tokens: int) -> pd.DataFrame:
+def estimates(evaluator: Evaluator, tokens: int) -> pd.DataFrame:
     sweep = pd.read_csv(RECORDINGS / f"moe_h100_{tokens}.csv.gz").rename(columns=NAMES)
     sample = sweep.sample(SAMPLE, random_state=SEED).assign(estimate_us=float("nan"), roofline_us=float("nan"))
-    with session.processes((EXPERTS / "start.py").read_text()) as processes:
-        compiler = InspectionCache(processes, session.cases)
+    with evaluator.processes((EXPERTS / "start.py").read_text()) as processes:
+        compiler = InspectionCache(processes, evaluator.context.cases)
         for block_m, rows in sample.groupby("BLOCK_SIZE_M"):
             shape = {"tokens": tokens, "block_m": int(block_m), **LAYER}
             configs = rows[[*NAMES.values(), "num_warps", "num_stages"]].to_dict("index")
@@ -37,7 +37,7 @@ def estimates(session: Session, tokens: int) -> pd.DataFrame:
                 except Failed as failed:
                     print(f"left out, block_m={block_m} {config}: {failed.failure.reason}", file=sys.stderr)
                     continue
-                share = roofline.place(session.target.gpu, session.cases.outline(shape).work, time_us).share
+                share = roofline.place(evaluator.target.gpu, evaluator.context.cases.outline(shape).work, time_us).share
                 sample.loc[place, ["estimate_us", "roofline_us"]] = time_us, share * time_us
     return sample.dropna()
 
@@ -58,9 +58,9 @@ def main(counts: list[int]) -> int:
     if not RECORDINGS.is_dir():
         print("The recordings are not in ../shared/recordings.", file=sys.stderr)
         return 2
-    with Session(EXPERTS, gpu="h100", timeout_s=3600) as session:
-        session.prepare()
-        table = pd.DataFrame({tokens: figures(estimates(session, tokens)) for tokens in counts})
+    with Evaluator(EXPERTS, gpu="h100", timeout_s=3600) as evaluator:
+        evaluator.prepare(timed=False)
+        table = pd.DataFrame({tokens: figures(estimates(evaluator, tokens)) for tokens in counts})
     print(table.T.rename_axis("tokens").to_string())
     return 0
 

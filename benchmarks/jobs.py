@@ -12,9 +12,9 @@ from contextlib import closing
 
 from workbench import content
 from workbench.cluster.launcher import LocalLauncher
-from workbench.cluster.messages import Job
 from workbench.cluster.pool import Pool
-from workbench.problems import locate
+from workbench.evaluation.jobs import BenchJob
+from workbench.languages import registry
 from workbench.records import Evaluation, quiet
 from workbench.runs.schema import Settings
 from workbench.tuning.create_run import spec_for
@@ -24,7 +24,7 @@ SOFTMAX = content.problems()["softmax"]
 
 
 def batches() -> dict[str, list[str]]:
-    sources = [kernel.read_text() for kernel in locate.kernels_of(SOFTMAX)]
+    sources = [kernel.read_text() for kernel in registry.kernels_of(SOFTMAX)]
     triton = [source for source in sources if "CudaKernel" not in source]
     # Under another name, a kernel is compiled again.
     alike = [source.replace("_kernel", f"_kernel_{copy}") for copy in range(4) for source in triton]
@@ -34,8 +34,8 @@ def batches() -> dict[str, list[str]]:
 
 def evaluate_batch(sources: list[str], cores: list[int]) -> tuple[float, list[Evaluation | None]]:
     """The seconds from the start of the workers to the last verdict, and the evaluations."""
-    order = spec_for(SOFTMAX, Settings(effort="quick"))
-    jobs = [Job(do="evaluate", spec=order, source=source) for source in sources]
+    spec = spec_for(SOFTMAX, Settings(effort="quick"))
+    jobs = [BenchJob(spec=spec, source=source) for source in sources]
     os.sched_setaffinity(0, cores)
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(XDG_CACHE_HOME=cache, TRITON_CACHE_DIR=cache)

@@ -14,9 +14,8 @@ from pathlib import Path
 
 import workbench
 from workbench import content
-from workbench.evaluation.pipeline import evaluate_source
-from workbench.evaluation.session import Session
-from workbench.problems import locate
+from workbench.evaluation.evaluator import Evaluator
+from workbench.languages import registry
 from workbench.problems.load import load_file
 from workbench.problems.outline import outline
 from workbench.runs.reader import Run
@@ -49,9 +48,9 @@ def report(name: str, file: Path, run: Run) -> Iterator[str]:
 def check(file: Path, run: Run) -> Iterator[str]:
     """The kernels that the run did not reach. A round begins with the same check."""
     reached = {Path(each.proposed.origin or "start").stem for each in run.rounds}
-    with Session(file, gpu="h100", timeout_s=TIMEOUT_S) as session:
-        for kernel in (each for each in locate.kernels_of(file) if each.stem not in reached):
-            evaluation = evaluate_source(session, kernel.read_text(), timed=False)
+    with Evaluator(file, gpu="h100", timeout_s=TIMEOUT_S) as evaluator:
+        for kernel in (each for each in registry.kernels_of(file) if each.stem not in reached):
+            evaluation = evaluator.check(kernel.read_text())
             print(f"  check {kernel.name}: {evaluation.verdict}", flush=True)
             if evaluation.verdict != "pass":
                 yield f"{kernel.name}: {evaluation.reason}"

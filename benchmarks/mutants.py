@@ -16,11 +16,11 @@ from pathlib import Path
 
 import torch
 
-from workbench.evaluation.pipeline import evaluate_source
-from workbench.evaluation.session import Session
+from workbench.evaluation.evaluator import Evaluator
 from workbench.harness.child_process import Failed
-from workbench.harness.replies import Called
+from workbench.harness.requests import Call
 from workbench.judge.cases import Case
+from workbench.languages import registry
 from workbench.languages.schedule import Schedule
 from workbench.problems import locate
 
@@ -123,25 +123,26 @@ def mutants(source: str) -> Iterator[tuple[str, str, str]]:
                 yield kind, line, head + text + tail
 
 
-def allclose_catches(session: Session, source: str) -> bool:
+def allclose_catches(evaluator: Evaluator, source: str) -> bool:
     """KernelBench's manner: one even shape, the problem's own values, five draws, and a tolerance of 0.01.
 
     Memory is benign, as it mostly is on a GPU: fresh tensors and undefined lanes are zero. A stray access counts as
     caught, though a GPU would usually let it pass.
     """
     shape = {
-        axis: size if axis in session.problem.fixed else min(size, 512 if size > 16 else 2)
-        for axis, size in session.problem.shapes[0].items()
+        axis: size if axis in evaluator.context.problem.fixed else min(size, 512 if size > 16 else 2)
+        for axis, size in evaluator.context.problem.shapes[0].items()
     }
-    schedule = Schedule(order="serial", undefined_byte=0, empty_byte=0).model_dump()
+    schedule = Schedule(order="serial", undefined_byte=0, empty_byte=0)
     try:
-        with session.processes(source) as processes, processes.borrow("interpreter") as worker:
+        with (
+            evaluator.context.processes(source, evaluator.timeout_s) as processes,
+            processes.borrow("interpreter") as child,
+        ):
             for draw in range(5):
-                inputs = session.oracle.answer(Case(tuple(shape.items()), draw=draw)).inputs
-                (got,) = worker.ask(Called, {"do": "call", "config": {}, "schedule": schedule, "mutates": []}, inputs)[
-                    1
-                ]
-                if not torch.allclose(got, session.problem.reference(*inputs), rtol=0.01, atol=0.01):
+                inputs = evaluator.context.oracle.answer(Case(tuple(shape.items()), draw=draw)).inputs
+                (got,) = child.ask(Call(schedule=schedule), inputs)[1]
+                if not torch.allclose(got, evaluator.context.problem.reference(*inputs), rtol=0.01, atol=0.01):
                     return True
     except Failed:
         return True
@@ -153,13 +154,13 @@ def main(names: list[str]) -> int:
     counts: dict[str, Counter] = {}
     for name in names or PROBLEMS:
         seen = set()
-        with Session(name, timeout_s=120) as session:
-            for path in locate.kernels_of(locate.locate(name)):
+        with Evaluator(name, timeout_s=120) as evaluator:
+            for path in registry.kernels_of(locate.locate(name)):
                 for kind, line, source in mutants(path.read_text()):
                     if line in seen:  # Variants share most of their lines.
                         continue
                     seen.add(line)
-                    verdict = evaluate_source(session, source, timed=False).verdict
+                    verdict = evaluator.check(source).verdict
                     if verdict == "compile_error":  # No check is needed to find it.
                         continue
                     survived = verdict in ("pass", "unverified")
@@ -168,7 +169,7 @@ def main(names: list[str]) -> int:
                         mutants=1,
                         equivalent=harmless,
                         judge=not survived,
-                        allclose=not harmless and allclose_catches(session, source),
+                        allclose=not harmless and allclose_catches(evaluator, source),
                         unexplained=survived != harmless,
                     )
                     if survived != harmless:

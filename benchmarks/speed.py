@@ -16,9 +16,8 @@ from statistics import median
 import psutil
 
 from workbench import content
-from workbench.evaluation.pipeline import evaluate_source
-from workbench.evaluation.session import Session
-from workbench.problems import locate
+from workbench.evaluation.evaluator import Evaluator
+from workbench.languages import registry
 
 WORKBENCH = str(Path(sys.executable).with_name("workbench"))
 
@@ -42,16 +41,16 @@ def help_over_import() -> tuple[float, str]:
 
 def second_over_fresh(root: str) -> tuple[float, str]:
     problem = content.problems()["softmax"]
-    first, second = locate.start_of(problem), locate.variants_of(problem, "triton")[0]
+    first, second = registry.start_of(problem), registry.variants_of(problem, "triton")[0]
     pairs = []
     for _ in range(3):
         empty_caches(root)
         fresh = seconds(WORKBENCH, "check", problem, second)
         empty_caches(root)
-        with Session(problem) as session:
-            evaluate_source(session, first.read_text(), timed=False)
+        with Evaluator(problem) as evaluator:
+            evaluator.check(first.read_text())
             began = time.perf_counter()
-            assert evaluate_source(session, second.read_text(), timed=False).verdict == "pass"
+            assert evaluator.check(second.read_text()).verdict == "pass"
             pairs.append((time.perf_counter() - began, fresh))
     again, fresh = map(median, zip(*pairs, strict=True))
     return again / fresh, f"{again:.1f} s against {fresh:.1f} s"

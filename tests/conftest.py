@@ -6,7 +6,7 @@ import tempfile
 import pytest
 from support import SOFTMAX
 
-from workbench.evaluation.session import Session
+from workbench.evaluation.evaluator import Evaluator
 
 
 def pytest_configure(config):
@@ -21,6 +21,13 @@ def pytest_configure(config):
         config.add_cleanup(locks.cleanup)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "gpu":
+            item.add_marker("gpu")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
@@ -31,13 +38,13 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def softmax():
-    """A session on the small softmax problem."""
-    with Session(SOFTMAX) as session:
-        session.prepare()
-        yield session
+    """A evaluator on the small softmax problem."""
+    with Evaluator(SOFTMAX) as evaluator:
+        evaluator.prepare(timed=False)
+        yield evaluator
 
 
 @pytest.fixture
-def open_session(softmax):
+def open_evaluator(softmax):
     """Opens sessions on other problems. They share one fork server, which takes seconds to start."""
-    return functools.partial(Session, server=softmax.server)
+    return functools.partial(Evaluator, server=softmax.server)

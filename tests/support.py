@@ -13,6 +13,7 @@ from model_servers import clean_environment
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
 SOFTMAX = FIXTURES / "softmax"
+FORMAT_1 = FIXTURES / "run-format-1"
 SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the third-party data in ../shared is absent")
 ON_STAND_IN = "stand_in" in sys.modules

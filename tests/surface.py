@@ -14,8 +14,9 @@ import typer
 from typer.testing import CliRunner
 
 import workbench
-from workbench import errors, mcp_server, search
+from workbench import errors, search
 from workbench.cli.app import app
+from workbench.mcp_server.tools import server
 from workbench.packaging.export import Export
 from workbench.profiling.ncu import analysis as ncu
 from workbench.profiling.recording.recorder import Recorder
@@ -127,7 +128,7 @@ def json_fields():
 
 
 def mcp_tools():
-    for tool in asyncio.run(mcp_server.server.list_tools()):
+    for tool in asyncio.run(server.list_tools()):
         yield f"mcp {tool.name}"
         yield from _schema_fields(tool.input_schema, {}, f"mcp {tool.name}")
         yield from (f"mcp {tool.name} requires {name}" for name in tool.input_schema.get("required", []))

@@ -8,7 +8,6 @@ from pydantic import BaseModel, ConfigDict, Field
 from workbench.blame import WORKBENCH_BUG
 
 Verdict = Literal["pass", "wrong", "rejected", "compile_error", "crash", "timeout", "unverified", "error"]
-Language = Literal["triton", "cuda"]
 Evidence = Literal["measured", "estimated"]
 Flaw = Literal["truncated", "refused", "no_kernel", "too_long"]
 """Why a reply gives no kernel."""
@@ -54,7 +53,7 @@ class KernelInfo(Record):
     """One compiled kernel, read from its machine code."""
 
     name: str
-    language: Language
+    language: str
     registers: int
     spill_bytes: int
     shared_bytes: int

@@ -1,9 +1,8 @@
 """Text from users, models and compilers: read from files, cut to size, and cleared of what must not be published."""
 
-import io
+import json
 import os
 import re
-import tokenize
 from pathlib import Path
 from typing import IO
 
@@ -16,14 +15,6 @@ _CODING = re.compile(r"\A((?:(?:#.*)?\n)?[ \t]*#.*?coding[:=][ \t]*)(?!(?i:utf-?
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-def encoding_of(head: bytes) -> str:
-    """Of a text that begins with a BOM or in ASCII."""
-    if head.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return "utf-16"
-    high_bytes = {"utf-16-le": head[1:64:2], "utf-16-be": head[0:64:2]}
-    return next((name for name, each in high_bytes.items() if len(head) > 1 and not any(each)), "utf-8-sig")
-
-
 def read_source(path: Path, kind: str = "Python") -> str:
     """A file's text with plain newlines, whichever way an editor saved it."""
     try:
@@ -34,12 +25,9 @@ def read_source(path: Path, kind: str = "Python") -> str:
     if len(data) > MAX_SOURCE_BYTES:
         raise UserError(f"{path} is over {MAX_SOURCE_BYTES:,} bytes. Give a {kind} source file.")
     try:
-        text = data.decode(encoding_of(data))
+        text = data.decode(json.detect_encoding(data))
     except UnicodeError:
-        try:
-            text = data.decode(tokenize.detect_encoding(io.BytesIO(data).readline)[0])
-        except (UnicodeError, SyntaxError, LookupError):
-            raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     text = re.sub(r"\r\n?", "\n", text)
     return _CODING.sub(r"\1utf-8", text)  # Copies are written as UTF-8, and Python would believe the old line.
 

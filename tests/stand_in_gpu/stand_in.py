@@ -34,6 +34,7 @@ from triton.runtime.cache import get_cache_manager
 
 import workbench
 from workbench.hardware.detect import describe
+from workbench.harness import wire
 from workbench.languages.cuda import driver as cuda_driver
 from workbench.languages.cuda.launch import CudaLaunch
 from workbench.languages.faults import LaunchFault
@@ -92,6 +93,11 @@ def note_use_without_the_lock():
         return
     files = (Path(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(None))
     log("unlocked", file=next((each.name for each in files if each.is_relative_to(workbench.__path__[0])), None))
+
+
+def _put(memory, raw, put=wire.SharedMemory.put):
+    log("shared", bytes=len(raw))
+    return put(memory, raw)
 
 
 def use():
@@ -426,6 +432,7 @@ def install():
     else:
         triton.runtime.driver.set_active(Driver(describe(PROPERTIES, rocm=False)))
     triton.knobs.compilation.listener = note_compilation
+    wire.SharedMemory.put = _put
     Memory().__enter__()
     run = threading.Thread.run
 

@@ -1,19 +1,12 @@
 """Any program as an agent. Each round it runs in a scratch folder, and answers by editing kernel.py there."""
 
-import contextlib
-import ctypes
 import os
 import shlex
 import shutil
-import signal
-import subprocess
 import tempfile
-import time
 from pathlib import Path
-from typing import IO
 
-import psutil
-
+from workbench import processes
 from workbench.agents.clients import Printed, read_output
 from workbench.agents.profiles import CommandProfile
 from workbench.agents.protocol import Channel, Prompt, Proposal
@@ -25,7 +18,6 @@ from workbench.text import format_cost, one_line, publishable, read_source, shor
 MAX_OUTPUT_BYTES = 32 * 2**20
 MAX_NOTE_CHARACTERS = 100_000
 _OWN_FILES = ("kernel.py", "prompt.md")
-_PR_SET_PDEATHSIG = 1
 
 
 class CommandAgent:
@@ -77,52 +69,31 @@ class CommandAgent:
         return usage.model_copy(update={"cost_usd": prices.cost_usd(usage)}) if prices else usage
 
     def _run(self, folder: Path, progress: Progress) -> Printed:
-        prctl = ctypes.CDLL(None).prctl
-        with (
-            (folder / "prompt.md").open("rb") as prompt,
-            tempfile.TemporaryFile() as out,
-            tempfile.TemporaryFile() as err,
-        ):
-            try:
-                process = subprocess.Popen(
-                    self._words,
-                    cwd=folder,
-                    env=os.environ | {"PWD": str(folder)},
-                    stdin=prompt,
-                    stdout=out,
-                    stderr=err,
-                    start_new_session=True,
-                    # A client that outlived a killed workbench would go on spending.
-                    preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
-                )
-            except OSError as error:
-                return Printed(failure=f"it cannot be started ({error.strerror})")
-            try:
-                stopped = self._wait(process, progress, out, err)
-            finally:
-                _kill(process)
-            printed, last_words = read_output(self._profile.output, _text(out)), _text(err).strip()[-300:]
-        if stopped or process.returncode:
-            said = printed.failure if printed.usage or not last_words else last_words
-            cause = stopped or f"it exited with status {process.returncode}"
-            said = said or last_words or printed.note.strip()[-300:]
-            return printed.model_copy(update={"failure": f"{cause} ({said})" if said and not stopped else cause})
-        return printed
+        told_s, stopped = -1, f"it was still running after {self._timeout_s:g} s (--agent-timeout), and was stopped"
 
-    def _wait(self, process: subprocess.Popen, progress: Progress, *outputs: IO[bytes]) -> str | None:
-        """Why the process must be stopped, if it does not end by itself."""
-        began, told_s = time.monotonic(), -1
-        while (seconds := time.monotonic() - began) < self._timeout_s:
+        def keep_going(seconds: float, printed_bytes: int) -> bool:
+            nonlocal told_s, stopped
             if int(seconds) > told_s:
                 told_s = int(seconds)
                 progress(f"running {self._name}" + f" ({told_s} s)" * bool(told_s))
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(0.1)
-            if sum(os.fstat(each.fileno()).st_size for each in outputs) > MAX_OUTPUT_BYTES:
-                return f"it printed over {MAX_OUTPUT_BYTES // 2**20} MiB, and was stopped"
-            if process.returncode is not None:
-                return None
-        return f"it was still running after {self._timeout_s:g} s (--agent-timeout), and was stopped"
+            if printed_bytes > MAX_OUTPUT_BYTES:
+                stopped = f"it printed over {MAX_OUTPUT_BYTES // 2**20} MiB, and was stopped"
+            return printed_bytes <= MAX_OUTPUT_BYTES
+
+        with (folder / "prompt.md").open("rb") as prompt:
+            options: dict = {"cwd": folder, "env": os.environ | {"PWD": str(folder)}, "stdin": prompt}
+            try:
+                done = processes.run(self._words, self._timeout_s, keep_going=keep_going, **options)
+            except OSError as error:
+                return Printed(failure=f"it cannot be started ({error.strerror})")
+        printed = read_output(self._profile.output, done.stdout[:MAX_OUTPUT_BYTES])
+        if done.status == 0:
+            return printed
+        last_words = done.stderr.strip()[-300:]
+        said = printed.failure if printed.usage or not last_words else last_words
+        said = said or last_words or printed.note.strip()[-300:]
+        exited = f"it exited with status {done.status}" + f" ({said})" * bool(said)
+        return printed.model_copy(update={"failure": stopped if done.status is None else exited})
 
 
 def _plain(word: str) -> str:
@@ -134,19 +105,3 @@ def _from_here(word: str) -> str:
     looks_like_a_path = "." in word or "/" in word
     is_file = looks_like_a_path and os.path.normpath(word) not in _OWN_FILES and os.path.isfile(word)  # noqa: PTH113
     return str(Path(word).absolute()) if is_file else word
-
-
-def _kill(process: subprocess.Popen) -> None:
-    """With its group, and with those of its descendants that have left the group."""
-    with contextlib.suppress(psutil.Error):
-        for child in psutil.Process(process.pid).children(recursive=True) if process.returncode is None else []:
-            with contextlib.suppress(psutil.Error):
-                child.kill()
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
-
-
-def _text(file: IO[bytes]) -> str:
-    file.seek(0)
-    return file.read(MAX_OUTPUT_BYTES).decode("utf-8-sig", errors="replace")

@@ -3,9 +3,10 @@
 import difflib
 import math
 import os
+import re
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import typer
 
@@ -15,23 +16,15 @@ from workbench.text import one_line, read_source
 FILE = Path(os.environ.get("WORKBENCH_CONFIG") or "workbench.toml")
 _EVALUATING = ("tune", "start", "check", "bench")
 _WITH_RUNS = ("tune", "start", "submit", "runs", "show", "diff", "report", "replay")
-KEYS: dict[str, tuple[type, tuple[str, ...]]] = {
-    **dict.fromkeys(("agent", "base-url", "hint", "ray"), (str, ("tune",))),
-    **dict.fromkeys(("max-cost", "max-minutes", "agent-timeout"), (float, ("tune",))),
-    **dict.fromkeys(("language", "effort"), (str, ("tune", "start"))),
-    "jobs": (int, ("tune",)),
-    "rounds": (int, ("tune", "start")),
-    "gpu": (str, _EVALUATING),
-    "seed": (int, _EVALUATING),
-    "timeout": (float, _EVALUATING),
-    "out": (str, _WITH_RUNS),
+KEYS = {
+    **dict.fromkeys(
+        ("agent", "base-url", "hint", "ray", "max-cost", "max-minutes", "agent-timeout", "jobs"), ("tune",)
+    ),
+    **dict.fromkeys(("language", "effort", "rounds"), ("tune", "start")),
+    **dict.fromkeys(("gpu", "seed", "timeout"), _EVALUATING),
+    "out": _WITH_RUNS,
 }
-"""Each key's type, and the commands that heed it."""
-_SETTINGS = {
-    "max-cost": "max_cost_usd",
-    "timeout": "timeout_s",
-    "agent-timeout": "agent_timeout_s",
-}
+"""The commands that heed each key. Types and bounds are those of `Settings`."""
 _KINDS = {str: "text in quotes", int: "a whole number", float: "a number"}
 
 
@@ -44,7 +37,7 @@ def defaults_for(command: str) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         raise UserError(f'{FILE} is not valid TOML: {error}. Its lines are such as: effort = "quick"') from None
     values = dict(_checked(key, value) for key, value in written.items())
-    return {key.replace("-", "_"): value for key, value in values.items() if command in KEYS[key][1]}
+    return {key.replace("-", "_"): value for key, value in values.items() if command in KEYS[key]}
 
 
 def overruled(context: typer.Context, *, resuming: bool) -> list[str]:
@@ -59,8 +52,23 @@ def overruled(context: typer.Context, *, resuming: bool) -> list[str]:
     return [_setting(key) for key in ours if resuming or (key == "base-url" and (other_agent or no_server))]
 
 
+def settings_of(context: typer.Context) -> dict[str, Any]:
+    """Returns the fields of `Settings` that this command has flags for."""
+    from workbench.problems.overrides import parse_shape
+
+    given = context.params | {"shapes": [parse_shape(each) for each in context.params["shape"] or []]}
+    return {name: given[flag] for flag, name in _settings().items() if flag in given}
+
+
+def _settings() -> dict[str, str]:
+    """A flag is its setting's name without the unit."""
+    from workbench.runs.schema import Settings
+
+    return {re.sub(r"_(usd|s)$", "", name): name for name in Settings.model_fields}
+
+
 def _setting(key: str) -> str:
-    return _SETTINGS.get(key, key.replace("-", "_"))
+    return _settings().get(key.replace("-", "_"), key)
 
 
 def _checked(written: str, value: Any) -> tuple[str, Any]:
@@ -76,14 +84,16 @@ def _checked(written: str, value: Any) -> tuple[str, Any]:
         raise UserError(
             f"{FILE} has the unknown key {one_line(written)!r}.{guess or place} The keys are: {', '.join(KEYS)}."
         )
-    kind = KEYS[key][0]
+    field = Settings.model_fields.get(_setting(key))
+    kinds = (field.annotation, *get_args(field.annotation)) if field else ()
+    kind = next((each for each in (int, float) if each in kinds), str)
     said = f"{FILE} has {written} = {one_line(repr(value), 60)}"
     if type(value) not in (kind, int if kind is float else kind) or (kind is float and not math.isfinite(value)):
         raise UserError(f"{said}. Give {_KINDS[kind]}.")
     try:
         if key == "gpu":
             gpus.named(value)
-        Settings.model_validate({_setting(key): value} if key not in ("out", "ray") else {})
+        Settings.model_validate({_setting(key): value} if field else {})
     except ValidationError as error:
         raise UserError(f"{said}. {error.errors()[0]['msg']}.") from None
     except UserError as error:

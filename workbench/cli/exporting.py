@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from workbench.cli import config, options
+from workbench.languages.registry import languages
 
 
 def export(
@@ -36,8 +37,8 @@ def export(
     screen.say(f"Exported the kernel of round {winner.round}. {wording.speed(winner.result)}", "bold")
     screen.warnings(winner.result)
     if done.package is None:
-        if winner.language == "cuda":
-            screen.say("It imports CudaKernel, so the workbench must be installed where it runs.", "yellow")
+        if languages()[winner.language].carried_modules():
+            screen.say("It imports from the workbench, which must be installed where it runs.", "yellow")
         screen.verbatim(f"\nSolution: {path}")
     else:
         from workbench.packaging.package_readme import operator_table

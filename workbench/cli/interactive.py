@@ -2,12 +2,12 @@
 
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
-from workbench.cli import options
+from workbench.cli import config, options
 from workbench.cli.judging import File, exit_status
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ By = Annotated[
 
 
 def start(
+    context: typer.Context,
     problem: options.Problem,
     by: By = None,
     language: options.Language = None,
@@ -36,11 +37,9 @@ def start(
 ) -> None:
     """Open a run that you drive with `submit`, and judge its starting kernel."""
     from workbench.cli.screen import Screen
-    from workbench.problems.overrides import parse_shape
     from workbench.tuning import interactive
 
-    settings: dict[str, Any] = {"language": language, "effort": effort, "rounds": rounds, "dtype": dtype, "gpu": gpu}
-    settings |= {"shapes": [parse_shape(each) for each in shape or []], "seed": seed, "timeout_s": timeout}
+    settings = config.settings_of(context)
     with Screen(as_json) as screen:
         turn = interactive.start(
             problem, by=by, start=start, out=out, announce=screen.say, progress=screen.progress, **settings
@@ -86,7 +85,7 @@ def submit(
 
 def mcp() -> None:
     """Serve the workbench's tools to a coding agent, over standard input and output."""
-    from workbench.mcp_server import server
+    from workbench.mcp_server.tools import server
 
     server.run("stdio")
 

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from workbench.cli import completion
 from workbench.errors import UserError
+from workbench.languages.registry import languages
 
 PROBLEM_HELP = "A name under kernels/, a folder that holds problem.py, a problem file or a KernelBench task."
 Problem = Annotated[str, Argument(help=PROBLEM_HELP, autocompletion=completion.problems)]
@@ -32,7 +33,9 @@ Seed = Annotated[int | None, Option(metavar="N", help="For the judge's cases and
 Timeout = Annotated[float | None, Option(min=0.001, metavar="SECONDS", help="For each candidate.  [default: 300]")]
 Language = Annotated[
     str | None,
-    Option(metavar="L", help="triton or cuda.  [default: the start's]", autocompletion=lambda: ["triton", "cuda"]),
+    Option(
+        metavar="L", help=f"{' or '.join(languages())}.  [default: the start's]", autocompletion=lambda: [*languages()]
+    ),
 ]
 Start = Annotated[Path | None, Option(metavar="FILE", help="Begin from this kernel instead of start.py.")]
 Effort = Annotated[

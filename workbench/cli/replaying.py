@@ -56,7 +56,7 @@ def replay(
                 f"--require-gpu: there is no usable {gpu or 'GPU'} here, so nothing was replayed. "
                 "`workbench doctor` says why."
             )
-        from workbench.replay.replayer import Replayer  # See Session for why PyTorch is imported late.
+        from workbench.replay.replayer import Replayer  # The fork server imports PyTorch at the same time.
 
         replayer = Replayer(server, gpu, best, share, timeout, screen.progress)
         for folder in folders:

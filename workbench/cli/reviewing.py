@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from workbench.cli import options
 from workbench.errors import UserError
+from workbench.languages import registry
 
 
 def list_content(as_json: options.Json = False) -> None:
@@ -19,7 +20,7 @@ def list_content(as_json: options.Json = False) -> None:
 
     screen = Screen(as_json)
     problems = {
-        name: (len(locate.variants_of(file)), locate.summary_of(file)) for name, file in content.problems().items()
+        name: (len(registry.variants_of(file)), locate.summary_of(file)) for name, file in content.problems().items()
     }
     agents = {"builtin": "no key; not a language model"} | {name: each.about for name, each in load_profiles().items()}
     if as_json:
@@ -74,6 +75,12 @@ def show(
     screen, opened = Screen(as_json), open_run(run, out)
     if sass:
         number, mixes, listing = opened.machine_code(number)
+        if not listing:
+            from workbench.replay.replayer import compile_again
+
+            with screen:
+                screen.progress(f"compiling round {number} again, since only the start and the best keep their code")
+                listing = compile_again(opened, number)
         if as_json:
             screen.print_json(
                 {"round": number, "kernels": [kernel.model_dump() for kernel in mixes], "machine_code": listing}

@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Option
@@ -71,27 +71,10 @@ def tune(
     """Have an agent make a kernel faster, round by round."""
     from workbench.cli.screen import Screen
     from workbench.problems.locate import problems_in
-    from workbench.problems.overrides import parse_shape
     from workbench.runs import wording
     from workbench.tuning import api
 
-    settings: dict[str, Any] = {
-        "agent": agent,
-        "language": language,
-        "base_url": base_url,
-        "hint": hint,
-        "effort": effort,
-        "rounds": rounds,
-        "jobs": jobs,
-        "max_cost_usd": max_cost,
-        "max_minutes": max_minutes,
-        "shapes": shape and [parse_shape(each) for each in shape],
-        "dtype": dtype,
-        "gpu": gpu,
-        "seed": seed,
-        "timeout_s": timeout,
-        "agent_timeout_s": agent_timeout,
-    }
+    settings = config.settings_of(context)
     files = problems_in(problem) if problem else []
     for name in config.overruled(context, resuming=bool(resume and not files)):
         settings.pop(name, None)

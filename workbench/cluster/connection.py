@@ -34,7 +34,7 @@ class Connection:
 
     @classmethod
     def to_a_worker(cls, arguments: dict[str, Any], **variables: str) -> "Connection":
-        """A station runs the user's problem, which may need any variable but a key."""
+        """A worker runs the user's problem, which may need any variable but a key."""
         kept = {name: value for name, value in os.environ.items() if not SECRET_NAME.search(name)}
         return cls("worker", arguments, kept | {"PYTHONPATH": worker_environment()["PYTHONPATH"]} | variables)
 

@@ -1,28 +1,19 @@
-"""Turns --jobs and --ray into something that does jobs."""
+"""Turns --jobs and --ray into an Executor."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from contextlib import AbstractContextManager, closing
+from typing import TYPE_CHECKING
 
 from workbench.cluster.launcher import LocalLauncher
-from workbench.cluster.messages import Job, JobResult, WorkerInfo
 from workbench.cluster.pool import Pool
 from workbench.cluster.ray_launcher import RayLauncher
-from workbench.cluster.station import Station
+from workbench.evaluation.jobs import Executor
+from workbench.evaluation.local_executor import LocalExecutor
 from workbench.hardware import gpus
 from workbench.harness.fork_server import ForkServer
 from workbench.records import Progress
 
 if TYPE_CHECKING:
     from workbench.evaluation.inductor_start import Inductor
-
-
-class Executor(Protocol):
-    info: WorkerInfo
-
-    def start(self, job: Job, progress: Progress) -> Callable[[], JobResult]:
-        """The result waits for the job's answer, or raises UserError."""
-
-    def close(self) -> None: ...
 
 
 def open_executor(
@@ -33,11 +24,11 @@ def open_executor(
     progress: Progress,
     server: ForkServer | None = None,
     inductor: "Inductor | None" = None,
-) -> Executor:
-    """`server` and `inductor` are for a station in this process."""
+) -> AbstractContextManager[Executor]:
+    """`server` and `inductor` are for an executor in this process."""
     if gpu:
         gpus.named(gpu)  # A wrong name is refused before anything starts.
     if jobs == 1 and ray is None:
-        return Station(gpu, server=server, inductor=inductor)
+        return LocalExecutor.opened(gpu, server, inductor)
     progress("starting the workers")
-    return Pool(LocalLauncher(gpu, jobs) if ray is None else RayLauncher(gpu, ray), jobs, announce, progress)
+    return closing(Pool(LocalLauncher(gpu, jobs) if ray is None else RayLauncher(gpu, ray), jobs, announce, progress))

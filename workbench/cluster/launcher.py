@@ -1,20 +1,20 @@
-"""Where stations are started: on this machine's GPUs and cores, or wherever Ray puts them."""
+"""Where workers are started: on this machine's GPUs and cores, or wherever Ray puts them."""
 
 import os
 from typing import Protocol
 
 from workbench.cluster.connection import Connection
-from workbench.cluster.messages import WorkerInfo
 from workbench.errors import UserError
+from workbench.evaluation.jobs import WorkerInfo
 from workbench.hardware import nvml
 
 
 class Launcher(Protocol):
     def open(self, slot: int, like: WorkerInfo | None) -> Connection:
-        """A station for one of the pool's slots. Raises UserError if there is no place left."""
+        """A worker for one of the pool's slots. Raises UserError if there is no place left."""
 
     def set_aside(self, slot: int) -> None:
-        """The place of this slot's station is not to be used again."""
+        """The place of this slot's worker is not to be used again."""
 
     def close(self) -> None: ...
 

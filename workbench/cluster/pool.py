@@ -1,4 +1,4 @@
-"""Hands jobs to several stations. A lost station's job is done again, and an unfit station is set aside."""
+"""Hands jobs to several workers. A lost worker's job is done again, and an unfit worker is set aside."""
 
 import queue
 import threading
@@ -10,18 +10,19 @@ from typing import TypeVar
 
 from workbench.cluster.connection import Connection, ConnectionLost
 from workbench.cluster.launcher import Launcher
-from workbench.cluster.messages import Job, JobResult, WorkerInfo, WorkerMessage
+from workbench.cluster.messages import WorkerMessage
 from workbench.errors import DeviceError, UserError
+from workbench.evaluation.jobs import BenchJob, Job, JobResult, OnTimed, WorkerInfo
 from workbench.records import Evaluation, Progress
 from workbench.runs import environment
 
 Result = TypeVar("Result")
 MAX_LOSSES = 3
-"""Of stations that were doing one job. It is then taken to be what ends them."""
+"""Of workers that were doing one job. It is then taken to be what ends them."""
 MAX_STRIKES = 3
-"""Stations in a row that fail in one slot without doing a job."""
+"""Workers in a row that fail in one slot without doing a job."""
 PLACING_S = 1800
-"""How long a run waits while it has no station at all."""
+"""How long a run waits while it has no worker at all."""
 AFTER_A_REFUSAL_S = 60
 USUAL_START_S = 30
 
@@ -30,6 +31,7 @@ USUAL_START_S = 30
 class _Ticket:
     job: Job
     progress: Progress
+    on_timed: OnTimed | None
     answer: Future[JobResult] = field(default_factory=Future)
     losses: int = 0
     faults: int = 0
@@ -43,7 +45,7 @@ class _Ticket:
 
 class Pool:
     def __init__(self, launcher: Launcher, slots: int, announce: Progress, progress: Progress) -> None:
-        """Waits for the first station, whose site is the run's. The others join as they come."""
+        """Waits for the first worker, whose site is the run's. The others join as they come."""
         self._launcher, self._announce, self._progress = launcher, announce, progress
         self._tickets: queue.Queue[_Ticket | None] = queue.Queue()
         self._guard, self._closed = threading.Lock(), False
@@ -60,9 +62,9 @@ class Pool:
             self.close()
             raise
 
-    def start(self, job: Job, progress: Progress) -> Callable[[], JobResult]:
+    def start(self, job: Job, progress: Progress, on_timed: OnTimed | None = None) -> Callable[[], JobResult]:
         """The result waits for the answer. `progress` is called from another thread."""
-        self._tickets.put(ticket := _Ticket(job, progress))
+        self._tickets.put(ticket := _Ticket(job, progress, on_timed))
         return lambda: self._wait(ticket.answer)
 
     def close(self) -> None:
@@ -154,7 +156,7 @@ class Pool:
         ticket.has_arrived = False
         connection.send(ticket.job.model_dump_json())
         try:
-            ticket.answer.set_result(_hear(connection, ticket.hear).answer or JobResult())
+            ticket.answer.set_result(_hear(connection, ticket.hear, ticket.on_timed).answer or JobResult())
         except DeviceError as error:
             ticket.faults += 1
             if ticket.faults < MAX_LOSSES:
@@ -163,7 +165,7 @@ class Pool:
                 ticket.answer.set_exception(DeviceError(f"{MAX_LOSSES} workers failed on one job. The last: {error}"))
             raise
         except ConnectionLost as lost:
-            ticket.losses += ticket.has_arrived  # A station may have died while it was idle.
+            ticket.losses += ticket.has_arrived  # A worker may have died while it was idle.
             if ticket.losses < MAX_LOSSES:
                 self._tickets.put(ticket)
             else:
@@ -173,7 +175,7 @@ class Pool:
             ticket.answer.set_exception(error)
 
     def _give_up(self, ticket: _Ticket, why: str) -> None:
-        if ticket.job.do == "evaluate":
+        if isinstance(ticket.job, BenchJob):
             target = self.info.target
             failure = Evaluation(verdict="crash", reason=f"{why}.", evidence=target.evidence, gpu=target.gpu.name)
             ticket.answer.set_result(JobResult(evaluation=failure))
@@ -181,15 +183,18 @@ class Pool:
             ticket.answer.set_exception(UserError(f"{why}. See whether their machines run out of memory."))
 
 
-def _hear(connection: Connection, progress: Progress) -> WorkerMessage:
-    while (message := _parsed(connection.receive())).progress is not None:
-        progress(message.progress)
+def _hear(connection: Connection, progress: Progress, on_timed: OnTimed | None = None) -> WorkerMessage:
+    while (message := _parsed(connection.receive())).progress is not None or message.timed:
+        if message.progress is not None:
+            progress(message.progress)
+        elif message.timed and on_timed:
+            on_timed(message.timed)
     if message.unfit:
         raise DeviceError(message.unfit)
     if message.refusal:
         raise UserError(message.refusal)
     if message.bug:
-        raise RuntimeError(f"A station failed:\n{message.bug}")
+        raise RuntimeError(f"A worker failed:\n{message.bug}")
     return message
 
 

@@ -1,4 +1,4 @@
-"""Stations on a Ray cluster. Ray is only ever imported in processes of its own, which have none of the user's keys:
+"""Workers on a Ray cluster. Ray is only ever imported in processes of its own, which have none of the user's keys:
 it takes over signals, and ends a process whose cluster has gone."""
 
 import importlib.util
@@ -8,8 +8,8 @@ import re
 import socket
 
 from workbench.cluster.connection import Connection, ConnectionLost
-from workbench.cluster.messages import WorkerInfo
 from workbench.errors import UserError
+from workbench.evaluation.jobs import WorkerInfo
 from workbench.harness.fork_server import worker_environment
 
 CONNECT_S = 10
@@ -57,7 +57,7 @@ class RayLauncher:
         return Connection("ray_relay", arguments, self._environment)
 
     def set_aside(self, slot: int) -> None:
-        """The station stays open and idle, and so Ray does not offer its GPU again."""
+        """The worker stays open and idle, and so Ray does not offer its GPU again."""
         self._aside += 1
 
     def close(self) -> None:

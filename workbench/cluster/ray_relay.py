@@ -1,4 +1,4 @@
-"""Looks like a station's process from outside, and passes each line to and from one that Ray has placed."""
+"""Looks like a worker's process from outside, and passes each line to and from one that Ray has placed."""
 
 import json
 import os
@@ -21,7 +21,7 @@ CLIENT_TRIES = 4
 
 
 class Host:
-    """The actor. The station is its child, so that it ends with the actor and sees only the GPU that Ray gave it."""
+    """The actor. The worker is its child, so that it ends with the actor and sees only the GPU that Ray gave it."""
 
     def __init__(self, gpu: str | None, cores: int) -> None:
         from workbench.cluster.connection import Connection

@@ -1,4 +1,4 @@
-"""A station as a process, which reads jobs on its standard input and ends when that closes, however it closes."""
+"""A worker as a process, which reads jobs on its standard input and ends when that closes, however it closes."""
 
 import gc
 import json
@@ -13,9 +13,10 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from typing import Any, TextIO
 
-from workbench.cluster.messages import Job, WorkerMessage
-from workbench.cluster.station import Station
+from workbench.cluster.messages import WorkerMessage
 from workbench.errors import DeviceError, UserError, describe_os_error
+from workbench.evaluation.jobs import JOB
+from workbench.evaluation.local_executor import LocalExecutor
 
 TIDYING_S = 10
 
@@ -52,26 +53,29 @@ def main(cores: list[int], **settings: Any) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     lines: queue.Queue[str] = queue.Queue()
     threading.Thread(target=_listen, args=(source, lines), daemon=True).start()
-    speaking, stations = threading.Lock(), []
+    speaking, executors = threading.Lock(), []
 
     def say(message: WorkerMessage) -> None:
         with speaking, suppress(BrokenPipeError):
             print(message.model_dump_json(exclude_defaults=True), file=sink, flush=True)
 
     def arrive() -> WorkerMessage:
-        stations.append(opened.enter_context(closing(Station(**settings))))
-        return WorkerMessage(info=stations[0].info)
+        executors.append(opened.enter_context(closing(LocalExecutor(**settings))))
+        return WorkerMessage(info=executors[0].info)
 
     def work() -> WorkerMessage:
-        job = Job.model_validate_json(lines.get())
+        job = JOB.validate_json(lines.get())
         say(WorkerMessage(progress=""))
-        return WorkerMessage(answer=stations[0].do(job, lambda message: say(WorkerMessage(progress=message))))
+        result = executors[0].do(
+            job, lambda text: say(WorkerMessage(progress=text)), lambda it: say(WorkerMessage(timed=it))
+        )
+        return WorkerMessage(answer=result)
 
     with suppress(KeyboardInterrupt), ExitStack() as opened:
         say(_outcome(arrive))
-        while stations:
+        while executors:
             say(_outcome(work))
-        signal.pause()  # On Ray, an unfit station keeps its GPU from being handed out again.
+        signal.pause()  # On Ray, an unfit worker keeps its GPU from being handed out again.
 
 
 if __name__ == "__main__":

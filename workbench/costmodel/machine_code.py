@@ -10,7 +10,7 @@ import networkx
 
 from workbench.hardware.gpus import Gpu
 from workbench.hardware.occupancy import occupancy
-from workbench.records import KernelInfo, Language
+from workbench.records import KernelInfo
 
 Kind = Literal[
     "matrix",
@@ -71,7 +71,7 @@ class Classifier:
 
 
 def describe(
-    name: str, language: Language, code: MachineCode, gpu: Gpu, *, warps: int, shared_bytes: int
+    name: str, language: str, code: MachineCode, gpu: Gpu, *, warps: int, shared_bytes: int
 ) -> tuple[KernelInfo, int]:
     """The kernel's record, and how many of its blocks an SM holds."""
     fit = occupancy(gpu, warps=warps, registers=code.registers, shared_bytes=shared_bytes)

@@ -1,17 +1,14 @@
 """Runs the steps of `gpu-check`, each in a process of its own, and keeps a record from which a later call goes on."""
 
-import contextlib
 import os
 import shutil
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-import psutil
-
+from workbench import processes
 from workbench.diagnostics.plan import Step
 from workbench.errors import UserError
 from workbench.records import Record
@@ -113,24 +110,4 @@ def run_limited(command: list[str], log: Path, limit_s: float) -> int | None:
     # A workbench.toml might name a paid agent, or another machine.
     variables = os.environ | {"PYTHONUNBUFFERED": "1", "WORKBENCH_CONFIG": os.devnull}
     with log.open("a") as file:
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=variables)
-    try:
-        return process.wait(limit_s)
-    except subprocess.TimeoutExpired:
-        return None
-    finally:
-        if process.poll() is None:
-            _stop(process)
-
-
-def _stop(process: subprocess.Popen) -> None:
-    """Nothing that a step started may go on using the GPU while the next is timed."""
-    family = psutil.Process(process.pid).children(recursive=True)
-    process.terminate()
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(GRACE_S)
-    process.kill()
-    process.wait()
-    for member in family:
-        with contextlib.suppress(psutil.Error):
-            member.kill()
+        return processes.run(command, limit_s, grace_s=GRACE_S, stdout=file, stderr=file, env=variables).status

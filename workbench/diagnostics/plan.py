@@ -6,7 +6,7 @@ from typing import Literal
 
 from workbench import content
 from workbench.errors import UserError
-from workbench.problems import locate
+from workbench.languages import registry
 
 TESTS = content.SHIPPED / "tests"
 """Only a checkout has them."""
@@ -25,9 +25,8 @@ class Step:
 
 def steps() -> list[Step]:
     problems = content.problems()
-    with_variants = [name for name, file in problems.items() if len(locate.kernels_of(file)) > 1]
-    # The other files are not even collected, since they may import what a GPU machine lacks.
-    tests = [file for file in sorted(TESTS.glob("test_*.py")) if b"\n@pytest.mark.gpu" in file.read_bytes()]
+    with_variants = [name for name, file in problems.items() if len(registry.kernels_of(file)) > 1]
+    tests = sorted(TESTS.glob("gpu/test_*.py"))
     return [
         Step("timer", "timer", 120),
         *(Step(name, "triton", 300, name) for name in FIRST_PROBLEMS),
@@ -37,7 +36,7 @@ def steps() -> list[Step]:
         *(Step(f"variants-{name}", "variants", 600, name) for name in with_variants),
         Step("replay", "replay", 300),
         *([Step("profile", "profile", 300)] if tests else []),
-        *(Step(file.stem.replace("test_", "tests-", 1), "tests", 600, file.name) for file in tests),
+        *(Step(f"tests-{file.stem.split('_')[1]}", "tests", 600, file.name) for file in tests),
     ]
 
 

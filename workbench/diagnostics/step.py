@@ -1,21 +1,21 @@
 """Does one step of `gpu-check`: `python -m workbench.diagnostics.step NAME OUT`. It exits with 0 if the step passed."""
 
+import math
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from workbench import content
+from workbench import content, processes
 from workbench.diagnostics import plan, tables, timer_test
 from workbench.diagnostics.gpu_check import folder_of
 from workbench.diagnostics.plan import Step
 from workbench.errors import UserError
-from workbench.evaluation.session import Session
+from workbench.evaluation.evaluator import Evaluator
 from workbench.harness.fork_server import ForkServer
-from workbench.problems import locate
-from workbench.records import Evaluation, Shape
+from workbench.languages import registry
+from workbench.records import Shape
 from workbench.runs import edits, environment, wording
 from workbench.runs.reader import Run
 from workbench.runs.writer import write_file
@@ -47,24 +47,22 @@ def _timer(step: Step, out: Path, server: ForkServer) -> bool:
 
 def _kernels(step: Step, out: Path, server: ForkServer) -> bool:
     """Times default configs at the middle shape, the last variant first. Only `variants` goes on once one is right."""
-    from workbench.evaluation import pipeline
     from workbench.problems.overrides import Overrides
 
     file, folder = content.problems()[step.subject], folder_of(out, step)
-    kernels = locate.kernels_of(file)[::-1]
+    kernels = registry.kernels_of(file)[::-1]
     if step.kind == "variants":
         done = {each.kernel for each in tables.kernel_times(out) if each.problem == step.subject}
         kernels = [kernel for kernel in kernels if kernel.stem not in done]
     else:
-        kernels = [kernel for kernel in kernels if locate.language_of(kernel) == step.kind] or kernels
+        kernels = [kernel for kernel in kernels if registry.language_of(kernel) == step.kind] or kernels
     overrides = Overrides(shapes=[_middle_shape(file)])
-    with Session(file, server=server, timeout_s=KERNEL_TIMEOUT_S, overrides=overrides) as session:
-        blank = Evaluation(verdict="pass", reason="", evidence=session.target.evidence, gpu=session.target.gpu.name)
+    with Evaluator(file, server=server, timeout_s=KERNEL_TIMEOUT_S, overrides=overrides) as evaluator:
         for kernel in kernels:
-            pipeline.prepare(session, _say)
+            evaluator.prepare(_say)
             _say(f"timing {kernel.name}")
             source = read_source(kernel)
-            evaluation = pipeline.retime(session, source, [{}], blank)
+            evaluation = evaluator.retime(source, [{}])
             _say(wording.speed(evaluation) if evaluation.shapes else f"{evaluation.verdict}: {evaluation.reason}")
             result = tables.KernelTime(
                 problem=step.subject,
@@ -104,7 +102,7 @@ def _tune(step: Step, out: Path, server: ForkServer) -> bool:
 
 
 def _python(*arguments: object) -> bool:
-    return subprocess.call([sys.executable, "-m", *map(str, arguments)]) == 0
+    return processes.run([sys.executable, "-m", *map(str, arguments)], math.inf, stdout=None, stderr=None).status == 0
 
 
 def _replay(step: Step, out: Path) -> bool:
@@ -127,7 +125,9 @@ def _profile(step: Step, out: Path) -> bool:
 
 
 def _tests(step: Step, out: Path) -> bool:
-    return _python("pytest", "-m", "gpu", "-v", "--durations=5", "-p", "no:cacheprovider", plan.TESTS / step.subject)
+    return _python(
+        "pytest", "-m", "gpu", "-v", "--durations=5", "-p", "no:cacheprovider", plan.TESTS / "gpu" / step.subject
+    )
 
 
 _COMMANDS: dict[str, Callable[[Step, Path], bool]] = {"replay": _replay, "profile": _profile, "tests": _tests}

@@ -8,7 +8,7 @@ from workbench.errors import DeviceError
 from workbench.hardware.detect import choose_target
 from workbench.harness.fork_server import ForkServer
 from workbench.harness.gpu_lock import GpuLock
-from workbench.harness.replies import Done, Duration
+from workbench.harness.requests import Become, TimeTestKernel
 from workbench.records import Progress, Record
 from workbench.text import format_time
 
@@ -43,14 +43,14 @@ def compare(server: ForkServer, progress: Progress) -> Iterator[list[TimerRow]]:
     target, rows = choose_target(None), [TimerRow(nominal_us=nominal_us) for nominal_us in DURATIONS_US]
     with GpuLock(target.uuid), Child(server, TimeLimit(float("inf"))) as child:
         try:
-            child.ask(Done, {"do": "become", "kind": "timers", "gpu": target.gpu.model_dump()})
+            child.ask(Become(kind="timers", gpu=target.gpu))
         except Failed as failed:
             raise DeviceError(failed.failure.reason) from None
         # The profiler comes last, because it leaves its hooks in the driver.
         for timers in (("stopwatch", "do_bench"), ("profiler",)):
             for row, timer in ((row, timer) for row in rows for timer in timers if child.alive):
                 try:
-                    reply = child.ask(Duration, {"do": timer, "nominal_us": row.nominal_us})[0]
+                    reply = child.ask(TimeTestKernel(timer=timer, nominal_us=row.nominal_us))[0]
                     row.times_us[timer] = reply.time_us
                 except Failed as failed:
                     row.failures[timer] = failed.failure.reason

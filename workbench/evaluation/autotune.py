@@ -5,9 +5,10 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from workbench.evaluation.context import ProblemContext
 from workbench.evaluation.inspection_cache import InspectionCache
-from workbench.evaluation.session import Session
 from workbench.evaluation.timer import Timer
 from workbench.harness.candidate_processes import LANES
 from workbench.harness.child_process import Failed
@@ -45,23 +46,33 @@ def _within(loaded: Loaded, config: Config) -> Config:
     }
 
 
+class Winner(NamedTuple):
+    """The fastest config at one shape, and all that were tried there."""
+
+    config: Config
+    trials: list[Trial]
+
+
 def search(
-    session: Session, inspections: InspectionCache, earlier: Sequence[Config], progress: Progress, warnings: list[str]
-) -> list[tuple[Config, list[Trial]]]:
-    loaded, shapes = inspections.processes.loaded, session.problem.shapes
-    configs, keep_s = configs_of(loaded, session.seed), KEPT_SHARE * inspections.processes.time_limit.limit_s
-    if len(configs) <= session.search_budget:
+    context: ProblemContext,
+    inspections: InspectionCache,
+    earlier: Sequence[Config],
+    budget: int,
+    progress: Progress,
+    warnings: list[str],
+) -> list[Winner]:
+    loaded, shapes = inspections.processes.loaded, context.problem.shapes
+    configs, keep_s = configs_of(loaded, context.seed), KEPT_SHARE * inspections.processes.time_limit.limit_s
+    if len(configs) <= budget:
         progress(f"compiling {len(configs)} configs")
         inspections.ahead(shapes, configs, keep_s=keep_s)
-    found: list[tuple[Config, list[Trial]]] = []
+    found: list[Winner] = []
     for place, shape in enumerate(shapes):
-        race = _Race(session.device, inspections, shape, keep_s, progress, warnings)
+        race = _Race(context.timer, inspections, shape, keep_s, progress, warnings)
         likely = [{}, *earlier[place : place + 1], *(winner for winner, _ in found[-1:])]
         first = [_within(loaded, config) for config in likely]
-        winner = minimize(
-            configs, race.measure, budget=session.search_budget, seed=session.seed, first=first, ahead=race.compile
-        )
-        found.append((winner, race.trials))
+        winner = minimize(configs, race.measure, budget=budget, seed=context.seed, first=first, ahead=race.compile)
+        found.append(Winner(winner, race.trials))
     return found
 
 
@@ -69,7 +80,7 @@ def search(
 class _Race:
     """The configs at one shape. Only those that compile, fit and differ from all before them reach the device."""
 
-    device: Timer
+    timer: Timer
     inspections: InspectionCache
     shape: Shape
     keep_s: float
@@ -103,6 +114,6 @@ class _Race:
         inspected = self.inspections.inspect(self.shape, config)
         if twin := self._by_fingerprint.get(inspected.fingerprint):
             return twin.model_copy(update={"config": config, "same_as": twin.config})
-        time_us = self.device.trial(self.inspections, self.shape, config, best_us)
+        time_us = self.timer.trial(self.inspections, self.shape, config, best_us)
         trial = Trial(config=config, time_us=time_us, estimate_us=inspected.estimate_us)
         return self._by_fingerprint.setdefault(inspected.fingerprint, trial)

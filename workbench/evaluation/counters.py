@@ -9,6 +9,7 @@ from workbench.errors import UserError
 from workbench.evaluation.under_tool import run_under
 from workbench.hardware.gpus import Gpu
 from workbench.harness.candidate_processes import CandidateProcesses
+from workbench.harness.requests import Profile
 from workbench.records import Counters, Finding, ShapeResult
 from workbench.text import one_line, publishable
 
@@ -45,7 +46,7 @@ class Profiler:
             raise UserError("ncu is not installed. It comes with the CUDA toolkit, or as conda-forge's nsight-compute.")
         with tempfile.TemporaryDirectory(prefix="workbench-") as folder:
             report = Path(folder) / "profile.ncu-rep"
-            requests = [({"do": "profile", "config": result.config}, inputs)]
+            requests = [(Profile(config=result.config), inputs)]
             finished = run_under(
                 tool.profile_command(ncu, self._gpu.arch, report), processes, requests, Path(folder), {}
             )

@@ -1,5 +1,7 @@
 """Times from the cost model, for a GPU that is not here."""
 
+from collections.abc import Sequence
+
 from workbench.evaluation.inspection_cache import InspectionCache
 from workbench.hardware import roofline
 from workbench.hardware.gpus import Gpu
@@ -14,7 +16,7 @@ class EstimatedTimer:
     def __init__(self, cases: Cases, gpu: Gpu) -> None:
         self._cases, self._gpu = cases, gpu
 
-    def get_ready(self, progress: Progress) -> None:
+    def get_ready(self, progress: Progress, known: Sequence[ShapeResult]) -> None:
         pass
 
     def trial(self, inspections: InspectionCache, shape: Shape, config: Config, to_beat_us: float) -> float:

@@ -1,13 +1,17 @@
-"""`workbench.evaluate`: one candidate, in a session of its own."""
+"""`workbench.evaluate`: judges one candidate, outside any run."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from workbench.errors import DeviceError
-from workbench.evaluation.session import DEFAULT_TIMEOUT_S, Session
+from workbench.errors import DeviceError, ProblemError
+from workbench.evaluation.evaluator import DEFAULT_SEARCH_BUDGET, DEFAULT_TIMEOUT_S, Evaluator
+from workbench.evaluation.jobs import EvalSpec
+from workbench.evaluation.local_executor import LocalExecutor
+from workbench.problems.locate import locate
 from workbench.problems.overrides import Overrides
 from workbench.records import Evaluation, Progress, Shape, quiet
-from workbench.text import read_source
+from workbench.text import publishable, read_source
 
 if TYPE_CHECKING:
     import torch
@@ -28,28 +32,40 @@ def evaluate(
     announce: Progress = quiet,
     progress: Progress = quiet,
 ) -> Evaluation:
-    """Compiles and judges the file `candidate`; with `timed`, also searches its SPACE, times and profiles it.
+    """Compiles and judges one candidate. A failed one gives an Evaluation with its verdict.
 
-    `shapes` and `dtype` take the place of the problem's.
-    The GPU `all` judges it for the usual target, and adds where else it compiles and fits.
-    A failed candidate gives an Evaluation with its verdict. Bad arguments raise UserError.
+    Args:
+        problem: A Problem, the name of a shipped one, or the path of a problem's file or folder.
+        candidate: The path of a file that defines `run`, or a solution in its task's own form.
+        timed: Whether to go on and search its configs, time it and profile it.
+        shapes: Shapes to time in place of the problem's.
+        dtype: A dtype in place of the problem's.
+        gpu: The target GPU. `all` judges for the usual one, and adds where else the candidate compiles and fits.
+        seed: Seeds the judge's cases and the search.
+        timeout_s: The most that the candidate's evaluation may take.
+        announce: Is called with each line of news.
+        progress: Is called with the current step.
+
+    Raises:
+        UserError: An argument is bad.
     """
     source, overrides = read_source(Path(candidate)), Overrides.given(shapes, dtype)
-    with Session(
-        problem, gpu=None if gpu == "all" else gpu, seed=seed, timeout_s=timeout_s, overrides=overrides
-    ) as session:
-        from workbench.evaluation.pipeline import evaluate_source  # See Session for why PyTorch is imported late.
-        from workbench.evaluation.portability import survey
-
-        announce(session.target.announcement)
+    given, key = locate(problem) if isinstance(problem, str | Path) else problem, None if gpu == "all" else gpu
+    settings: dict = {"seed": seed, "timeout_s": timeout_s, "search_budget": DEFAULT_SEARCH_BUDGET}
+    with LocalExecutor.opened(key) as executor, ExitStack() as opened:
+        announce(executor.info.target.announcement)
         try:
-            evaluation = evaluate_source(session, source, timed=timed, progress=progress)
+            if isinstance(given, Path):
+                progress("loading the problem")
+                evaluator = executor.evaluator(EvalSpec.of(given, overrides, **settings))[0]
+            else:
+                made = Evaluator(given, gpu=key, server=executor.server, overrides=overrides, **settings)
+                evaluator = opened.enter_context(made)
+            evaluation = (evaluator.bench if timed else evaluator.check)(source, progress)
+        except ProblemError as error:
+            return executor.info.target.error(publishable(str(error)))
         except DeviceError as error:
-            return Evaluation(
-                verdict="error", reason=str(error), evidence=session.target.evidence, gpu=session.target.gpu.name
-            )
+            return executor.info.target.error(str(error))
         reason = evaluation.reason.replace("\nkernel.py, line ", f"\n{Path(candidate).name}, line ")
-        evaluation = evaluation.model_copy(update={"reason": reason})
-        if gpu == "all" and evaluation.verdict != "error":
-            return evaluation.model_copy(update={"gpus": survey(session, source, progress)})
-        return evaluation
+        fits = evaluator.fits(source, progress) if gpu == "all" and evaluation.verdict != "error" else []
+        return evaluation.model_copy(update={"reason": reason, "gpus": fits})

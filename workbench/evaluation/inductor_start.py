@@ -1,39 +1,41 @@
-"""Asks a worker for TorchInductor's kernel. There often is none, and that is no error."""
+"""Asks a child process for TorchInductor's kernel. There often is none, and that is no error."""
 
-from workbench.evaluation.session import Session
+from workbench.evaluation.context import ProblemContext
 from workbench.harness.child_process import Child, Failed, TimeLimit
-from workbench.harness.replies import Done, Written
+from workbench.harness.requests import Become, WriteStart
 from workbench.records import Shape
 from workbench.text import one_line
 
 
 class Inductor:
-    """Its worker takes seconds to warm up, so it serves every session of one fork server until it is closed."""
+    """Its child process takes seconds to warm up, so it serves every problem on one fork server until it is closed."""
 
     def __init__(self) -> None:
-        self._worker: Child | None = None
+        self._child: Child | None = None
 
-    def start_for(self, session: Session) -> tuple[str | None, str]:
-        """A candidate's source, which has not been judged, or else why there is none."""
-        problem, time_limit = session.problem, TimeLimit(session.timeout_s)
-        request = {"problem_file": str(problem.file), "shapes": shapes_to_compare(session), "dtype": str(problem.dtype)}
+    def start_for(self, context: ProblemContext, timeout_s: float) -> tuple[str | None, str]:
+        """Returns a candidate's source, which has not been judged, or else why there is none."""
+        problem, time_limit = context.problem, TimeLimit(timeout_s)
+        request = WriteStart(
+            problem_file=str(problem.file), shapes=shapes_to_compare(context), dtype=str(problem.dtype)
+        )
         try:
-            if not (self._worker and self._worker.alive):
-                self._worker = Child(session.server, time_limit)
-                self._worker.ask(Done, {"do": "become", "kind": "inductor", "gpu": session.target.gpu.model_dump()})
-            self._worker.time_limit = time_limit
-            return self._worker.ask(Written, {"do": "write", **request})[0].source, ""
+            if not (self._child and self._child.alive):
+                self._child = Child(context.machine.server, time_limit)
+                self._child.ask(Become(kind="inductor", gpu=context.machine.target.gpu))
+            self._child.time_limit = time_limit
+            return self._child.ask(request)[0].source, ""
         except Failed as failed:
             return None, one_line(failed.failure.reason, 300).rstrip(".")
 
     def close(self) -> None:
-        if self._worker:
-            self._worker.close()
+        if self._child:
+            self._child.close()
 
 
-def shapes_to_compare(session: Session) -> list[Shape]:
+def shapes_to_compare(context: ProblemContext) -> list[Shape]:
     """Two shapes in which every free axis has a size of its own, the first near a timed one; then the timed ones."""
-    problem = session.problem
+    problem = context.problem
     timed = max(problem.shapes, key=lambda shape: min(shape[axis] for axis in shape))
     free = [axis for axis in timed if axis not in problem.fixed]
     near: Shape = {}
@@ -46,5 +48,5 @@ def shapes_to_compare(session: Session) -> list[Shape]:
         axis: (2 + place % 2) * size + (place + 1) * problem.multiple_of.get(axis, 1)
         for place, (axis, size) in enumerate(near.items())
     }
-    legal = [session.cases.legal(timed | sizes) for sizes in (near, other)]
+    legal = [context.cases.legal(timed | sizes) for sizes in (near, other)]
     return [*filter(None, legal), *problem.shapes]

@@ -1,7 +1,6 @@
 """Compiles a candidate for the target at the timed shapes, and keeps what the machine code and the cost model say."""
 
 import contextlib
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -9,6 +8,7 @@ import torch
 from workbench.harness.candidate_processes import CandidateProcesses
 from workbench.harness.child_process import Failed
 from workbench.harness.replies import Inspected
+from workbench.harness.requests import Compile, Inspect, Reply, Request
 from workbench.judge.cases import Cases
 from workbench.records import AUTOTUNE, Config, Shape
 from workbench.text import format_shape
@@ -25,21 +25,9 @@ class InspectionCache:
         if key not in self._results:
             sketch = self._cases.outline(shape)
             outputs = None if sketch.outputs is None else [[str(each.dtype), *each.shape] for each in sketch.outputs]
-            request = {
-                "config": config,
-                "needed": sketch.work.model_dump(),
-                "outputs": outputs,
-                "check_bounds": check_bounds,
-            }
+            request = Inspect(config=config, needed=sketch.work, outputs=outputs, check_bounds=check_bounds)
             try:
-                with self.processes.borrow("inspector") as child:
-                    reply = child.ask(
-                        Inspected,
-                        {"do": "inspect", **request},
-                        sketch.inputs,
-                        timeout_s=self.processes.timeout_s("inspector"),
-                    )[0]
-                self._results[key] = reply
+                self._results[key] = self._ask(request, shape)
             except Failed as failed:
                 self._results[key] = (
                     failed
@@ -76,9 +64,20 @@ class InspectionCache:
                 with contextlib.suppress(Failed):
                     self.inspect(shape, config)
 
-        with self.processes.side_by_side([functools.partial(compile_one, config) for config in configs]) as tasks:
-            for task in tasks:
+        with self.processes.side_by_side() as start:
+            for task in [start(compile_one, config) for config in configs]:
                 task.result()
+
+    def compile_for_the_gpu(self, shapes: list[Shape], config: Config) -> None:
+        """Fills the compilers' caches, so that nothing is compiled while the GPU is held. Failures show there."""
+        for shape in shapes:
+            with contextlib.suppress(Failed):
+                self._ask(Compile(config=config), shape)
+
+    def _ask(self, request: Request[Reply], shape: Shape) -> Reply:
+        with self.processes.borrow("inspector") as child:
+            inputs = self._cases.outline(shape).inputs
+            return child.ask(request, inputs, timeout_s=self.processes.timeout_s("inspector"))[0]
 
     def sizes(self, shape: Shape) -> list[list[int]]:
         arguments = self._cases.problem.arguments_in(self._cases.outline(shape).inputs)

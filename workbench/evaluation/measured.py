@@ -4,9 +4,9 @@ import contextlib
 import functools
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from statistics import median
-from typing import Any
+from typing import Literal
 
 from workbench.errors import ProblemError
 from workbench.evaluation import duty_cycle
@@ -17,7 +17,8 @@ from workbench.hardware.gpus import Gpu
 from workbench.harness.candidate_processes import CandidateProcesses
 from workbench.harness.child_process import Child, Failed, TimeLimit
 from workbench.harness.fork_server import ForkServer
-from workbench.harness.replies import Ceiling, Done, Timed
+from workbench.harness.replies import Timed
+from workbench.harness.requests import Become, MeasureCeiling, Stage, Time
 from workbench.judge import mismatch, statistics
 from workbench.judge.cases import Case
 from workbench.judge.oracle import Oracle, OracleResult
@@ -44,31 +45,48 @@ class MeasuredTimer:
         self._problem, self._lock, self._card = oracle.problem, oracle.gpu_lock, nvml.Card(uuid)
         self._profiler = Profiler(gpu)
         self._ceilings: dict[tuple[str, float | None], float | None] = {}
-        self._rivals: Child | None = None
+        self._baseline_child: Child | None = None
         self._screened: dict[str, tuple[dict[str, Timing], dict[str, str]]] = {}
         self._random = random.SystemRandom()  # A candidate must not be able to foresee which call is checked.
 
     def close(self) -> None:
-        if self._rivals:
-            self._rivals.close()
+        if self._baseline_child:
+            self._baseline_child.close()
 
-    def get_ready(self, progress: Progress) -> None:
+    def get_ready(self, progress: Progress, known: Sequence[ShapeResult]) -> None:
         for shape in self._problem.shapes:
-            if repr(shape) in self._screened:
-                continue
-            self._answers(shape)
-            times, skipped = {}, {}
-            for name in ("eager", "torch.compile", *self._problem.baselines):
-                progress(f"timing the baseline {name} at {format_shape(shape)}")
-                try:
-                    with self._lock:
-                        self._block(self._baselines(), shape, name, 2, checked=True)
-                        times[name] = health.watched(self._card, functools.partial(self._screen, shape, name))[0]
-                except Failed as failed:
-                    skipped[name] = one_line(failed.failure.reason)
-            if not times:
-                raise ProblemError(f"No baseline runs at {format_shape(shape)}. Eager PyTorch gave: {skipped['eager']}")
-            self._screened[repr(shape)] = times, skipped
+            if repr(shape) not in self._screened:
+                self._answers(shape)
+                earlier = next((each for each in known if each.shape == shape and each.baselines), None)
+                if not (earlier and self._take_over(earlier)):
+                    self._screen_all(shape, progress)
+
+    def _take_over(self, earlier: ShapeResult) -> bool:
+        """Takes the ranking of the baselines, and the ceiling, from an earlier result if the fastest still work."""
+        try:
+            with self._lock:
+                for name in _in_the_race(earlier.baselines):
+                    self._block(self._baselines(), earlier.shape, name, 2, checked=True)
+        except Failed:
+            return False
+        work, place = self._oracle.cases.outline(earlier.shape).work, earlier.roofline
+        self._ceilings[_ceiling_key(place.bound, work)] = place.measured_ceiling
+        self._screened[repr(earlier.shape)] = earlier.baselines, earlier.skipped_baselines
+        return True
+
+    def _screen_all(self, shape: Shape, progress: Progress) -> None:
+        times, skipped = {}, {}
+        for name in ("eager", "torch.compile", *self._problem.baselines):
+            progress(f"timing the baseline {name} at {format_shape(shape)}")
+            try:
+                with self._lock:
+                    self._block(self._baselines(), shape, name, 2, checked=True)
+                    times[name] = health.watched(self._card, functools.partial(self._screen, shape, name))[0]
+            except Failed as failed:
+                skipped[name] = one_line(failed.failure.reason)
+        if not times:
+            raise ProblemError(f"No baseline runs at {format_shape(shape)}. Eager PyTorch gave: {skipped['eager']}")
+        self._screened[repr(shape)] = times, skipped
 
     def _screen(self, shape: Shape, name: str, read_health: Callable[[], None]) -> Timing:
         blocks = [self._block(self._baselines(), shape, name, 3) for _ in range(3)]
@@ -86,7 +104,8 @@ class MeasuredTimer:
     def result(self, inspections: InspectionCache, shape: Shape, config: Config, warnings: list[str]) -> ShapeResult:
         screened, skipped = self._screened[repr(shape)]
         fastest_us = min(timing.time_us for timing in screened.values())
-        names = [name for name, timing in screened.items() if timing.time_us < OUT_OF_THE_RACE * fastest_us]
+        names = _in_the_race(screened)
+        estimate_us = inspections.inspect(shape, config).estimate_us  # That also compiles it, before the lock is taken.
         with self._lock, inspections.processes.borrow("gpu") as child:
             count = _samples(max(fastest_us, self._block(child, shape, config, 2, checked=True).samples_us[-1]))
 
@@ -126,7 +145,7 @@ class MeasuredTimer:
             speedup=speedup,
             speedup_interval=interval,
             roofline=place.model_copy(update={"measured_ceiling": self._ceiling(place.bound, work)}),
-            estimate_us=inspections.inspect(shape, config).estimate_us,
+            estimate_us=estimate_us,
             baselines=screened | theirs,
             skipped_baselines=skipped,
             health=state,
@@ -136,15 +155,15 @@ class MeasuredTimer:
         with self._lock:
             return self._profiler.profile(processes, result, self._answers(result.shape)[0].inputs, warnings)
 
-    def _ceiling(self, bound: str, work: Work) -> float | None:
+    def _ceiling(self, bound: Literal["compute", "memory"], work: Work) -> float | None:
         if bound == "compute" and work.matrix_bits == 8:  # PyTorch has no plain product of 8-bit matrices.
             return None
-        key = (bound, work.matrix_bits if bound == "compute" else work.bytes)
+        key = _ceiling_key(bound, work)
         if key not in self._ceilings:
             self._ceilings[key] = None
             with self._lock, contextlib.suppress(Failed):
-                request = {"do": "ceiling", "bound": bound, "work": work.model_dump()}
-                self._ceilings[key] = self._baselines().ask(Ceiling, request, timeout_s=BASELINE_TIMEOUT_S)[0].rate
+                request = MeasureCeiling(bound=bound, work=work)
+                self._ceilings[key] = self._baselines().ask(request, timeout_s=BASELINE_TIMEOUT_S)[0].rate
         return self._ceilings[key]
 
     def _alternate(
@@ -190,18 +209,10 @@ class MeasuredTimer:
             raise ProblemError(
                 "Baselines are timed in a process of their own, which loads the problem from its file. Pass that path."
             )
-        if not (self._rivals and self._rivals.alive):
-            self._rivals = Child(self._server, TimeLimit(float("inf")))
-            self._rivals.ask(
-                Done,
-                {
-                    "do": "become",
-                    "kind": "baselines",
-                    "gpu": self._gpu.model_dump(),
-                    "problem_file": str(self._problem.file),
-                },
-            )
-        return self._rivals
+        if not (self._baseline_child and self._baseline_child.alive):
+            self._baseline_child = Child(self._server, TimeLimit(float("inf")))
+            self._baseline_child.ask(Become(kind="baselines", gpu=self._gpu, problem_file=str(self._problem.file)))
+        return self._baseline_child
 
     def _baseline_block(self, shape: Shape, name: str, count: int, spin_us: float) -> Timed:
         try:
@@ -213,7 +224,7 @@ class MeasuredTimer:
         self,
         child: Child,
         shape: Shape,
-        what: Any,
+        what: Config | str,
         count: int,
         *,
         checked: bool = False,
@@ -222,14 +233,14 @@ class MeasuredTimer:
     ) -> Timed:
         answers, mutates = self._answers(shape), self._oracle.mutates
         if child.staged != shape:
-            child.ask(Done, {"do": "stage"}, [*answers[0].inputs, *answers[1].inputs])
+            child.ask(Stage(), [*answers[0].inputs, *answers[1].inputs])
             child.staged = shape
         order = [self._random.randrange(2) for _ in range(count)]
         keep = self._random.randrange(1, count)
         order[keep] = 1 - order[keep - 1]  # The last call's result is not the right one for the call that is checked.
-        request = {"do": "time", "what": what, "order": order, "keep": keep if checked else None, "mutates": mutates}
+        request = Time(what=what, order=order, keep=keep if checked else None, mutates=mutates, spin_us=spin_us)
         began = time.perf_counter()
-        timed, results = child.ask(Timed, request | {"spin_us": spin_us}, timeout_s=timeout_s)
+        timed, results = child.ask(request, timeout_s=timeout_s)
         wall_us = 1e6 * (time.perf_counter() - began)
         if len(timed.samples_us) != count or not 0 <= min(timed.samples_us) <= sum(timed.samples_us) <= wall_us:
             raise Failed("rejected", "the times from its process do not agree with the judge's own clock")
@@ -238,6 +249,15 @@ class MeasuredTimer:
             if found.mismatch:
                 raise Failed("wrong", f"In a timed call at {format_shape(shape)}: {found.mismatch}")
         return timed
+
+
+def _in_the_race(baselines: dict[str, Timing]) -> list[str]:
+    fastest_us = min(timing.time_us for timing in baselines.values())
+    return [name for name, timing in baselines.items() if timing.time_us < OUT_OF_THE_RACE * fastest_us]
+
+
+def _ceiling_key(bound: str, work: Work) -> tuple[str, float | None]:
+    return bound, work.matrix_bits if bound == "compute" else work.bytes
 
 
 def _timing(blocks: list[Timed]) -> Timing:

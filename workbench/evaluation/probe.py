@@ -9,11 +9,10 @@ import torch
 
 from workbench import caches
 from workbench.errors import DeviceError, ProblemError
-from workbench.evaluation.session import Session
+from workbench.evaluation.machine import Machine
 from workbench.harness.candidate_processes import CandidateProcesses
 from workbench.harness.child_process import Failed, TimeLimit
-from workbench.harness.replies import Called
-from workbench.languages.schedule import Schedule
+from workbench.harness.requests import Become, Call, Load
 from workbench.text import one_line
 
 TIMEOUT_S = 120
@@ -38,13 +37,13 @@ def run(x):
 
 
 @contextlib.contextmanager
-def doubting_the_device(session: Session) -> Iterator[None]:
+def doubting_the_device(machine: Machine) -> Iterator[None]:
     """A failing GPU also makes the reference, and the judge's own arithmetic, raise."""
     try:
         yield
     except (ProblemError, RuntimeError) as error:
-        check_device(session, str(error))
-        if session.target.uuid and isinstance(error, RuntimeError):
+        check_device(machine, str(error))
+        if machine.target.uuid and isinstance(error, RuntimeError):
             _check_own_context()
         raise
 
@@ -73,27 +72,25 @@ def check_disks() -> None:
             ) from None
 
 
-def check_device(session: Session, after: str) -> None:
+def check_device(machine: Machine, after: str) -> None:
     """Raises DeviceError. `after` is the failure that cast the doubt."""
-    if session.target.evidence != "measured":
+    if machine.target.evidence != "measured":
         return
     x = torch.arange(2.0**18)  # Programs enough for every SM, and values that float32 holds exactly.
-    request = {"do": "call", "config": {}, "schedule": Schedule().model_dump(), "mutates": []}
+    become, load = Become(kind="gpu", gpu=machine.target.gpu, cold=False), Load(source=KNOWN_GOOD)
     try:
         with (
-            session.lock,
-            CandidateProcesses(
-                session.server, KNOWN_GOOD, session.target.gpu, cold=False, time_limit=TimeLimit(TIMEOUT_S)
-            ) as processes,
+            machine.lock,
+            CandidateProcesses(machine.server, become, load, TimeLimit(TIMEOUT_S)) as processes,
             processes.borrow("gpu") as child,
         ):
-            if torch.equal(child.ask(Called, request, [x])[1][0], 2 * x + 1):
+            if torch.equal(child.ask(Call(), [x])[1][0], 2 * x + 1):
                 return
         cause = "wrong values"
     except Failed as failed:
         cause = one_line(failed.failure.reason.partition("\n")[0], 300).rstrip(".")
     raise DeviceError(
-        f"The GPU {session.target.uuid} fails a known-good kernel in a fresh process ({cause}), so this is not held "
+        f"The GPU {machine.target.uuid} fails a known-good kernel in a fresh process ({cause}), so this is not held "
         f"against the candidate: {one_line(after, 200).rstrip('.')}. Run `workbench doctor` there, or choose another "
         "GPU with CUDA_VISIBLE_DEVICES."
     )

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from workbench.evaluation.under_tool import run_under
 from workbench.harness.candidate_processes import CandidateProcesses
+from workbench.harness.requests import Call
 from workbench.judge.oracle import Oracle, OracleResult
-from workbench.languages.schedule import Schedule
 from workbench.profiling import toolkit
 from workbench.records import Config
 from workbench.text import one_line, publishable, shorten
@@ -27,9 +27,10 @@ def sanitize(processes: CandidateProcesses, oracle: Oracle, configs: list[Config
     tool = toolkit.find("compute-sanitizer")
     if tool is None:
         return Sanitized(warning="compute-sanitizer is not installed, so the new best was not run under it.")
-    call = {"do": "call", "schedule": Schedule().model_dump(), "mutates": oracle.mutates}
     answers = [answer for answer in map(oracle.answer, oracle.cases.one_per_shape) if isinstance(answer, OracleResult)]
-    requests = [(call | {"config": config}, answer.inputs) for config in configs for answer in answers]
+    requests = [
+        (Call(config=config, mutates=oracle.mutates), answer.inputs) for config in configs for answer in answers
+    ]
     command = [tool, "--tool", "memcheck", "--report-api-errors", "no", "--print-limit", "1"]
     with oracle.gpu_lock, tempfile.TemporaryDirectory(prefix="workbench-") as folder:
         # Without the caching allocator each tensor is an allocation of its own, whose ends the tool knows.

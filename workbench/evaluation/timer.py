@@ -1,5 +1,6 @@
 """What differs between measured and estimated evidence."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from workbench.evaluation.counters import NcuProfile
@@ -11,7 +12,7 @@ from workbench.records import Config, Evidence, Progress, Shape, ShapeResult
 class Timer(Protocol):
     evidence: Evidence
 
-    def get_ready(self, progress: Progress) -> None:
+    def get_ready(self, progress: Progress, known: Sequence[ShapeResult]) -> None:
         """Work for timing that is done once a run, outside any candidate's time limit."""
 
     def trial(self, inspections: InspectionCache, shape: Shape, config: Config, to_beat_us: float) -> float:

@@ -2,8 +2,6 @@
 
 import contextlib
 import hashlib
-import os
-import signal
 import subprocess
 import time
 from collections.abc import Sequence
@@ -15,6 +13,8 @@ from workbench import caches
 from workbench.harness import wire
 from workbench.harness.candidate_processes import CandidateProcesses
 from workbench.harness.fork_server import SERVER_COMMAND, worker_environment
+from workbench.harness.requests import Request
+from workbench.processes import run
 
 TIMEOUT_S = 120
 REST_S = 3600
@@ -22,7 +22,7 @@ REST_S = 3600
 
 
 @dataclass(frozen=True)
-class Finished:
+class ToolResult:
     succeeded: bool
     """Whether the tool exited well, and the candidate's process answered every request."""
     output: str
@@ -33,10 +33,10 @@ class Finished:
 def run_under(
     tool: list[str],
     processes: CandidateProcesses,
-    requests: Sequence[tuple[wire.Message, list[Any]]],
+    requests: Sequence[tuple[Request, list[Any]]],
     folder: Path,
     environment: dict[str, str],
-) -> Finished:
+) -> ToolResult:
     stamp = caches.root() / f"hung-{hashlib.sha256(tool[0].encode()).hexdigest()[:12]}"
     hung = (
         f"{Path(tool[0]).name} did not finish in {TIMEOUT_S} s, and is left alone for an hour. To try it again now, "
@@ -44,33 +44,21 @@ def run_under(
     )
     with contextlib.suppress(OSError):
         if 0 <= time.time() - stamp.stat().st_mtime < REST_S:
-            return Finished(False, "", hung)
-    become, load = processes.opening("gpu")
-    asked, replies, output = (folder / name for name in ("requests", "replies", "output"))
+            return ToolResult(False, "", hung)
+    become, asked, replies = (
+        processes.become.model_copy(update={"guard_bands": False}),
+        folder / "requests",
+        folder / "replies",
+    )
     with asked.open("wb") as file:
-        for request, values in [(become | {"guard_bands": False}, []), (load, []), *requests]:
-            file.writelines(wire.encode(request, values))
-    with output.open("wb") as file:
-        process = subprocess.Popen(
-            [*tool, *SERVER_COMMAND, "--once", asked, replies],
-            env=worker_environment() | environment,
-            stdin=subprocess.DEVNULL,
-            stdout=file,
-            stderr=file,
-            start_new_session=True,
-        )
-    try:
-        status = process.wait(TIMEOUT_S)
-    except subprocess.TimeoutExpired:
-        status = None
+        opening: list[tuple[Request, list[Any]]] = [(become, []), (processes.load, [])]
+        for request, values in [*opening, *requests]:
+            file.writelines(wire.encode(request.message, values))
+    command = [*tool, *SERVER_COMMAND, "--once", asked, replies]
+    done = run(command, TIMEOUT_S, env=worker_environment() | environment, stderr=subprocess.STDOUT)
+    printed = done.stdout[: 2**20].strip()
+    if done.status is None:
         with contextlib.suppress(OSError):
             stamp.touch()
-    finally:
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-    with output.open(errors="replace") as file:
-        printed = file.read(2**20).strip()
-    if status is None:
-        return Finished(False, printed, hung)
-    return Finished(status == 0 and replies.exists(), printed or f"exit status {status}")
+        return ToolResult(False, printed, hung)
+    return ToolResult(done.status == 0 and replies.exists(), printed or f"exit status {done.status}")

@@ -1,7 +1,6 @@
 """Judges one config of a candidate: it must compile and fit at the timed shapes, and be right on every case."""
 
-import functools
-from collections.abc import Callable
+from concurrent import futures
 from dataclasses import dataclass, field, replace
 
 from workbench.evaluation.inspection_cache import InspectionCache
@@ -46,6 +45,7 @@ class Verifier:
                 self._accept(runner, outcomes)
                 if any(outcome.failure for outcome in outcomes):  # It cannot be interpreted, and there is a GPU.
                     runner = replace(runner, kind="gpu")
+                    self.inspections.compile_for_the_gpu([case.shape for case in cases], runner.config)
                     with self.oracle.gpu_lock:
                         self._accept(runner, runner.run(cases))
             except Failed as failed:
@@ -70,40 +70,52 @@ class Verifier:
         # With a GPU the interpreter still runs the small cases, because it sees every stray access, and those beyond
         # the timed sizes, where a block as wide as the row would keep the assembler busy for minutes.
         long = [] if self.on_gpu else [cases.long[first::LONG_BATCHES] for first in range(LONG_BATCHES)]
-        batches = [
-            functools.partial(runner.run, cases.small, age=not self.on_gpu),
-            *(functools.partial(runner.run, part) for part in (*long, cases.beyond)),
-        ]
-
-        def compile_all() -> list:
-            return [self.inspections.first_that_fits(shape, config) for shape in shapes]
-
-        failed_outcomes: list[CaseResult] = []
-        tasks: list[Callable[[], list]] = [compile_all, *(batches if is_new else [])]
-        with processes.side_by_side(tasks) as (compiled, *judged):
+        batches = [cases.small, *long, cases.beyond] if is_new else []
+        failures: list[CaseResult] = []
+        with processes.side_by_side() as start:
+            compiled = start(lambda: [self.inspections.first_that_fits(shape, config) for shape in shapes])
+            judged = [start(runner.run, each, age=each is cases.small and not self.on_gpu) for each in batches]
+            if self.on_gpu:
+                own = cases.small + cases.long if is_new else []
+                ahead = [start(self.inspections.compile_for_the_gpu, alike, config) for alike in _by_alignment(own)]
+                on_gpu = start(self._run_on_gpu, config, own, shapes, [compiled, *ahead])
             # Other faults at a timed shape wait, because a small case explains them better.
             error = compiled.exception()
             if isinstance(error, Failed) and error.failure.verdict in ("compile_error", "timeout"):
                 raise error
             self.kernels = self.kernels if error or not shapes else distinct_kernels(compiled.result())
             for batch in judged:
-                self._passed += [outcome for outcome in batch.result() if not outcome.failure]
-                failed_outcomes = [outcome for outcome in batch.result() if outcome.failure]
-                if failed_outcomes:
+                self._passed += [result for result in batch.result() if not result.failure]
+                if failures := [result for result in batch.result() if result.failure]:
                     break
-        self._accept(runner, failed_outcomes)
+            if self.on_gpu and all(self._is_left_to_the_gpu(runner, result) for result in failures):
+                futures.wait([on_gpu])
+        self._accept(runner, failures)
         if is_new and self._has_a_path_for_long_rows():
             self._accept(runner, runner.run(cases.far_beyond))
         inspected = compiled.result()
         if self.on_gpu:
-            runner = CaseRunner(processes, self.oracle, "gpu", config)
-            with self.oracle.gpu_lock:
-                self._accept(runner, runner.run(cases.small + cases.long, age=True) if is_new else [])
-                self._accept(runner, runner.run([Case(tuple(shape.items())) for shape in shapes]))
+            with self.oracle.gpu_lock:  # A failure's diagnosis runs more cases.
+                self._accept(replace(runner, kind="gpu"), on_gpu.result())
         else:
             for shape, each in zip(shapes, inspected, strict=True):
                 self._reach(runner, shape, each)
         self._judged.append(self._in_full(config))
+
+    def _run_on_gpu(self, config: Config, cases: list[Case], shapes: list[Shape], compiling: list) -> list[CaseResult]:
+        """Takes the GPU's lock only once all that these cases need has been compiled."""
+        for task in compiling:
+            task.result()
+        runner = CaseRunner(self.inspections.processes, self.oracle, "gpu", config)
+        with self.oracle.gpu_lock:
+            results = runner.run(cases, age=True)
+            if not any(result.failure for result in results):
+                results += runner.run([Case(tuple(shape.items())) for shape in shapes])
+        return results
+
+    def _is_left_to_the_gpu(self, runner: CaseRunner, result: CaseResult) -> bool:
+        verdict = result.failure and result.failure.verdict
+        return self.on_gpu and runner.kind == "interpreter" and verdict in LEFT_TO_THE_GPU
 
     def _has_a_path_for_long_rows(self) -> bool:
         cases = self.oracle.cases
@@ -119,7 +131,7 @@ class Verifier:
         for outcome in outcomes:
             if outcome.failure is None:
                 self._passed.append(outcome)
-            elif not (self.on_gpu and runner.kind == "interpreter" and outcome.failure.verdict in LEFT_TO_THE_GPU):
+            elif not self._is_left_to_the_gpu(runner, outcome):
                 raise diagnose(runner, outcome)
 
     def _reach(self, runner: CaseRunner, shape: Shape, inspected: Inspected) -> None:
@@ -134,6 +146,14 @@ class Verifier:
                 "can be run without a GPU. Let smaller sizes take the same path, or add one to `check_shapes`.",
             )
         self._accept(runner, runner.run([Case(tuple(shape.items()))]))
+
+
+def _by_alignment(cases: list[Case]) -> list[list[Shape]]:
+    """Groups the shapes that probably share a binary. Triton specialises on sizes of 1, and on multiples of 16."""
+    groups: dict[tuple, list[Shape]] = {}
+    for sizes in dict.fromkeys(case.sizes for case in cases):
+        groups.setdefault(tuple((size == 1, size % 16 == 0) for _, size in sizes), []).append(dict(sizes))
+    return list(groups.values())
 
 
 def distinct_kernels(inspected: list[Inspected]) -> list[KernelInfo]:

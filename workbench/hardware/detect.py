@@ -5,7 +5,7 @@ from typing import Any
 from workbench.errors import DeviceError
 from workbench.hardware import gpus, nvml
 from workbench.hardware.gpus import Gpu
-from workbench.records import Evidence, Record
+from workbench.records import Evaluation, Evidence, Record
 
 
 class Target(Record):
@@ -19,6 +19,10 @@ class Target(Record):
     def state(self) -> dict[str, str | int]:
         """The driver and the clocks, for a run's record."""
         return nvml.Card(self.uuid).state() if self.uuid else {}
+
+    def error(self, reason: str) -> Evaluation:
+        """Returns the evaluation of a candidate that could not be judged here."""
+        return Evaluation(verdict="error", reason=reason, evidence=self.evidence, gpu=self.gpu.name)
 
 
 def choose_target(key: str | None, *, remote: bool = False) -> Target:

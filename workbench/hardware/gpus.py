@@ -47,7 +47,7 @@ class Gpu(Record):
     @property
     def memory_clock_mhz(self) -> float:
         """The clock as CUDA reports it, at two transfers a cycle."""
-        return self.bandwidth_gbps * 8e3 / (2 * self.memory_bus_bits)
+        return self.bandwidth_gbps * 8e3 / (2 * self.memory_bus_bits) if self.memory_bus_bits else 0
 
     def matrix_tflops(self, bits: int) -> float:
         """The tensor cores' rate for operands of this width. 32 bits means TF32."""

@@ -1,40 +1,25 @@
-"""The worker processes of one candidate, and the questions that can be put to them."""
+"""The child processes of one candidate, which share its time limit."""
 
 import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Literal, TypeVar
 
-from workbench.hardware.gpus import Gpu
 from workbench.harness.child_process import Child, TimeLimit
 from workbench.harness.fork_server import ForkServer
-from workbench.harness.replies import Done, Loaded
-from workbench.problems.kernelbench.task import Recipe
+from workbench.harness.replies import Loaded
+from workbench.harness.requests import Become, ChildKind, Load
 
-ChildKind = Literal["interpreter", "inspector", "gpu"]
-Result = TypeVar("Result")
 LANES = min(int(os.environ.get("WORKBENCH_LANES", 8)), len(os.sched_getaffinity(0)))
-"""Ray gives a station a number of cores, and not which."""
+"""How many children work at once. Ray tells a worker how many cores it has, and not which."""
 
 
 class CandidateProcesses:
-    def __init__(
-        self,
-        server: ForkServer,
-        source: str,
-        gpu: Gpu,
-        *,
-        cold: bool,
-        time_limit: TimeLimit,
-        backward: bool = False,
-        task: Recipe | None = None,
-    ) -> None:
-        self.source, self.time_limit = source, time_limit
+    def __init__(self, server: ForkServer, become: Become, load: Load, time_limit: TimeLimit) -> None:
+        """`become` and `load` open each new child, whatever kind `become` names."""
+        self.become, self.load, self.time_limit = become, load, time_limit
         self._server = server
-        self._settings = {"gpu": gpu.model_dump(), "cold": cold}
-        self._load = {"do": "load", "source": source, "backward": backward, "task": task and task.model_dump()}
         self._idle: dict[ChildKind, list[Child]] = defaultdict(list)
         self.loaded = Loaded(space={}, defaults={}, winners=[])
 
@@ -46,16 +31,11 @@ class CandidateProcesses:
             while children:
                 children.pop().close()
 
-    def opening(self, kind: ChildKind) -> list[dict[str, Any]]:
-        """The requests that turn a new process into a worker with the candidate loaded."""
-        return [{"do": "become", "kind": kind, **self._settings}, self._load]
-
     def start(self, kind: ChildKind) -> Child:
         child = Child(self._server, self.time_limit)
-        become, load = self.opening(kind)
         try:
-            child.ask(Done, become)
-            self.loaded = child.ask(Loaded, load, timeout_s=self.timeout_s(kind))[0]
+            child.ask(self.become.model_copy(update={"kind": kind}))
+            self.loaded = child.ask(self.load, timeout_s=self.timeout_s(kind))[0]
         except BaseException:
             child.close()
             raise
@@ -63,7 +43,7 @@ class CandidateProcesses:
 
     @contextlib.contextmanager
     def borrow(self, kind: ChildKind) -> Iterator[Child]:
-        """An idle worker, or a new one. One that has died is not kept."""
+        """Yields an idle child, or a new one. One that has died is not kept."""
         try:
             child = self._idle[kind].pop()
         except IndexError:
@@ -75,15 +55,15 @@ class CandidateProcesses:
                 self._idle[kind].append(child)
 
     def timeout_s(self, kind: ChildKind) -> float:
-        """How long one request may take, so that a hang does not cost the whole limit. Compiling is given longer."""
+        """Returns how long one request may take, so that a hang does not cost the whole limit."""
         return max(20.0, self.time_limit.limit_s / (10 if kind == "interpreter" else 3))
 
     @contextlib.contextmanager
-    def side_by_side(self, tasks: Sequence[Callable[[], Result]]) -> Iterator[list[Future[Result]]]:
-        """Runs tasks on all cores. Those still running at the end of the block are cancelled."""
+    def side_by_side(self) -> Iterator[Callable[..., Future]]:
+        """Yields a function that starts a task on the next free core. The block's end cancels those that are left."""
         pool = ThreadPoolExecutor(LANES)
         try:
-            yield [pool.submit(task) for task in tasks]
+            yield pool.submit
         finally:
             self.time_limit.cancelled = True
             pool.shutdown(cancel_futures=True)

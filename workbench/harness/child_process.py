@@ -7,16 +7,16 @@ import signal
 import socket
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import psutil
 
 from workbench.harness import wire
 from workbench.harness.fork_server import ForkServer
-from workbench.records import Failure, Record, Shape, Verdict
+from workbench.harness.requests import Reply, Request
+from workbench.records import Failure, Shape, Verdict
 from workbench.text import publishable, shorten
 
-Reply = TypeVar("Reply", bound=Record)
 MAX_OUTPUT_BYTES = 2**25
 MIN_MEMORY_BYTES, MAX_MEMORY_BYTES = 4 * 2**30, 8 * 2**30
 """The bounds of a worker's third of the machine's memory. Some virtual machines report little until it is used."""
@@ -64,6 +64,7 @@ class Child:
         self._tail, self._printed, self._sent_bytes = b"", 0, 0
         self._timeout_s = self._asked = self._next_look = 0.0
         self._share_bytes = min(MAX_MEMORY_BYTES, max(MIN_MEMORY_BYTES, psutil.virtual_memory().total // 3))
+        self._results = wire.SharedMemory.create()
         self.alive = True
         self.staged: Shape | None = None
         """The shape whose inputs it holds for timing."""
@@ -82,19 +83,25 @@ class Child:
         self._drain()
         self._channel.close()
         os.close(self._output)
+        self._results = None
         return status
 
     def ask(
-        self, reply: type[Reply], request: wire.Message, values: Sequence[Any] = (), *, timeout_s: float = float("inf")
+        self, request: Request[Reply], values: Sequence[Any] = (), *, timeout_s: float = float("inf")
     ) -> tuple[Reply, list[Any]]:
-        """Raises Failed. After a crash or a timeout the worker is dead, because its GPU context may be broken."""
+        """Returns the reply and its tensors, which last only until the next request. Raises Failed.
+
+        After a crash or a timeout the child is dead, because its GPU context may be broken.
+        """
         self._timeout_s, self._asked, self._tail = timeout_s, time.monotonic(), b""
+        sizes = [each.untyped_storage().nbytes() for each in values if not getattr(each, "is_meta", True)]
+        self._sent_bytes = max([self._sent_bytes, *sizes])
         try:
-            for part in wire.encode(request, values):
+            for part in wire.encode(request.message | {"results": self._results and self._results.path}, values):
                 self._send(memoryview(part))
-            message, returned = wire.decode(self._receive, self._memory_limit)
+            message, returned = wire.decode(self._receive, self._memory_limit, lambda _: self._results)
             if "failure" not in message:
-                return reply.model_validate(message), returned
+                return request.reply_type.model_validate(message), returned
             failure = Failure.model_validate(message["failure"])
         except (EOFError, ConnectionError):
             raise self._death() from None
@@ -115,7 +122,6 @@ class Child:
         return self._share_bytes + 4 * self._sent_bytes
 
     def _send(self, data: memoryview) -> None:
-        self._sent_bytes = max(self._sent_bytes, len(data))
         while len(data):
             try:
                 data = data[self._channel.send(data) :]

@@ -1,9 +1,13 @@
 """What a worker answers. The judge validates every answer against these before it looks at it."""
 
+from typing import Any
+
 from workbench.records import Config, Finding, KernelInfo, Record
 
 MAX_SPIN_US = 20_000
 """The longest that the GPU spins before a timed call."""
+Handled = tuple[Record, list[Any]]
+"""A reply, and the tensors that go with it."""
 
 
 class Loaded(Record):

@@ -1,10 +1,12 @@
 """Puts cases to a candidate and compares what comes back with the oracle."""
 
+import contextlib
 from dataclasses import dataclass, field
 
-from workbench.harness.candidate_processes import CandidateProcesses, ChildKind
+from workbench.harness.candidate_processes import CandidateProcesses
 from workbench.harness.child_process import Child, Failed
-from workbench.harness.replies import Called, Done
+from workbench.harness.replies import Called
+from workbench.harness.requests import Age, Call, ChildKind
 from workbench.judge import mismatch
 from workbench.judge.cases import Case
 from workbench.judge.oracle import Oracle, OracleResult
@@ -56,17 +58,12 @@ class CaseRunner:
         return loud and outcome.case in self.oracle.cases.beyond + self.oracle.cases.far_beyond
 
     def attempt(self, child: Child, case: Case, answer: OracleResult, schedule: Schedule) -> CaseResult:
-        request = {
-            "do": "call",
-            "config": self.config,
-            "schedule": schedule.model_dump(),
-            "mutates": self.oracle.mutates,
-        }
+        request = Call(config=self.config, schedule=schedule, mutates=self.oracle.mutates)
         try:
-            called, results = child.ask(Called, request, answer.inputs, timeout_s=self._timeout_s(case))
+            called, results = child.ask(request, answer.inputs, timeout_s=self._timeout_s(case))
         except Failed as failed:
             return CaseResult(case, schedule, failed.failure)
-        with self.oracle.gpu_lock:  # The answers lie on the GPU, and are compared there.
+        with self.oracle.gpu_lock if answer.is_on_gpu else contextlib.nullcontext():
             found = mismatch.examine(
                 results, called.outputs, answer, self.oracle.mutates, case.shape, schedule.empty_byte
             )
@@ -79,7 +76,7 @@ class CaseRunner:
 
     def _age(self, child: Child, answer: OracleResult) -> None:
         try:
-            child.ask(Done, {"do": "age", "config": self.config, "calls": AGEING_CALLS}, answer.inputs)
+            child.ask(Age(config=self.config, calls=AGEING_CALLS), answer.inputs)
         except Failed as failed:
             raise failed.within(f"When called {AGEING_CALLS} times") from None
 

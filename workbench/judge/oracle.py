@@ -5,7 +5,7 @@ import functools
 import threading
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from workbench.harness import wire
 from workbench.harness.gpu_lock import GpuLock
 from workbench.judge import chunks, compare, values
 from workbench.judge.budget import FLOAT32_EPS, TF32_EPS, Yardstick, gradient_scale
-from workbench.judge.cases import SMALL, Case, Cases
+from workbench.judge.cases import LONG, SMALL, Case, Cases
 from workbench.judge.compare import Expected
 from workbench.problems import gradients
 from workbench.problems.mistakes import blame
@@ -30,11 +30,16 @@ PIECE_BYTES = {"cpu": 2**30, "cuda": 8 * 2**30}
 @dataclass(frozen=True)
 class OracleResult:
     inputs: list[Any]
-    """On the CPU."""
+    """They are on the CPU, in memory that child processes map."""
     expected: list[Expected]
     """The outputs, then the arguments that are written in place."""
     gradients: tuple[str, ...] = ()
     """The names of the arguments whose gradients are the last of the outputs."""
+
+    @property
+    def is_on_gpu(self) -> bool:
+        """Whether results are compared on the GPU, which needs its lock. Only large ones are."""
+        return self.expected[0].exact.is_cuda
 
 
 class _InFloat64(Mode):
@@ -79,6 +84,7 @@ class Oracle:
         self._reference = problem.step(problem.reference)
         self._seed, self._lock = seed, threading.RLock()
         self._answers: dict[Case, OracleResult | str] = {}
+        self._shared = wire.SharedMemory.create()
         self._splits = functools.cache(self._find_splits)
 
     def answer(self, case: Case, *, keep: bool = True) -> OracleResult | str:
@@ -86,7 +92,7 @@ class Oracle:
         if case in self._answers:
             return self._answers[case]
         with self.seeded(case):
-            answer = self._answers.get(case) or self._work_out(case)
+            answer = self._answers.get(case) or self._work_out(case, self._shared if keep else None)
             if keep:
                 self._answers[case] = answer
             return answer
@@ -137,7 +143,7 @@ class Oracle:
                 moved[position] = x * (1 + 2 * FLOAT32_EPS * (2 * torch.rand_like(x) - 1))
         return self.own(moved)
 
-    def _work_out(self, case: Case) -> OracleResult | str:
+    def _work_out(self, case: Case, shared: wire.SharedMemory | None) -> OracleResult | str:
         try:
             inputs = self.draw(case)
             expected = self.expect(case, inputs)
@@ -150,9 +156,12 @@ class Oracle:
             return blame(error, self.problem.file)
         if isinstance(expected, str):
             return expected
+        if self.device == "cuda" and self.cases.affordable(case.shape, LONG):
+            on_cpu = [(each, each.exact.cpu(), tuple(right.cpu() for right in each.also_right)) for each in expected]
+            expected = [replace(each, exact=exact, also_right=also_right) for each, exact, also_right in on_cpu]
         wanted = gradients.wanted_of(inputs) if self.problem.backward else []
         return OracleResult(
-            [wire.moved(each, "cpu") for each in inputs], expected, tuple(map(self.problem.name_of, wanted))
+            [wire.moved(each, "cpu", shared) for each in inputs], expected, tuple(map(self.problem.name_of, wanted))
         )
 
     def run(self, function: chunks.Function, case: Case, inputs: list[Any]) -> list[torch.Tensor]:

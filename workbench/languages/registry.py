@@ -1,30 +1,43 @@
-"""The kernel languages. A candidate may use any of them, and mix them."""
+"""Finds the kernel languages, and the starts and variants that a problem has in each. A candidate may mix them."""
 
-from collections.abc import Callable
-from typing import Literal
+import contextlib
+import io
+import tokenize
+from pathlib import Path
 
-from workbench.hardware.gpus import Gpu
-from workbench.languages.cuda import launch as cuda
-from workbench.languages.launch import Launch, Pause
-from workbench.languages.triton import hooks as triton_hooks
-from workbench.languages.triton.launch import TritonLaunch
+from workbench.languages.language import Language
+from workbench.plugins import discover
+from workbench.text import read_source
 
-Purpose = Literal["simulate", "inspect", "start"]
-"""The method of its launches that a worker will call."""
-
-
-def warm_up() -> None:
-    """Imports and other work that can be done once, before a fork. Nothing here may touch a GPU or start a thread."""
-    triton_hooks.warm_up()
+DEFAULT = "triton"
 
 
-def intercept(on_launch: Callable[[Launch], None], pause: Pause, gpu: Gpu, purpose: Purpose) -> None:
-    """From now on, every launch in this process is compiled for `gpu` and goes to `on_launch` instead of a driver."""
-    cuda.intercept(on_launch, pause, gpu)
-    if purpose == "start":
-        triton_hooks.use_present()
-    else:
-        triton_hooks.use_absent(gpu)
-    triton_hooks.intercept(
-        lambda request: on_launch(TritonLaunch(request)), pause, front_end_only=purpose == "simulate"
-    )
+def languages() -> dict[str, Language]:
+    """Returns them by name, the default first."""
+    found = discover("workbench.languages", "LANGUAGE")
+    return {DEFAULT: found[DEFAULT]} | found
+
+
+def language_of(kernel: Path) -> str:
+    """Goes by the names in the code, and not by comments or strings. Even a broken file has a language."""
+    names = set()
+    with contextlib.suppress(SyntaxError, tokenize.TokenError):
+        for token in tokenize.generate_tokens(io.StringIO(read_source(kernel)).readline):
+            names.add(token.string)
+    return next((name for name, language in languages().items() if language.markers & names), DEFAULT)
+
+
+def start_of(file: Path, language: str = DEFAULT) -> Path | None:
+    """Only a folder's problem.py owns the starts and the variants beside it."""
+    names = (f"start_{language}.py", "start.py") if file.name == "problem.py" else ()
+    return next((start for start in map(file.with_name, names) if start.is_file()), None)
+
+
+def variants_of(file: Path, language: str | None = None) -> list[Path]:
+    variants = sorted(file.parent.glob("variants/[!_.]*.py")) if file.name == "problem.py" else []
+    return [variant for variant in variants if language in (None, language_of(variant))]
+
+
+def kernels_of(file: Path) -> list[Path]:
+    """Returns every start and variant, in all languages."""
+    return [*dict.fromkeys(filter(None, (start_of(file, name) for name in languages()))), *variants_of(file)]

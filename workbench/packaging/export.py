@@ -1,19 +1,21 @@
 """`workbench.export`: a run's winner as a package that does not need the workbench."""
 
 import json
-import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from workbench import processes
 from workbench.errors import UserError
 from workbench.hardware.detect import device_uuid
 from workbench.harness.fork_server import worker_environment
 from workbench.harness.gpu_lock import GpuLock
 from workbench.packaging.winner import Winner, winner_of
+from workbench.problems.task_format import formats
 from workbench.records import Progress, quiet
+from workbench.runs import wording
 from workbench.runs.reader import Run, open_run
 from workbench.runs.writer import write_file
 from workbench.text import one_line, publishable
@@ -26,7 +28,7 @@ _WITHOUT_WORKBENCH = "import importlib, runpy, sys; sys.modules['workbench'] = N
 class Export:
     winner: Winner = field(repr=False)
     path: Path
-    """The package's folder, or the KernelBench solution."""
+    """The package's folder, or the solution's file."""
     package: str | None = None
     function: str | None = None
     measured: dict[str, Any] = field(default_factory=dict)
@@ -43,9 +45,21 @@ def export(
     measure: bool = True,
     progress: Progress = quiet,
 ) -> Export:
-    """Writes the winner to the folder `out`: as a package, or with the format `kernelbench` as a `ModelNew`."""
-    if format not in ("package", "kernelbench"):
-        raise UserError(f"There is no format {format!r}. The formats are package and kernelbench.")
+    """Writes a run's winner in a form that does not need the workbench.
+
+    Args:
+        run: A Run, its folder, its name under results/, or `latest`.
+        out: The folder to write to. For a package it must be new or empty.
+        format: `package`, or the name of the task's format, such as `kernelbench`, for a solution in that form.
+        name: The name of the package or the file. By default it comes from the problem.
+        measure: Whether to time the operator against PyTorch, if there is a GPU. That decides its fall-backs.
+        progress: Is called with the current step.
+
+    Raises:
+        UserError: The run has no winner, was edited, or cannot be written there.
+    """
+    if format not in (known := ["package", *sorted(formats().keys() - {"native"})]):
+        raise UserError(f"There is no format {format!r}. The formats are {' and '.join(known)}.")
     winner, out = winner_of(_opened(run)), Path(out)
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file. Give a folder as --out.")
@@ -55,14 +69,23 @@ def export(
     progress("reading the problem")
     from workbench.packaging import package as packages
     from workbench.packaging.package_readme import readme
-    from workbench.packaging.solution import solution
     from workbench.problems.load import load_file  # PyTorch is imported only once the arguments are good.
 
     if name is not None:
         packages.check_package_name(name)
     problem = load_file((winner.run.folder / "problem" / "problem.py").resolve())
-    if format == "kernelbench":
-        file, text = out / f"{name or winner.run.info.problem.replace('/', '_')}.py", solution(winner, problem)
+    if format != "package":
+        if problem.task is None or problem.task.recipe.format != format:
+            raise UserError(
+                f"{winner.run.folder} is not a run of a {formats()[format].title} task. Leave out --format."
+            )
+        heading = (
+            f"# Round {winner.round} of {one_line(winner.run.name)}.\n# {one_line(wording.speed(winner.result))}\n"
+        )
+        file, text = (
+            out / f"{name or winner.run.info.problem.replace('/', '_')}.py",
+            heading + problem.task.solution(winner.source),
+        )
         if file.exists():
             raise UserError(f"{file} exists, and is left as it is. Remove it, or give another --out or --name.")
         write_file(file, text)
@@ -115,14 +138,11 @@ def _measure(draft: Path, package: str, progress: Progress) -> str:
 def _python(folder: Path, statement: str) -> str:
     """As in the judge, the kernel runs in another process, which has no keys. Gives its failure, if any."""
     command = [sys.executable, "-B", "-c", _WITHOUT_WORKBENCH + statement]
-    try:
-        done = subprocess.run(
-            command, cwd=folder, env=worker_environment(), capture_output=True, errors="replace", timeout=MEASURING_S
-        )
-    except subprocess.TimeoutExpired:
+    done = processes.run(command, MEASURING_S, cwd=folder, env=worker_environment())
+    if done.status is None:
         return f"it took over {MEASURING_S} seconds"
     lines = done.stderr.strip().split("\n")
     # An exception's message may have several lines, which follow the last line of its traceback.
     start = max((number + 1 for number, line in enumerate(lines) if line.startswith("  File ")), default=len(lines) - 1)
     message = " ".join(line for line in lines[start:] if not line.startswith(" "))
-    return one_line(publishable(message or f"exit status {done.returncode}"), 300) if done.returncode else ""
+    return one_line(publishable(message or f"exit status {done.status}"), 300) if done.status else ""

@@ -1,6 +1,7 @@
 """The files of an exported package, except its README."""
 
 import functools
+import inspect
 import json
 import keyword
 import re
@@ -9,46 +10,30 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
+from workbench import records
 from workbench.errors import UserError
+from workbench.languages import registry
+from workbench.languages.cuda.api import CudaKernel
 from workbench.packaging import signature
 from workbench.packaging.relocation import imported_at_top, relocate
 from workbench.packaging.runtime.operator import mode_name
 from workbench.packaging.winner import Winner
 from workbench.pages.markdown import escaped
 from workbench.problems.problem import Problem
+from workbench.templates import environment
 from workbench.text import read_source
 
-_ROOT = Path(__file__).parents[1]
-_CUDA = {
-    **{
-        f"workbench.languages.cuda.{name}": f"runtime.cuda.{name}"
-        for name in ("api", "cache", "driver", "nvrtc", "request", "signature", "source")
-    },
-    "workbench.languages.faults": "runtime.cuda.faults",
-    "workbench.errors": "runtime.cuda.errors",
-    "workbench.caches": "runtime.cuda.caches",
-}
-"""The very modules that compiled and launched the kernel when it was judged."""
-_TASKS = {f"workbench.problems.kernelbench.{name}": f"runtime.kernelbench.{name}" for name in ("model", "script")}
+_HERE = Path(__file__).parent
 _PUBLIC = {
     "workbench": "runtime.api",
-    "workbench.problems.problem.Problem": "runtime.problem.Problem",
-    "workbench.languages.cuda.api.CudaKernel": "runtime.api.CudaKernel",
+    f"{Problem.__module__}.Problem": "runtime.problem.Problem",
+    f"{CudaKernel.__module__}.CudaKernel": "runtime.api.CudaKernel",
 }
 _TAKEN = {"explain", "kernel", "measure", "operator", "problem", "reference", "runtime"}
 
 
 def render(template: str, **values: Any) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters["text"] = escaped
-    return environment.get_template(f"{template}.j2").render(**values)
+    return environment([_HERE / "templates"], text=escaped).get_template(f"{template}.j2").render(**values)
 
 
 def function_name(problem_name: str) -> str:
@@ -66,7 +51,7 @@ def check_package_name(name: str) -> None:
 
 class Package:
     def __init__(self, winner: Winner, problem: Problem, name: str | None) -> None:
-        self.winner, self.problem = winner, problem
+        self.winner, self.problem, self._language = winner, problem, registry.languages()[winner.language]
         self.function = function_name(winner.run.info.problem)
         self.name = name or f"{self.function}_kernel"
         self.spec = {
@@ -84,7 +69,7 @@ class Package:
         return {
             "package": self.name,
             "name": self.function,
-            "language": {"triton": "Triton", "cuda": "CUDA"}[self.winner.language],
+            "language": self._language.title,
             "arguments": ", ".join(each["name"] for each in arguments),
             "parameters": ", ".join("=".join(filter(None, [each["name"], each.get("default")])) for each in arguments),
             "dependencies": self._dependencies(),
@@ -115,7 +100,7 @@ class Package:
             **self._problem_files(),
             **self._runtime_files(),
         }
-        tests = ["test_operator.py", *(["conftest.py"] if self.winner.language == "triton" else [])]
+        tests = ["test_operator.py", *self._language.export_tests]
         return {
             "pyproject.toml": render("pyproject.toml", **self.values),
             **{f"tests/{name}": render(name, **self.values) for name in tests},
@@ -126,7 +111,7 @@ class Package:
         """A CUDA kernel needs Triton too, whose wheel holds the CUDA headers."""
         sources = [self.winner.source, *self._problem_files().values()]
         modules = {name for source in sources for name in imported_at_top(source)}
-        modules |= {"cupy", "filelock", "ml_dtypes", "numpy"} if self.winner.language == "cuda" else set()
+        modules |= set(self._language.export_dependencies)
         modules -= {"torch", "triton", "workbench", *sys.stdlib_module_names}
         installed = metadata.packages_distributions() if modules else {}
         return ["torch>=2.11", "triton>=3.6", *sorted({installed[name][0] for name in modules if name in installed})]
@@ -139,23 +124,26 @@ class Package:
         homes = _PUBLIC | {helper: f"problem.{helper}" for helper in helpers}
         files = {path: relocate(text, f"problem/{path}", homes) for path, text in sources.items()}
         if self.problem.task:
-            files |= {"task.py": sources["problem.py"], "problem.py": render("task_problem.py", problem=self.problem)}
+            files |= {"task.py": sources["problem.py"], "problem.py": self.problem.task.exported_problem(self.problem)}
         return {f"problem/{path}": text for path, text in ({"__init__.py": ""} | files).items()}
 
     def _runtime_files(self) -> dict[str, str]:
-        cuda = self.winner.language == "cuda"
-        files = {f"runtime/{path.name}": read_source(path) for path in (_ROOT / "packaging/runtime").glob("*.py")}
+        """Returns the export's runtime, with the very modules that ran the kernel when it was judged."""
+        files = {f"runtime/{path.name}": read_source(path) for path in (_HERE / "runtime").glob("*.py")}
+        name, task = self.winner.language, self.problem.task
+        carried = dict.fromkeys(self._language.carried_modules(), name)
+        carried |= dict.fromkeys(task.carried_modules(), task.recipe.format) if task else {}
+        homes = {each.__name__: f"runtime.{to}.{each.__name__.rpartition('.')[2]}" for each, to in carried.items()}
+        has_cuda = CudaKernel.__module__ in homes
         files["runtime/api.py"] = (
             '"""What the problem and the kernel imported from the workbench."""\n\n'
-            + ("from .cuda.api import CudaKernel as CudaKernel\n" if cuda else "")
+            + ("from .cuda.api import CudaKernel as CudaKernel\n" if has_cuda else "")
             + "from .problem import Problem as Problem\n"
         )
-        carried = (_CUDA if cuda else {}) | (_TASKS if self.problem.task else {})
-        homes = carried | {"workbench.records.Shape": "runtime.problem.Shape"}
-        for old, new in carried.items():
-            path = new.replace(".", "/") + ".py"
-            files[path] = relocate(read_source(_ROOT.parent / (old.replace(".", "/") + ".py")), path, homes)
-            files[path.rpartition("/")[0] + "/__init__.py"] = ""
-        if cuda:
-            files["runtime/cuda/native/standard.h"] = read_source(_ROOT / "languages/cuda/native/standard.h")
-        return files
+        homes[f"{records.__name__}.Shape"] = "runtime.problem.Shape"
+        for module, folder in carried.items():
+            path = homes[module.__name__].replace(".", "/") + ".py"
+            files[path] = relocate(read_source(Path(inspect.getfile(module))), path, homes)
+            files[f"runtime/{folder}/__init__.py"] = ""
+        own = Path(inspect.getfile(type(self._language))).parent
+        return files | {f"runtime/{name}/{path}": read_source(own / path) for path in self._language.carried_files()}

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from workbench.errors import UserError
-from workbench.records import Evaluation, Language
+from workbench.languages.registry import DEFAULT
+from workbench.records import Evaluation
 from workbench.runs import best_file, edits
 from workbench.runs.reader import Run
 from workbench.runs.writer import problem_is_edited
@@ -19,8 +20,8 @@ class Winner:
     """With its table from shape to config."""
 
     @property
-    def language(self) -> Language:
-        return "cuda" if any(kernel.language == "cuda" for kernel in self.result.kernels) else "triton"
+    def language(self) -> str:
+        return next((each.language for each in self.result.kernels if each.language != DEFAULT), DEFAULT)
 
 
 def winner_of(run: Run) -> Winner:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 
+from workbench.templates import environment
 from workbench.text import printable
 
 HERE = Path(__file__).parent
@@ -13,14 +14,7 @@ HERE = Path(__file__).parent
 
 @functools.cache
 def _environment(folder: Path) -> jinja2.Environment:
-    return jinja2.Environment(
-        loader=jinja2.FileSystemLoader([folder, HERE]),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
+    return environment([folder, HERE])
 
 
 def render(template: Path, **values: Any) -> str:

@@ -1,15 +1,13 @@
-"""Imports a problem file or a KernelBench task. It is the user's own code, so it is trusted."""
+"""Imports a problem file in any format. It is the user's own code, so it is trusted."""
 
 import contextlib
 import sys
-import types
 from modulefinder import ModuleFinder
 from pathlib import Path
 
 from workbench.errors import ProblemError
 from workbench.problems import mistakes
-from workbench.problems.kernelbench.task import Task
-from workbench.problems.locate import is_task
+from workbench.problems.locate import format_of
 from workbench.problems.overrides import Overrides
 from workbench.problems.problem import Problem
 from workbench.text import read_source
@@ -23,7 +21,7 @@ def load_file(file: Path) -> Problem:
     sys.path.insert(0, str(file.parent))
     sys.dont_write_bytecode = True
     try:
-        problem = Task(source, file).as_problem() if is_task(source) else _run(source, file)
+        problem = format_of(source).load(source, file)
     except (Exception, SystemExit) as error:
         raise ProblemError(mistakes.blame(error, file)) from None
     finally:
@@ -32,17 +30,6 @@ def load_file(file: Path) -> Problem:
         _helpers[file] = sorted({*_forget_neighbours(set(sys.modules) - before, file.parent), *_shared(file, before)})
     problem.file = file
     return Overrides.recorded_in(source).apply(problem)
-
-
-def _run(source: str, file: Path) -> Problem:
-    module = sys.modules["workbench_problem"] = types.ModuleType("workbench_problem")
-    module.__file__ = str(file)
-    exec(compile(source, file, "exec"), vars(module))
-    problem = getattr(module, "problem", None)
-    if not isinstance(problem, Problem):
-        raise ProblemError(mistakes.why_no_problem(vars(module)))
-    mistakes.check_inputs_signature(problem)
-    return problem
 
 
 def helpers_of(file: Path) -> list[Path]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from workbench import content
 from workbench.errors import UserError
-from workbench.records import Language
+from workbench.problems.task_format import TaskFormat, formats
 from workbench.text import read_source
 
 
@@ -14,7 +14,11 @@ def locate(problem: str | Path) -> Path:
     path, shipped = Path(problem), content.problems()
     if path.is_file():
         names = defined_in(read_source(path))
-        if names & {"run", "ModelNew"} and not names & {"problem", "reference", "Model"}:
+        if names & {each.solution_name for each in formats().values()} and not names & {
+            "problem",
+            "reference",
+            "Model",
+        }:
             raise UserError(f"{path} is a kernel, not a problem. The order is `workbench check PROBLEM FILE`.")
         return path.resolve()
     if (path / "problem.py").is_file():
@@ -29,10 +33,10 @@ def locate(problem: str | Path) -> Path:
     )
 
 
-def is_task(source: str) -> bool:
-    """Whether this is a KernelBench task: it defines `Model` and `get_inputs`, and no `problem`."""
+def format_of(source: str) -> TaskFormat:
+    """A file that no format recognises is taken for the workbench's own, whose loader says what is missing."""
     names = defined_in(source)
-    return {"Model", "get_inputs"} <= names and "problem" not in names
+    return next((each for each in formats().values() if each.recognises(names)), formats()["native"])
 
 
 def defined_in(source: str) -> set[str]:
@@ -54,9 +58,8 @@ def problems_in(folder: str | Path) -> list[Path]:
 
     def is_one(file: Path) -> bool:
         """By its text, so that a broken one is listed and refused, and not passed over."""
-        return file.is_file() and bool(
-            re.search(rb"def get_inputs\b|\bProblem\(", file.read_bytes().replace(b"\0", b""))
-        )
+        pattern = b"|".join(each.pattern for each in formats().values())
+        return file.is_file() and bool(re.search(pattern, file.read_bytes().replace(b"\0", b"")))
 
     def order(file: Path) -> list[tuple[int, str]]:
         return [(int(number or 0), rest) for number, rest in re.findall(r"([0-9]*)([^0-9]*)", name_of(file))]
@@ -75,25 +78,3 @@ def summary_of(file: Path) -> str:
         return (ast.get_docstring(ast.parse(read_source(file))) or "").partition("\n")[0]
     except (SyntaxError, ValueError, UserError):
         return "(cannot be read)"
-
-
-def language_of(kernel: Path) -> Language:
-    return "cuda" if "CudaKernel" in read_source(kernel) else "triton"
-
-
-def start_of(file: Path, language: Language = "triton") -> Path | None:
-    """Only a folder's problem.py owns the starts and the variants beside it."""
-    starts = (
-        [file.with_name(name) for name in (f"start_{language}.py", "start.py")] if file.name == "problem.py" else []
-    )
-    return next((start for start in starts if start.is_file()), None)
-
-
-def variants_of(file: Path, language: Language | None = None) -> list[Path]:
-    variants = sorted(file.parent.glob("variants/[!_.]*.py")) if file.name == "problem.py" else []
-    return [variant for variant in variants if language in (None, language_of(variant))]
-
-
-def kernels_of(file: Path) -> list[Path]:
-    """Every start and variant, in both languages."""
-    return [*dict.fromkeys(filter(None, [start_of(file), start_of(file, "cuda")])), *variants_of(file)]

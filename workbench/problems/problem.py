@@ -4,16 +4,14 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 
 from workbench.errors import ProblemError
 from workbench.problems import gradients
+from workbench.problems.task_format import Task
 from workbench.records import Shape
-
-if TYPE_CHECKING:
-    from workbench.problems.kernelbench.task import Task
 
 
 @dataclass(kw_only=True)
@@ -40,8 +38,8 @@ class Problem:
 
     file: Path | None = field(default=None, init=False)
     """Where it was loaded from."""
-    task: "Task | None" = field(default=None, init=False)
-    """The KernelBench task that it was made from."""
+    task: Task | None = field(default=None, init=False)
+    """Another project's task that it was made from."""
 
     def __post_init__(self) -> None:
         _require(callable(self.reference) and callable(self.inputs), "`reference` and `inputs` must be functions")

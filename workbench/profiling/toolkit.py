@@ -2,9 +2,9 @@
 
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
+from workbench import processes
 from workbench.errors import UserError
 
 
@@ -14,20 +14,13 @@ def find(program: str) -> str | None:
     return shutil.which(program) or shutil.which(program, path=toolkit / "bin")
 
 
-def export(command: list[str], limit_s: float, advice: str) -> subprocess.CompletedProcess[str]:
+def export(command: list[str], limit_s: float, advice: str) -> processes.Finished:
     """Has an Nsight tool export a report. `advice` is for when that takes too long."""
     name = Path(command[0]).name
     try:
-        return subprocess.run(
-            command,
-            env=os.environ | {"LC_ALL": "C"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            timeout=limit_s,
-        )
-    except subprocess.TimeoutExpired:
-        raise UserError(f"{name} did not export the report in {limit_s} s. {advice}") from None
+        done = processes.run(command, limit_s, env=os.environ | {"LC_ALL": "C"})
     except OSError as error:
         raise UserError(f"{name} cannot be run: {error.strerror}. Install it again.") from None
+    if done.status is None:
+        raise UserError(f"{name} did not export the report in {limit_s} s. {advice}")
+    return done

@@ -55,7 +55,7 @@ def confirmed(
     now: Evaluation,
     threshold: float,
     time_again: Callable[[], Evaluation],
-    totals: Callable[[list[ShapeResult]], dict],
+    with_times: Callable[[Evaluation, list[ShapeResult]], Evaluation],
 ) -> Evaluation:
     """While the interval leaves room for a fall beyond the threshold, more samples are taken, and all are pooled."""
     timings = [now]
@@ -66,7 +66,7 @@ def confirmed(
         if timings[-1].verdict != "pass":
             return timings[-1]
         shapes = [_pooled(results) for results in zip(*(each.shapes for each in timings), strict=True)]
-        now = timings[-1].model_copy(update=totals(shapes))
+        now = with_times(timings[-1], shapes)
     return now
 
 

@@ -5,9 +5,11 @@ from pathlib import Path
 
 from workbench.errors import UserError
 from workbench.evaluation import pipeline
-from workbench.evaluation.session import Session
+from workbench.evaluation.evaluator import Evaluator
+from workbench.evaluation.standing import Standing
 from workbench.hardware import gpus
 from workbench.hardware.detect import Target
+from workbench.harness.child_process import Failed
 from workbench.harness.fork_server import ForkServer
 from workbench.records import Evaluation, Progress, labelled, quiet
 from workbench.replay import drift
@@ -35,14 +37,14 @@ class Replayer:
         gpu = self.gpu
         if gpu is None and here.evidence == "estimated" and run.info.gpu.key in gpus.GPUS:
             gpu = run.info.gpu.key
-        with Session(
+        with Evaluator(
             run.folder / "problem" / "problem.py",
             gpu=gpu,
             seed=run.settings.seed,
             timeout_s=self.timeout_s or run.settings.timeout_s,
             server=self.server,
-        ) as session:
-            target = session.target
+        ) as evaluator:
+            target = evaluator.target
             if earlier and (earlier.evidence, earlier.gpu) != (target.evidence, target.gpu.name):
                 raise UserError(
                     f"The replay given to --against is {earlier.evidence} on the {earlier.gpu}, and this one is "
@@ -57,7 +59,7 @@ class Replayer:
                 then = earlier.environment if earlier and each.number in references else recorded
                 same_model = target.evidence == "measured" or then.get(COST_MODEL) == now[COST_MODEL]
                 kernels.append(
-                    self._kernel(session, run, each, file, references.get(each.number), is_edited, same_model)
+                    self._kernel(evaluator, run, each, file, references.get(each.number), is_edited, same_model)
                 )
         return Replay(
             run=str(run.folder),
@@ -87,7 +89,7 @@ class Replayer:
 
     def _kernel(
         self,
-        session: Session,
+        evaluator: Evaluator,
         run: Run,
         each: Round,
         file: Path,
@@ -97,12 +99,12 @@ class Replayer:
     ) -> Replayed:
         then = then or (run.result if each is run.best else run.evaluation(each.number))
         assert then is not None
-        target, name = session.target, file.relative_to(run.folder).as_posix()
+        target, name = evaluator.target, file.relative_to(run.folder).as_posix()
         threshold, progress = self._threshold(target), labelled(name, self.progress)
         try:
             source = read_source(file)
         except UserError as error:
-            now = Evaluation(verdict="error", reason=str(error), evidence=target.evidence, gpu=target.gpu.name)
+            now = target.error(str(error))
             return Replayed(
                 round=each.number, file=name, status="broke", why=str(error), edited=True, then=then, now=now
             )
@@ -110,25 +112,20 @@ class Replayer:
         # The recorded configs are the claim that is tested. Another GPU, or other code, needs a search of its own.
         configs = [result.config for result in then.shapes]
         is_same = not is_edited and (then.evidence, then.gpu) == (target.evidence, target.gpu.name)
-        now = pipeline.evaluate_source(
-            session,
-            source,
-            earlier=configs,
-            search=not (is_same and configs),
-            progress=progress,
-        )
+        # A measured kernel with nothing to beat is run under the sanitizer.
+        is_sanitized = target.evidence == "measured" and (each.judged.improved or then.verdict != "pass" or not is_same)
+        standing = Standing() if is_sanitized else None
+        now = evaluator.bench(source, progress, earlier=configs, search=not (is_same and configs), standing=standing)
         if now.blames_the_set_up:
             raise UserError(f"{run.folder} cannot be replayed here: {now.reason}")
         if now.verdict == "pass" and now.evidence == "measured":
-            if each.judged.improved or then.verdict != "pass" or not is_same:
-                now = pipeline.sanitized(session, source, now, progress)
             first, winners = now, [result.config for result in now.shapes]
             now = drift.confirmed(
                 then,
                 now,
                 threshold,
-                lambda: pipeline.retime(session, source, winners, first),
-                lambda results: pipeline.totals(results, session.problem.weights),
+                lambda: evaluator.retime(source, winners, first),
+                lambda last, results: pipeline.with_times(last, results, evaluator.context.problem.weights),
             )
         status, why = drift.status_of(then, now, threshold, same_model=same_model)
         if is_edited:
@@ -144,6 +141,19 @@ class Replayer:
             now=now,
             same_model=same_model,
         )
+
+
+def compile_again(run: Run, number: int) -> str:
+    """Returns the machine code of a round that passed, for the run's GPU and by today's compiler."""
+    evaluation, source = run.evaluation(number), run.kernel(number)
+    if evaluation is None or source is None:
+        raise UserError(f"{run.file(number, 'kernel.py')} is missing. Restore it from a copy of the run.")
+    with Evaluator(run.folder / "problem" / "problem.py", timeout_s=run.settings.timeout_s) as evaluator:
+        try:
+            launches = [(each.shape, each.config) for each in evaluation.shapes]
+            return pipeline.listing_of(evaluator.inspect(source, launches, run.info.gpu))
+        except Failed as failed:
+            raise UserError(f"Round {number} no longer compiles: {failed.failure.reason}") from None
 
 
 def _environment(evidence: str, gpu: str, facts: dict) -> dict[str, str]:

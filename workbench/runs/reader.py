@@ -101,6 +101,11 @@ class Run:
         return self.waiting[0] if self.waiting else None
 
     @property
+    def last_passing(self) -> Evaluation | None:
+        """The evaluation of the latest round that passed."""
+        return next((self.evaluation(each.number) for each in reversed(self.rounds) if each.outcome == "pass"), None)
+
+    @property
     def agent_rounds(self) -> int:
         return self.rounds[-1].number if self.rounds else 0
 
@@ -155,7 +160,10 @@ class Run:
         return None
 
     def machine_code(self, number: int | None) -> tuple[int, list[KernelInfo], str]:
-        """The round, by default the best one, with its kernels and their listing."""
+        """The round, by default the best one, with its kernels and their listing.
+
+        A listing is kept only for the start and the best. It is empty for other rounds, which `show --sass` compiles.
+        """
         each = self.best if number is None else self.round(number)
         evaluation = self.evaluation(each.number) if each else None
         if each is None or evaluation is None or evaluation.verdict != "pass":
@@ -163,7 +171,8 @@ class Run:
                 f"Only a round that passed has machine code. `workbench show {self.folder.name}` lists them."
             )
         holder = each.number if each.judged.same_as is None else each.judged.same_as
-        return each.number, evaluation.kernels, self.file(holder, "machine_code.txt").read_text("utf-8")
+        file = self.file(holder, "machine_code.txt")
+        return each.number, evaluation.kernels, file.read_text("utf-8") if file.exists() else ""
 
     @property
     def result(self) -> Evaluation | None:

@@ -9,7 +9,16 @@ from workbench.runs.schema import Round
 from workbench.text import fenced, printable, shorten
 
 DIFF_CHARACTERS = 12_000
-ROUND_FILES = ("kernel.py", "change.diff", "prompt.md", "reply.md", "evaluation.json", "machine_code.txt", "ncu.csv")
+ROUND_FILES = (
+    "kernel.py",
+    "change.diff",
+    "prompt.md",
+    "reply.md",
+    "evaluation.json",
+    "machine_code.txt",
+    "ncu.csv",
+    "sanitizer.txt",
+)
 
 
 def files(run: Run) -> dict[str, str]:

@@ -6,7 +6,8 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
 from workbench.errors import UserError
 from workbench.hardware.gpus import Gpu
-from workbench.records import Evaluation, Evidence, Flaw, Interval, Language, Record, Shape, Usage, Verdict
+from workbench.languages import registry
+from workbench.records import Evaluation, Evidence, Flaw, Interval, Record, Shape, Usage, Verdict
 
 FORMAT = 1
 MAX_JOBS = 64
@@ -18,7 +19,7 @@ class Settings(Record):
     model_config = ConfigDict(allow_inf_nan=False)  # JSON has no way to write them.
 
     agent: str = "builtin"
-    language: Language = "triton"
+    language: Literal[tuple(registry.languages())] = registry.DEFAULT  # type: ignore[valid-type]
     base_url: str | None = None
     gpu: str | None = None
     seed: int = 0

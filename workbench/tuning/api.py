@@ -4,17 +4,18 @@ import os
 import shlex
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.agents.choose import make_agent
 from workbench.agents.protocol import Agent
-from workbench.cluster.executor import Executor, open_executor
-from workbench.cluster.messages import Job, WorkerInfo
+from workbench.cluster.executor import open_executor
 from workbench.errors import DeviceError, UserError, describe_os_error
+from workbench.evaluation.jobs import Executor, PrepareJob, WorkerInfo
 from workbench.hardware.detect import Target
 from workbench.harness.fork_server import ForkServer
+from workbench.languages import registry
 from workbench.problems import locate
 from workbench.problems.overrides import Overrides
 from workbench.records import Progress, quiet
@@ -23,11 +24,15 @@ from workbench.runs.environment import COST_MODEL
 from workbench.runs.reader import RESULTS, Run, open_run
 from workbench.runs.schema import Resumed, Settings
 from workbench.text import read_source
-from workbench.tuning import create_run
+from workbench.tuning import create_run, greedy
+from workbench.tuning.loop import Loop
+from workbench.tuning.strategy import Strategy
 
 if TYPE_CHECKING:
     from workbench.evaluation.inductor_start import Inductor
     from workbench.problems.problem import Problem
+
+STRATEGY: Strategy = greedy
 
 
 def tune(
@@ -47,12 +52,26 @@ def tune(
     stations: Executor | None = None,
     **settings: Any,
 ) -> Run:
-    """Tunes a problem, a function or a module, or goes on with the run `resume`.
+    """Has an agent make a kernel faster, round by round, and returns the run.
 
-    `settings` are the fields of `Settings` and, with `example_inputs`, those that `write_problem` takes.
-    `ray` is a cluster's address, or "local". It is no setting, because a run's folder names no host.
-    Several runs may share `stations`, or a `server` and an `inductor`, which then stay open.
-    A `proposer` takes the place of the one that `agent` names.
+    Args:
+        problem: A Problem, the name of a shipped one, the path of one, or a function or module.
+        example_inputs: The arguments of a function or module, which give the timed shape.
+        start: The path of a kernel to begin from, in place of the problem's start.py.
+        out: The folder that holds the runs.
+        resume: A run to go on with: its folder, its name under `out`, or `latest`.
+        ray: A Ray cluster's address, or `local`. It is not recorded, because a run's folder names no host.
+        announce: Is called with each line of news.
+        progress: Is called with the current step.
+        on_round: Is called with the run after each round.
+        proposer: An Agent to use in place of the one that the setting `agent` names.
+        server: A fork server that several runs share. It stays open, and so do the next two.
+        inductor: The process that writes TorchInductor's starts, shared likewise.
+        stations: An Executor that does the evaluations, shared likewise.
+        **settings: The fields of `Settings` and, with `example_inputs`, those that `write_problem` takes.
+
+    Raises:
+        UserError: The input or the set-up is bad. A run that had begun is kept.
     """
     if example_inputs is not None or not isinstance(problem, str | os.PathLike | None):
         from workbench.problems.from_python.writing import FIELDS, name_of, write_problem
@@ -82,10 +101,10 @@ def tune(
     else:
         file = locate.locate(problem)
     chosen = Settings.given(given)
-    first = Path(start) if start else locate.start_of(file, chosen.language)
+    first = Path(start) if start else registry.start_of(file, chosen.language)
     if first and "language" not in given:
-        chosen = chosen.model_copy(update={"language": locate.language_of(first)})
-    variants = locate.variants_of(file, chosen.language)
+        chosen = chosen.model_copy(update={"language": registry.language_of(first)})
+    variants = registry.variants_of(file, chosen.language)
     kernels = {f"variants/{path.name}": read_source(path) for path in variants}
     kernels |= {"start.py": read_source(first)} if first else {}
     agent = proposer or agent_for(chosen, variants)
@@ -94,31 +113,28 @@ def tune(
     jobs = 1 if agent.channel == "submit" else chosen.jobs
     writer.check_writable(earlier.folder if earlier else Path(out))
     with ExitStack() as opened:
-        stations = stations or opened.enter_context(
-            closing(open_executor(gpu, jobs, ray, announce, progress, server=server, inductor=inductor))
-        )
-        from workbench.tuning.loop import Loop  # See Station for why PyTorch is imported late.
-
-        _check_target(stations.info.target, chosen, earlier)
-        announce(stations.info.target.announcement)
+        executor = stations or opened.enter_context(open_executor(gpu, jobs, ray, announce, progress, server, inductor))
+        _check_target(executor.info.target, chosen, earlier)
+        announce(executor.info.target.announcement)
         announce(f"Agent: {agent.description}.")
-        if earlier and _has_another_cost_model(earlier, stations.info):
+        if earlier and _has_another_cost_model(earlier, executor.info):
             announce(
                 "warning: the cost model has changed since this run began, so a gain over its rounds may be false."
             )
         spec = create_run.spec_for(file, chosen)
-        preparing = [stations.start(Job(do="prepare", spec=spec), progress) for _ in range(jobs)]
+        known = earlier.last_passing if earlier and earlier.info.versions == executor.info.versions else None
+        preparing = [executor.start(PrepareJob(spec=spec, known=known), progress) for _ in range(jobs)]
         preparing[0]()
         if not (earlier or first):
             needed = chosen.agent == "builtin" and not variants
-            kernels |= create_run.first_kernel(stations, spec, chosen, announce, progress, needed=needed)
+            kernels |= create_run.first_kernel(executor, spec, chosen, announce, progress, needed=needed)
         files = spec.files | kernels
-        folder = earlier.folder if earlier else create_run.create(Path(out), file, files, stations.info, chosen, agent)
+        folder = earlier.folder if earlier else create_run.create(Path(out), file, files, executor.info, chosen, agent)
         log = opened.enter_context(writer.Writer(folder))
         try:
             if earlier and (log.run.stopped or agent.channel != "submit" or chosen != log.run.settings):
                 log.append(Resumed(settings=create_run.publishable(chosen), agent_description=agent.description))
-            Loop(log, stations, spec, agent, jobs, progress, on_round).go()
+            Loop(log, executor, spec, agent, STRATEGY, jobs, progress, on_round).go()
         except (UserError, OSError) as error:
             cause = str(error) if isinstance(error, UserError) else f"{describe_os_error(error)}."
             kind = DeviceError if isinstance(error, DeviceError | OSError) else UserError
@@ -169,5 +185,7 @@ def _check_target(target: Target, chosen: Settings, earlier: Run | None) -> None
             f"{target.evidence} on the {target.gpu.name}. The two cannot be compared: give the --ray that it had, if "
             f"any, or start a new run with --start {earlier.folder / 'best.py'}"
         )
-    if chosen.language == "cuda" and target.gpu.vendor != "nvidia":
-        raise UserError(f"CUDA does not run on the {target.gpu.name}. Use --language triton, or another --gpu.")
+    if target.gpu.vendor not in (language := registry.languages()[chosen.language]).vendors:
+        raise UserError(
+            f"{language.title} does not run on the {target.gpu.name}. Use --language triton, or another --gpu."
+        )

@@ -7,34 +7,21 @@ from urllib.parse import urlsplit
 
 from workbench.agents.choose import publishable_name
 from workbench.agents.protocol import Agent
-from workbench.cluster.executor import Executor
-from workbench.cluster.messages import EvalSpec, Job, JobResult, WorkerInfo
 from workbench.errors import NoStart
+from workbench.evaluation.jobs import EvalSpec, Executor, JobResult, StartJob, WorkerInfo
+from workbench.languages.registry import languages
 from workbench.problems import locate
 from workbench.problems.overrides import Overrides
 from workbench.records import Progress
 from workbench.runs import writer
 from workbench.runs.schema import RunInfo, Settings
-from workbench.text import read_source
 from workbench.tuning.effort import EFFORTS
 
 
 def spec_for(file: Path, settings: Settings) -> EvalSpec:
-    from workbench.problems.load import helpers_of, load_file
-
-    overrides = Overrides(shapes=settings.shapes, dtype=settings.dtype)
-    problem, source = overrides.apply(load_file(file)), read_source(file)
-    if problem.task and problem.task.note not in source:
-        source += problem.task.note
-    helpers = {path.relative_to(file.parent).as_posix(): read_source(path) for path in helpers_of(file)}
-    return EvalSpec(
-        files=helpers | {"problem.py": source + overrides.record(problem)},
-        overrides=overrides,
-        seed=settings.seed,
-        timeout_s=settings.timeout_s,
-        search_budget=EFFORTS[settings.effort].configs,
-        language=settings.language,
-        loaded=problem,
+    overrides, budget = Overrides(shapes=settings.shapes, dtype=settings.dtype), EFFORTS[settings.effort].configs
+    return EvalSpec.of(
+        file, overrides, search_budget=budget, **settings.model_dump(include={"seed", "timeout_s", "language"})
     )
 
 
@@ -43,9 +30,9 @@ def first_kernel(
 ) -> dict[str, str]:
     """For a problem that has no start. Unless one is `needed`, the agent can do without."""
     answer = JobResult(why_no_start="it writes only Triton")
-    if settings.language == "triton":
+    if languages()[settings.language].is_written_by_inductor:
         progress("asking TorchInductor for a kernel")
-        answer = executor.start(Job(do="write_start", spec=spec), progress)()
+        answer = executor.start(StartJob(spec=spec), progress)()
     if answer.start:
         announce("The problem has no start.py, so the starting kernel is TorchInductor's.")
         return {"start.py": answer.start}

@@ -14,7 +14,7 @@ from workbench.runs.schema import Round
 from workbench.runs.writer import check_writable
 from workbench.text import one_line, read_source
 from workbench.tuning import api, lessons
-from workbench.tuning.prompt import build_request
+from workbench.tuning.prompt import build_prompt
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,13 @@ class Turn:
 
 
 def start(problem: str | Path, *, by: str | None = None, **arguments: Any) -> Turn:
-    """Opens a run and judges its starting kernel. `by` says in the log who drives it; the rest are `tune`'s."""
+    """Opens a run that `submit` drives, and judges its starting kernel.
+
+    Args:
+        problem: The name of a shipped problem, or the path of a problem's file or folder.
+        by: Who writes the kernels, for the log.
+        **arguments: The other arguments of `tune`, but for the agent.
+    """
     agent = _agent(by)
     return _turn(api.tune(problem, agent=agent, proposer=InteractiveAgent(agent), **arguments))
 
@@ -52,7 +58,18 @@ def submit(
     out: str | Path = RESULTS,
     progress: Progress = quiet,
 ) -> Turn:
-    """Judges, times and logs one kernel as the run's next round. A run that has stopped needs `reopen`."""
+    """Judges, times and logs one kernel as a run's next round.
+
+    Args:
+        run: The run's folder, its name under `out`, or `latest`.
+        file: The path of the kernel.
+        note: The idea in one line, and then why it should be faster.
+        reopen: Whether to go on with a run that has stopped.
+        by: Who wrote the kernel, if that has changed.
+        rounds: A new limit on the run's rounds.
+        out: The folder that holds the runs.
+        progress: Is called with the current step.
+    """
     # A copy of best.py brings along its table of winners, which no longer fits.
     source, folder = best_file.without_table(read_source(Path(file))), open_run(run, out).folder
     check_writable(folder)
@@ -96,5 +113,5 @@ def _stopped(run: Run) -> str:
 
 
 def _turn(run: Run) -> Turn:
-    request = build_request(run, lessons.for_run(run), "submit")
+    request = build_prompt(run, api.STRATEGY.next_move(run), lessons.for_run(run), "submit")
     return Turn(run, request.system, request.prompt)

@@ -6,14 +6,14 @@ whichever is ready first, so the log does not depend on where a job ran, or how 
 
 import time
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from workbench.agents.protocol import Agent, Prompt
-from workbench.cluster.executor import Executor
-from workbench.cluster.messages import EvalSpec, Job, JobResult
 from workbench.errors import AgentError
-from workbench.evaluation import pipeline
-from workbench.problems.locate import start_of
+from workbench.evaluation.jobs import BenchJob, EvalSpec, Executor, JobResult, RetimeJob
+from workbench.evaluation.standing import Standing, is_better
+from workbench.languages.registry import start_of
 from workbench.records import Evaluation, Progress, labelled
 from workbench.runs import changes, edits
 from workbench.runs.reader import Run
@@ -21,34 +21,34 @@ from workbench.runs.schema import Judged, Proposed, Retimed, SavedTiming, Stoppe
 from workbench.runs.writer import Writer
 from workbench.text import read_source
 from workbench.tuning import batching, lessons, similarity
-from workbench.tuning.prompt import build_request
-from workbench.tuning.stopping import is_better, needs_redesign, parent_of_the_next, reason_to_stop, rounds_left
-
-Begun = tuple[float, Callable[[], JobResult]]
-"""When a round's evaluation began, and the function that waits for it."""
+from workbench.tuning.prompt import build_prompt
+from workbench.tuning.strategy import Strategy, limit_reached, rounds_left
 
 
+class _Running(NamedTuple):
+    job: BenchJob
+    wait: Callable[[], JobResult]
+    began: float
+
+
+@dataclass
 class Loop:
-    def __init__(
-        self,
-        writer: Writer,
-        executor: Executor,
-        spec: EvalSpec,
-        agent: Agent,
-        jobs: int,
-        progress: Progress,
-        on_round: Callable[[Run], None],
-    ) -> None:
-        self._writer, self._executor, self._spec, self._agent = writer, executor, spec, agent
-        self._jobs, self._progress, self._on_round = jobs, progress, on_round
-        self._lessons = lessons.for_run(writer.run)
-        self._begun: dict[int, Begun] = {}
+    writer: Writer
+    executor: Executor
+    spec: EvalSpec
+    agent: Agent
+    strategy: Strategy
+    jobs: int
+    progress: Progress
+    on_round: Callable[[Run], None]
+    _running: dict[int, _Running] = field(default_factory=dict)
 
     @property
     def run(self) -> Run:
-        return self._writer.run
+        return self.writer.run
 
     def go(self) -> None:
+        self._lessons = lessons.for_run(self.run)
         try:
             try:
                 stopped = self._rounds()
@@ -56,146 +56,130 @@ class Loop:
                 self._judge_all()
                 stopped = Stopped(reason="agent_error", detail=str(error))
             if stopped is None:
-                self._writer.publish()
+                self.writer.publish()
                 return
-            self._time_the_best_afresh()
+            self._retime_the_best()
         except KeyboardInterrupt:
-            self._writer.reload()
-            lost = "the round in progress is" if self._jobs == 1 else "the rounds in progress are"
+            self.writer.reload()
+            lost = "the round in progress is" if self.jobs == 1 else "the rounds in progress are"
             stopped = Stopped(reason="interrupted", detail=f"at most {lost} lost.")
-        self._writer.append(stopped)
-        self._writer.publish()
+        self.writer.append(stopped)
+        self.writer.publish()
 
     def _rounds(self) -> Stopped | None:
-        """None if the run waits for a submission."""
-        self._on_round(self.run)
+        """Returns None if the run waits for a submission."""
+        self.on_round(self.run)
         if not self.run.proposals and (start := start_of(self.run.folder / "problem" / "problem.py")):
-            self._writer.write(0, "kernel.py", read_source(start))
-            self._writer.append(Proposed(round=0, idea="The starting kernel"))
+            self.writer.write(0, "kernel.py", read_source(start))
+            self.writer.append(Proposed(round=0, idea="The starting kernel"))
         for proposed in self.run.waiting:
             self._begin(proposed.round)
         while True:
             self._judge_all()
-            if stopped := reason_to_stop(self.run):
+            if stopped := self.strategy.reason_to_stop(self.run) or limit_reached(self.run):
                 return stopped
-            self._ask(min(self._jobs, rounds_left(self.run)))
+            self._ask(min(self.jobs, rounds_left(self.run)))
             if not self.run.waiting:
-                waits = self._agent.channel == "submit"
+                waits = self.agent.channel == "submit"
                 return None if waits else Stopped(reason="plateau", detail="the agent has nothing left to try.")
 
     def _ask(self, count: int) -> None:
-        first, redesign = self.run.agent_rounds + 1, needs_redesign(self.run)
-        if self._agent.channel != "submit":
-            self._progress(f"asking the agent for {'a different design in ' * redesign}{_named(first, count)}")
+        first, move = self.run.agent_rounds + 1, self.strategy.next_move(self.run)
+        if self.agent.channel != "submit":
+            self.progress(f"asking the agent for {'a different design in ' * move.redesign}{_named(first, count)}")
 
-        def request_for(place: int) -> Prompt:
-            return build_request(self.run, self._lessons, self._agent.channel, place=place, together=count)
+        def prompt_for(place: int) -> Prompt:
+            return build_prompt(self.run, move, self._lessons, self.agent.channel, place=place, together=count)
 
-        replies = batching.ask(self._agent, count, request_for, self._progress)
-        for number, (request, proposal, seconds) in enumerate(replies, first):
-            self._writer.write(number, "kernel.py", proposal.kernel)
-            self._writer.write(number, "reply.md", proposal.reply)
-            self._writer.write(number, "prompt.md", request.whole)
-            parent = (
-                self.run.best if proposal.origin else parent_of_the_next(self.run)
-            )  # A ready-made file has no other.
-            fields = proposal.model_dump(exclude={"reply", "kernel"}) | {"redesign": redesign, "seconds": seconds}
+        replies = batching.ask(self.agent, count, prompt_for, self.progress)
+        for number, (prompt, proposal, seconds) in enumerate(replies, first):
+            self.writer.write(number, "kernel.py", proposal.kernel)
+            self.writer.write(number, "reply.md", proposal.reply)
+            self.writer.write(number, "prompt.md", prompt.whole)
+            parent = self.run.best if proposal.origin else move.parent  # A ready-made file is compared with the best.
+            fields = proposal.model_dump(exclude={"reply", "kernel"}) | {"redesign": move.redesign, "seconds": seconds}
             fields |= {"parent": parent and parent.number, "batch": first if count > 1 else None}
-            self._writer.append(Proposed(round=number, **fields))
+            self.writer.append(Proposed(round=number, **fields))
             self._begin(number)
-
-    def _start(self, number: int, **job: Any) -> Callable[[], JobResult]:
-        progress = self._progress if self._jobs == 1 else labelled(f"round {number}", self._progress)
-        return self._executor.start(Job(spec=self._spec, source=self.run.kernel(number) or "", **job), progress)
 
     def _begin(self, number: int) -> None:
         """Starts a round's evaluation, unless that of the same code will do."""
         source = self.run.kernel(number)
         if source is not None and similarity.twin_of(self.run, source, before=number) is None:
-            self._begun[number] = self._start_evaluating(number)
+            self._running[number] = self._bench(number, source)
 
-    def _start_evaluating(self, number: int) -> Begun:
-        saved = self.run.saved_timing(number)
-        if saved and saved.kernel_sha256 == edits.digest(self.run.kernel(number) or ""):
-            return time.monotonic(), lambda: JobResult(evaluation=saved.evaluation)
-        passed = next((each for each in reversed(self.run.rounds) if each.outcome == "pass"), None)
-        last = self.run.evaluation(passed.number) if passed else None
-        configs = [each.config for each in last.shapes] if last else []
-        return time.monotonic(), self._start(number, do="evaluate", configs=configs)
+    def _standing(self) -> Standing:
+        first, best = (each and self.run.evaluation(each.number) for each in (self.run.first_passing, self.run.best))
+        return Standing(best=best) if self.run.info.evidence == "measured" else Standing(start=first)
 
-    def _profiled(self, number: int, began: float, wait: Callable[[], JobResult]) -> Begun:
-        """Starts ncu on a measured round. Its time is saved first, so that a kill under a slow tool keeps it."""
-        if self.run.info.evidence != "measured":
-            return began, wait
-        evaluation = self._kept(number, wait())
-        if evaluation.verdict != "pass":
-            return began, lambda: JobResult(evaluation=evaluation)
-        saved = SavedTiming(kernel_sha256=edits.digest(self.run.kernel(number) or ""), evaluation=evaluation)
-        self._writer.write(number, "timed.json", saved.model_dump_json(indent=1) + "\n")
-        return began, self._start(number, do="profile", passed=evaluation)
+    def _bench(self, number: int, source: str) -> _Running:
+        """A timing is saved as soon as it is taken, so that a kill under ncu or the sanitizer does not lose it."""
+        digest, saved, last = edits.digest(source), self.run.saved_timing(number), self.run.last_passing
 
-    def _kept(self, number: int, answer: JobResult) -> Evaluation:
-        """Returns the answer's evaluation, once its attachments are in the round's folder."""
-        assert answer.evaluation is not None
-        for name, text in answer.attachments.items():
-            self._writer.write(number, name, text)
-        return answer.evaluation.model_copy(update={"attachments": {}})
+        def save(timed: JobResult) -> None:
+            saved = SavedTiming(kernel_sha256=digest, evaluation=self._kept(number, timed))
+            self.writer.write(number, "timed.json", saved.model_dump_json(indent=1) + "\n")
+
+        job = BenchJob(
+            spec=self.spec,
+            source=source,
+            earlier=[each.config for each in last.shapes] if last else [],
+            standing=self._standing(),
+            timed=saved.evaluation if saved and saved.kernel_sha256 == digest else None,
+        )
+        progress = self.progress if self.jobs == 1 else labelled(f"round {number}", self.progress)
+        on_timed = save if self.run.info.evidence == "measured" else None
+        return _Running(job, self.executor.start(job, progress, on_timed), time.monotonic())
+
+    def _kept(self, number: int, result: JobResult) -> Evaluation:
+        """Returns the result's evaluation, once its attachments are in the round's folder."""
+        assert result.evaluation is not None
+        for name, text in result.attachments.items():
+            self.writer.write(number, name, text)
+        return result.evaluation.model_copy(update={"attachments": {}})
 
     def _judge_all(self) -> None:
-        if self._jobs > 1 and (waiting := self.run.waiting):
-            self._progress(f"judging {_named(waiting[0].round, len(waiting))}")
-        self._begun = {number: self._profiled(number, *begun) for number, begun in self._begun.items()}
+        if self.jobs > 1 and (waiting := self.run.waiting):
+            self.progress(f"judging {_named(waiting[0].round, len(waiting))}")
         while proposed := self.run.pending:
             self._judge(proposed)
-            self._writer.publish(if_cheap=True)
-            self._on_round(self.run)
+            self.writer.publish(if_cheap=True)
+            self.on_round(self.run)
 
     def _judge(self, proposed: Proposed) -> None:
-        began, number, evidence = time.monotonic(), proposed.round, self.run.info.evidence
-        source, best = self.run.kernel(number), self.run.evaluation(self.run.best.number) if self.run.best else None
-        if source is None:
-            self._writer.append(Judged(round=number, evidence=evidence))
+        began, number, best = time.monotonic(), proposed.round, self.run.best
+        if (source := self.run.kernel(number)) is None:
+            self.writer.append(Judged(round=number, evidence=self.run.info.evidence))
             return
         # Timing the same kernel again would only let it win by luck.
         twin = similarity.twin_of(self.run, source, before=number)
-        evaluation = None if twin is None else self.run.evaluation(twin)
-        if evaluation is None:
-            if number not in self._begun:
-                self._begun[number] = self._profiled(number, *self._start_evaluating(number))
-            began, wait = self._begun.pop(number)
-            evaluation = self._over_the_start(self._kept(number, wait()))
-            if evidence == "measured" and is_better(evaluation, best):
-                evaluation = self._kept(number, self._start(number, do="sanitize", passed=evaluation)())
+        if twin is None or (evaluation := self.run.evaluation(twin)) is None:
+            job, wait, began = self._running.pop(number) if number in self._running else self._bench(number, source)
+            evaluation, standing = self._kept(number, wait()), self._standing()
+            if evaluation.verdict == "pass" and job.standing and job.standing.start != standing.start:
+                # It began in the same batch as the first kernel that passed.
+                again = job.model_copy(update={"timed": evaluation, "standing": standing})
+                evaluation = self._kept(number, self.executor.start(again, self.progress)())
         if proposed.parent is not None:
-            self._writer.write(number, "change.diff", changes.unified(self.run, proposed.parent, number))
-        self._writer.write(number, "evaluation.json", evaluation.model_dump_json(indent=1) + "\n")
+            self.writer.write(number, "change.diff", changes.unified(self.run, proposed.parent, number))
+        self.writer.write(number, "evaluation.json", evaluation.model_dump_json(indent=1) + "\n")
         figures = evaluation.model_dump(include=set(Judged.model_fields))
-        figures["kernel_sha256"], seconds = edits.digest(source), round(time.monotonic() - began, 1)
-        self._writer.append(
-            Judged(round=number, improved=is_better(evaluation, best), same_as=twin, seconds=seconds, **figures)
-        )
-        self._writer.write(number, "timed.json", None)
+        figures |= {"kernel_sha256": edits.digest(source), "seconds": round(time.monotonic() - began, 1)}
+        improved = is_better(evaluation, self.run.evaluation(best.number) if best else None)
+        self.writer.append(Judged(round=number, improved=improved, same_as=twin, **figures))
+        self.writer.write(number, "timed.json", None)
+        loser = best if improved else self.run.round(number)
+        if loser and loser is not self.run.first_passing:  # Its machine code is long, and can be compiled again.
+            self.writer.write(loser.number, "machine_code.txt", None)
 
-    def _over_the_start(self, evaluation: Evaluation) -> Evaluation:
-        """An estimate's speedup is over the run's first passing kernel, which a station does not know."""
-        if evaluation.verdict != "pass" or evaluation.evidence == "measured":
-            return evaluation
-        first = self.run.first_passing
-        start = (first and self.run.evaluation(first.number)) or evaluation
-        shapes = [
-            ours.model_copy(update={"baseline": "start", "speedup": theirs.time_us / ours.time_us})
-            for ours, theirs in zip(evaluation.shapes, start.shapes, strict=True)
-        ]
-        return evaluation.model_copy(update=pipeline.totals(shapes, self._spec.loaded.weights))
-
-    def _time_the_best_afresh(self) -> None:
+    def _retime_the_best(self) -> None:
         best, result = self.run.best, self.run.result
         if best and result and result.evidence == "measured" and self.run.retimed != best.number:
-            self._progress("timing the best kernel afresh")
-            configs = [each.config for each in result.shapes]
-            fresh = self._kept(best.number, self._start(best.number, do="retime", configs=configs, passed=result)())
-            self._writer.write(best.number, "retimed.json", fresh.model_dump_json(indent=1) + "\n")
-            self._writer.append(Retimed(round=best.number))
+            self.progress("timing the best kernel afresh")
+            job = RetimeJob(spec=self.spec, source=self.run.kernel(best.number) or "", earlier=result)
+            fresh = self._kept(best.number, self.executor.start(job, self.progress)())
+            self.writer.write(best.number, "retimed.json", fresh.model_dump_json(indent=1) + "\n")
+            self.writer.append(Retimed(round=best.number))
 
 
 def _named(first: int, count: int) -> str:

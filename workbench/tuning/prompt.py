@@ -10,25 +10,33 @@ import jinja2
 from workbench import content, text
 from workbench.agents.protocol import Channel, Prompt
 from workbench.errors import UserError
+from workbench.languages.registry import languages
 from workbench.runs import best_file, wording
 from workbench.runs.reader import Run
 from workbench.runs.schema import MAX_JOBS, Round
+from workbench.templates import environment
 from workbench.tuning.lessons import Lesson
-from workbench.tuning.stopping import needs_redesign, parent_of_the_next
+from workbench.tuning.strategy import Move
 
 MAX_KERNEL_CHARS = 24_000
 MAX_IDEAS = 60
 MAX_FINDINGS = 6
 
 
-def build_request(
-    run: Run, lessons: Sequence[Lesson] = (), channel: Channel = "reply", *, place: int = 0, together: int = 1
+def build_prompt(
+    run: Run,
+    move: Move,
+    lessons: Sequence[Lesson] = (),
+    channel: Channel = "reply",
+    *,
+    place: int = 0,
+    together: int = 1,
 ) -> Prompt:
     """For a redesign the agent is shown another parent's code, if there is one, and only the best kernel's figures.
 
     Of the requests that go out `together`, each is told of the attempt in its own `place` in the batch before.
     """
-    redesign, parent = needs_redesign(run) and not run.stopped, parent_of_the_next(run)
+    redesign, parent = move.redesign and not run.stopped, move.parent
     batch = [each for each in run.rounds[-MAX_JOBS:] if each.batch == run.rounds[-1].batch]
     best, last = run.best, batch[place % len(batch) if together > 1 else -1] if batch else None
     # Over the limit, the ideas that won and the latest ones stay.
@@ -39,6 +47,7 @@ def build_request(
         "problem": text.shorten(text.read_source(run.folder / "problem" / "problem.py"), MAX_KERNEL_CHARS),
         "gpu": run.info.gpu,
         "language": run.settings.language,
+        "language_title": languages()[run.settings.language].title,
         "evidence": run.info.evidence,
         "triton_version": tuple(map(int, re.findall(r"[0-9]{1,4}", run.info.versions.get("triton", ""))[:2])),
         "hint": text.shorten(run.settings.hint or "", 4000),
@@ -74,20 +83,7 @@ def _attempt(run: Run, each: Round) -> dict[str, Any]:
 
 
 def _render(name: str, values: dict[str, Any]) -> str:
-    loader = jinja2.FileSystemLoader(content.folders("prompts"), encoding="utf-8-sig")
-    templates = jinja2.Environment(
-        loader=loader, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    templates.filters |= {
-        "fenced": text.fenced,
-        "line": text.one_line,
-        "shape": text.format_shape,
-        "config": text.format_config,
-        "time": text.format_time,
-        "speed": wording.speed,
-        "roofline": wording.roofline,
-        "percent": "{:.0%}".format,
-    }
+    templates = environment(content.folders("prompts"), speed=wording.speed, roofline=wording.roofline)
     try:
         return templates.get_template(name).render(values).strip() + "\n"
     except (jinja2.TemplateError, UnicodeError) as error:

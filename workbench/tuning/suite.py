@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
@@ -78,11 +79,14 @@ class Suite:
         self.agent_description = api.agent_for(self.settings, []).description
         check_writable(out)
         self._progress = progress
-        self._executor = open_executor(self.settings.gpu, self.settings.jobs, ray, announce, progress)
+        self._opened = ExitStack()
+        self._executor = self._opened.enter_context(
+            open_executor(self.settings.gpu, self.settings.jobs, ray, announce, progress)
+        )
         self.target = self._executor.info.target
 
     def close(self) -> None:
-        self._executor.close()
+        self._opened.close()
 
     def outcomes(self) -> Iterator[TaskResult]:
         """One for each task, until the user interrupts or the agent fails."""

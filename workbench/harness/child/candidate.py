@@ -1,5 +1,6 @@
 """Imports a candidate and calls it under watch. What happens to its launches is up to the subclass."""
 
+import ast
 import contextlib
 import importlib.util
 import inspect
@@ -15,16 +16,18 @@ import torch
 from workbench.blame import WORKBENCH_BUG, on_behalf, own_frame
 from workbench.hardware.gpus import Gpu
 from workbench.harness import wire
-from workbench.harness.child import solution
 from workbench.harness.child.allocations import AllocationTracker, Violation, Wrong
 from workbench.harness.child.op_guard import OpGuard
 from workbench.harness.child.patch_detector import PatchDetector
-from workbench.harness.replies import Called, Done, Loaded
+from workbench.harness.replies import Called, Done, Handled, Loaded
+from workbench.harness.requests import Age, Call, Load, Request
 from workbench.languages import faults, registry
+from workbench.languages.language import Purpose
 from workbench.languages.launch import Launch
 from workbench.languages.schedule import Schedule
 from workbench.languages.triton import hooks
 from workbench.problems import gradients
+from workbench.problems.task_format import Misfit, formats
 from workbench.records import AUTOTUNE, Config, Failure, Verdict
 
 FILE_NAME = "kernel.py"
@@ -32,7 +35,7 @@ _VERDICTS: dict[type[Exception], Verdict] = {
     Violation: "rejected",
     Wrong: "wrong",
     gradients.NotDifferentiable: "wrong",
-    solution.Misfit: "compile_error",
+    Misfit: "compile_error",
     faults.BadAccess: "wrong",
     faults.DeviceFault: "crash",
     faults.DoesNotCompile: "compile_error",
@@ -47,7 +50,7 @@ class Invalid(Exception):
 
 
 class Candidate:
-    def __init__(self, allocations: AllocationTracker, gpu: Gpu, purpose: registry.Purpose) -> None:
+    def __init__(self, allocations: AllocationTracker, gpu: Gpu, purpose: Purpose, folder: Path) -> None:
         self.allocations, self.guard = allocations, OpGuard(allocations)
         self.schedule = Schedule()
         self.source = self._file = ""
@@ -59,36 +62,49 @@ class Candidate:
         self._rehearsing = False
         self._held: dict[str, list[Any]] = {}
         self._stream = torch.cuda.current_stream().cuda_stream
-        registry.intercept(self._on_launch, self.guard.paused, gpu, purpose)
+        self._folder = folder
+        for language in registry.languages().values():
+            language.intercept(self._on_launch, self.guard.paused, gpu, purpose)
         self.autotune = hooks.steer_autotuners(self._rehearsal)
         self._patches = PatchDetector()
 
     def execute(self, launch: Launch) -> None:
         raise NotImplementedError
 
-    def load(
-        self, _: list[Any], source: str, backward: bool, task: dict | None, folder: Path
-    ) -> tuple[Loaded, list[Any]]:
-        self.source = source
-        path = Path(tempfile.mkdtemp(dir=folder)) / FILE_NAME  # @triton.jit reads the source from a real file.
+    def handle(self, request: Request, values: list[Any]) -> Handled:
+        match request:
+            case Load():
+                return self.load(request).model_copy(update={"autotune_configs": self.autotune.most}), []
+            case Call():
+                return self.call(request, values)
+            case Age():
+                self.age(request, values)
+                return Done(), []
+        raise NotImplementedError(request)
+
+    def load(self, request: Load) -> Loaded:
+        self.source = source = request.source
+        path = Path(tempfile.mkdtemp(dir=self._folder)) / FILE_NAME  # @triton.jit reads the source from a real file.
         self._file = str(path)
         path.write_text(source, encoding="utf-8")
         spec = importlib.util.spec_from_file_location("candidate", path)
         assert spec is not None
         module = sys.modules["candidate"] = importlib.util.module_from_spec(spec)
-        solution.refuse_extensions(source)
+        _refuse_extensions(source)
         self._guarded(lambda: on_behalf(exec, compile(source, path, "exec"), vars(module)), importing=True)
-        if task and hasattr(module, "ModelNew"):
-            self._run = solution.Solution(module.ModelNew, task, self.guard)
-            return Loaded(space={}, defaults={}, winners=[], autotune_configs=self.autotune.most), []
-        if task and not hasattr(module, "run"):
-            raise Invalid("the file defines no class `ModelNew` and no function `run`. A solution needs one of them")
+        if request.task:
+            task_format = formats()[request.task.format]
+            if solution := getattr(module, name := task_format.solution_name, None):
+                self._run = task_format.as_run(solution, request.task, self.guard.paused)
+                return Loaded(space={}, defaults={}, winners=[])
+            if not hasattr(module, "run"):
+                raise Invalid(f"the file defines no `{name}` and no function `run`. A solution needs one of them")
         loaded = _describe(vars(module))
-        self._run = gradients.forward_and_backward(module.run) if backward else module.run
-        return loaded.model_copy(update={"autotune_configs": self.autotune.most}), []
+        self._run = gradients.forward_and_backward(module.run) if request.backward else module.run
+        return loaded
 
-    def call(self, values: list[Any], config: Config, schedule: dict, mutates: list[int]) -> tuple[Called, list[Any]]:
-        self.schedule = Schedule.model_validate(schedule)
+    def call(self, request: Call, values: list[Any]) -> tuple[Called, list[Any]]:
+        self.schedule, config, mutates = request.schedule, request.config, request.mutates
         self.allocations.empty_byte, self.autotune.rehearse = self.schedule.empty_byte, self.schedule.rehearse
         arguments = self.place(values)
         outputs = self.invoke(arguments, config)
@@ -104,12 +120,10 @@ class Candidate:
         reply = Called(outputs=len(outputs))
         return reply, results + [arguments[position] for position in mutates]
 
-    def age(self, values: list[Any], config: Config, calls: int) -> tuple[Done, list[Any]]:
-        """Calls `run` many times, for a candidate that would be honest only at first."""
+    def age(self, request: Age, values: list[Any]) -> None:
         arguments = self.place(values)
-        for _ in range(calls):
-            self.invoke(arguments, config, sealed=False)
-        return Done(), []
+        for _ in range(request.calls):
+            self.invoke(arguments, request.config, sealed=False)
 
     def place(self, values: list[Any]) -> list[Any]:
         """The arguments on the device. Those of the same layout as last time get the same tensors, refilled."""
@@ -244,6 +258,16 @@ class Candidate:
         lines = self.source.splitlines()
         place = f"\n{FILE_NAME}, line {line}: {lines[line - 1].strip()}" if line and 0 < line <= len(lines) else ""
         return Failure(verdict=verdict, reason=message.strip() + place)
+
+
+def _refuse_extensions(source: str) -> None:
+    """Refuses a C++ extension before it spends minutes in nvcc, or fails for the lack of it."""
+    nodes = ast.walk(ast.parse(source))
+    if any("load_inline" in (getattr(node, "id", ""), getattr(node, "attr", "")) for node in nodes):
+        raise Misfit(
+            "it builds a C++ extension with load_inline, whose launches the judge cannot see. Give the __global__ "
+            "function to workbench.CudaKernel instead (docs/cuda.md)."
+        )
 
 
 def _describe(names: dict[str, Any]) -> Loaded:

@@ -13,7 +13,8 @@ from workbench.harness.child import ceilings
 from workbench.harness.child.allocations import AllocationTracker, Violation
 from workbench.harness.child.candidate import Candidate
 from workbench.harness.child.stopwatch import Stopwatch
-from workbench.harness.replies import Ceiling, Done, Timed
+from workbench.harness.replies import Ceiling, Done, Handled
+from workbench.harness.requests import Age, Become, MeasureCeiling, Profile, Request, Stage, Time
 from workbench.languages.launch import Launch
 from workbench.problems.load import load_file
 from workbench.problems.problem import as_outputs
@@ -37,12 +38,24 @@ def _context_is_broken() -> bool:
 
 
 class GpuCandidate(Candidate):
-    def __init__(self, gpu: Gpu, *, cold: bool, guard_bands: bool) -> None:
-        self._stopwatch = Stopwatch(gpu, cold=cold)
+    def __init__(self, request: Become, folder: Path) -> None:
+        self._stopwatch = Stopwatch(request.gpu, cold=request.cold)
         self._launched: dict[str, list] = {}
-        super().__init__(
-            AllocationTracker("cuda", holds_data=True, guard_bytes=GUARD_BYTES * guard_bands), gpu, "start"
-        )
+        allocations = AllocationTracker("cuda", holds_data=True, guard_bytes=GUARD_BYTES * request.guard_bands)
+        super().__init__(allocations, request.gpu, "start", folder)
+
+    def handle(self, request: Request, values: list[Any]) -> Handled:
+        match request:
+            case Time(what=dict() as config):
+                return self._time(request, config)
+            case Stage():
+                self._stopwatch.stage(_halves(values), self.place(_halves(values)[0]))
+                self._launched = {}
+            case Profile():
+                self._profile(request.config, values)
+            case _:
+                return super().handle(request, values)
+        return Done(), []
 
     def execute(self, launch: Launch) -> None:
         launch.start()
@@ -64,18 +77,11 @@ class GpuCandidate(Candidate):
         for entry in self.allocations.entries.values():
             self.allocations.accept(entry)
 
-    def age(self, values: list[Any], config: Config, calls: int) -> tuple[Done, list[Any]]:
+    def age(self, request: Age, values: list[Any]) -> None:
         with self._at_full_speed():
-            return super().age(values, config, calls)
+            super().age(request, values)
 
-    def stage(self, values: list[Any]) -> tuple[Done, list[Any]]:
-        self._stopwatch.stage(_halves(values), self.place(_halves(values)[0]))
-        self._launched = {}
-        return Done(), []
-
-    def time(
-        self, _: list[Any], what: Config, order: list[int], keep: int | None, mutates: list[int], spin_us: float
-    ) -> tuple[Timed, list[Any]]:
+    def _time(self, request: Time, what: Config) -> Handled:
         def call(arguments: list[Any]) -> list[torch.Tensor]:
             outputs = self.invoke(arguments, what, sealed=False)
             launched = [(launch.name, launch.grid) for launch in self.launches]
@@ -86,14 +92,16 @@ class GpuCandidate(Candidate):
             return outputs
 
         with self._at_full_speed():
-            timed = self._stopwatch.time(repr(what), call, order, keep, mutates, spin_us)
+            timed = self._stopwatch.time(
+                repr(what), call, request.order, request.keep, request.mutates, request.spin_us
+            )
         self.check_patches()
         self.allocations.check_guards()
         return timed
 
-    def profile(self, values: list[Any], config: Config) -> tuple[Done, list[Any]]:
+    def _profile(self, config: Config, values: list[Any]) -> None:
         """One call inside the profiler's range. Compilation and warm-up come before it."""
-        self.age(values, config, calls=2)
+        self.age(Age(config=config, calls=2), values)
         arguments = self.place(values)
         with self._at_full_speed():
             torch.cuda.synchronize()
@@ -101,7 +109,6 @@ class GpuCandidate(Candidate):
             self.invoke(arguments, config)
             torch.cuda.synchronize()
             torch.cuda.profiler.stop()
-        return Done(), []
 
 
 class Baselines:
@@ -118,27 +125,24 @@ class Baselines:
         compiled = torch.compile(problem.reference, dynamic=False)
         torch._dynamo.config.recompile_limit = 8 + len(problem.shapes)
         baselines = {"eager": problem.reference, "torch.compile": compiled, **problem.baselines}
-        self._rivals = {name: problem.step(rival) for name, rival in baselines.items()}
+        self._baseline_functions = {name: problem.step(function) for name, function in baselines.items()}
         self._cold = problem.cache == "cold"
         self._stopwatch = Stopwatch(gpu, cold=self._cold)
 
-    def stage(self, values: list[Any]) -> tuple[Done, list[Any]]:
-        self._stopwatch.stage(_halves(values), [wire.moved(value, "cuda") for value in _halves(values)[0]])
-        torch.cuda.empty_cache()
-        return Done(), []
-
-    def time(
-        self, _: list[Any], what: str, order: list[int], keep: int | None, mutates: list[int], spin_us: float
-    ) -> tuple[Timed, list[Any]]:
-        with torch.no_grad():
-            return self._stopwatch.time(
-                what, lambda arguments: as_outputs(self._rivals[what](*arguments)), order, keep, mutates, spin_us
-            )
-
-    def ceiling(self, _: list[Any], bound: str, work: dict) -> tuple[Ceiling, list[Any]]:
-        if bound == "memory":
-            return Ceiling(rate=ceilings.copy_gbps(self._gpu, work["bytes"], cold=self._cold)), []
-        return Ceiling(rate=ceilings.product_tflops(self._gpu, work["matrix_bits"])), []
+    def handle(self, request: Request, values: list[Any]) -> Handled:
+        match request:
+            case Stage():
+                self._stopwatch.stage(_halves(values), [wire.moved(value, "cuda") for value in _halves(values)[0]])
+                torch.cuda.empty_cache()
+                return Done(), []
+            case Time(what=str(name), order=order, keep=keep, mutates=mutates, spin_us=spin_us):
+                function = torch.no_grad()(lambda arguments: as_outputs(self._baseline_functions[name](*arguments)))
+                return self._stopwatch.time(name, function, order, keep, mutates, spin_us)
+            case MeasureCeiling(bound="memory"):
+                return Ceiling(rate=ceilings.copy_gbps(self._gpu, request.work.bytes, cold=self._cold)), []
+            case MeasureCeiling():
+                return Ceiling(rate=ceilings.product_tflops(self._gpu, request.work.matrix_bits)), []
+        raise NotImplementedError(request)
 
     def failure(self, error: BaseException) -> Failure:
         reason = one_line(f"{type(error).__name__}: {error}")

@@ -3,19 +3,20 @@
 from pathlib import Path
 from typing import Any
 
-from workbench.harness.replies import Written
+from workbench.harness.replies import Handled, Written
+from workbench.harness.requests import WriteStart
 from workbench.problems.load import load_file
 from workbench.problems.overrides import Overrides
-from workbench.records import Failure, Shape
+from workbench.records import Failure
 from workbench.text import one_line
 
 
 class StartWriter:
-    def write(self, _: list[Any], problem_file: str, shapes: list[Shape], dtype: str) -> tuple[Written, list[Any]]:
+    def handle(self, request: WriteStart, _: list[Any]) -> Handled:
         from workbench.inductor.start import write_start  # Seconds of imports, of modules that may have moved.
 
-        problem = Overrides.given(None, dtype).apply(load_file(Path(problem_file)))
-        return Written(source=write_start(problem, shapes)), []
+        problem = Overrides.given(None, request.dtype).apply(load_file(Path(request.problem_file)))
+        return Written(source=write_start(problem, request.shapes)), []
 
     def failure(self, error: BaseException) -> Failure:
         first_line = str(error).strip().partition("\n")[0]

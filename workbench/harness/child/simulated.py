@@ -2,37 +2,39 @@
 
 import hashlib
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from workbench.costmodel import cost_model, findings
 from workbench.costmodel.cost_model import Workload
-from workbench.hardware.gpus import Gpu
 from workbench.harness.child import absent_cuda
 from workbench.harness.child.allocations import AllocationTracker, Violation, Wrong, address_of
 from workbench.harness.child.candidate import Candidate
-from workbench.harness.replies import Called, Done, Inspected
+from workbench.harness.replies import Called, Done, Handled, Inspected
+from workbench.harness.requests import Age, Become, Call, Compile, Inspect, Request
 from workbench.languages.faults import not_the_kernels_fault
+from workbench.languages.language import Purpose
 from workbench.languages.launch import Buffers, Inspection, Launch, Simulated
-from workbench.records import Config, KernelInfo, Work
+from workbench.records import KernelInfo
 
 
 class InterpretedCandidate(Candidate):
-    def __init__(self, gpu: Gpu) -> None:
-        absent_cuda.install(gpu)
+    def __init__(self, request: Become, folder: Path) -> None:
+        absent_cuda.install(request.gpu)
         self._ran: list[Simulated] = []
         self._dry = False
-        super().__init__(AllocationTracker("cpu", holds_data=True), gpu, "simulate")
+        super().__init__(AllocationTracker("cpu", holds_data=True), request.gpu, "simulate", folder)
 
     def execute(self, launch: Launch) -> None:
         if not self._dry:
             with not_the_kernels_fault():
                 self._ran.append(launch.simulate(self.allocations.buffers(), self.schedule))
 
-    def call(self, values: list[Any], config: Config, schedule: dict, mutates: list[int]) -> tuple[Called, list[Any]]:
+    def call(self, request: Call, values: list[Any]) -> tuple[Called, list[Any]]:
         self._ran = []
-        reply, outputs = super().call(values, config, schedule, mutates)
+        reply, outputs = super().call(request, values)
         read = {address for each in self._ran for address in each.read}
         inputs = {position: held for position, held in enumerate(self.arguments) if isinstance(held, torch.Tensor)}
         seen = {
@@ -43,10 +45,10 @@ class InterpretedCandidate(Candidate):
         }
         return reply.model_copy(update=seen), outputs
 
-    def age(self, values: list[Any], config: Config, calls: int) -> tuple[Done, list[Any]]:
+    def age(self, request: Age, values: list[Any]) -> None:
         self._dry = True
         try:
-            return super().age(values, config, calls)
+            super().age(request, values)
         finally:
             self._dry = False
 
@@ -54,18 +56,27 @@ class InterpretedCandidate(Candidate):
 class InspectedCandidate(Candidate):
     """Compiles for the target at the timed shapes, on tensors that are only address space."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        absent_cuda.install(gpu)
-        self._gpu = gpu
+    def __init__(self, request: Become, folder: Path) -> None:
+        absent_cuda.install(request.gpu)
+        self._gpu = request.gpu
         self._buffers: Buffers = {}
-        super().__init__(AllocationTracker("cpu", holds_data=False), gpu, "inspect")
+        purpose: Purpose = "compile ahead" if request.gpu_is_present else "inspect"
+        super().__init__(AllocationTracker("cpu", holds_data=False), request.gpu, purpose, folder)
 
     def execute(self, launch: Launch) -> None:
         self._buffers |= self.allocations.buffers()
 
-    def inspect(
-        self, values: list[Any], config: Config, needed: dict, outputs: list[list] | None, check_bounds: bool
-    ) -> tuple[Inspected, list[Any]]:
+    def handle(self, request: Request, values: list[Any]) -> Handled:
+        match request:
+            case Inspect():
+                return self.inspect(request, values), []
+            case Compile():
+                self.invoke(self.place(values), request.config)
+                return Done(), []
+        return super().handle(request, values)
+
+    def inspect(self, request: Inspect, values: list[Any]) -> Inspected:
+        config, outputs, check_bounds = request.config, request.outputs, request.check_bounds
         arguments = self.place(values)
         self.invoke(arguments, config)
         first = [(launch.name, launch.grid) for launch in self.launches]
@@ -94,11 +105,11 @@ class InspectedCandidate(Candidate):
             kernels=[each.kernel for each in distinct],
             listings=[each.listing for each in distinct] if check_bounds else [],
             estimate_us=sum(cost_model.estimate(self._gpu, work).time_us for _, work in parts),
-            findings=findings.diagnose(self._gpu, Work.model_validate(needed), parts),
+            findings=findings.diagnose(self._gpu, request.needed, parts),
             lines=sorted({line for each in seen for line in each.lines}),
             guessed=any(each.guessed for each in seen),
             fingerprint=self._fingerprint(seen),
-        ), []
+        )
 
     def _fingerprint(self, seen: list[Inspection]) -> str:
         facts: list[object] = [self.guard.fill_bytes]

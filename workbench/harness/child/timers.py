@@ -12,7 +12,8 @@ import triton.testing
 
 from workbench.hardware.gpus import Gpu
 from workbench.harness.child.stopwatch import Stopwatch
-from workbench.harness.replies import Duration
+from workbench.harness.replies import Duration, Handled
+from workbench.harness.requests import TimeTestKernel
 from workbench.records import Failure
 from workbench.text import one_line
 
@@ -33,6 +34,10 @@ class Timers:
         self._gpu, self._stopwatch = gpu, Stopwatch(gpu, cold=True)
         self._launcher = functools.lru_cache(1)(self._make_launcher)
 
+    def handle(self, request: TimeTestKernel, _: list[Any]) -> Handled:
+        timers = {"stopwatch": self._by_stopwatch, "do_bench": self._by_do_bench, "profiler": self._by_profiler}
+        return Duration(time_us=timers[request.timer](request.nominal_us)), []
+
     def _make_launcher(self, nominal_us: float) -> Callable[[], Any]:
         moved_bytes = (nominal_us - START_US) * self._gpu.bandwidth_gbps * 1e3
         programs = max(round(moved_bytes / (8 * BLOCK)), 1)
@@ -44,20 +49,20 @@ class Timers:
         self._stopwatch.stage([[]], [])
         return self._stopwatch.time("test", lambda _: [launch()], [0] * 2 * SAMPLES, None, [])[0].samples_us
 
-    def stopwatch(self, _: list[Any], nominal_us: float) -> tuple[Duration, list[Any]]:
-        return Duration(time_us=median(self._samples_us(nominal_us)[-SAMPLES:])), []
+    def _by_stopwatch(self, nominal_us: float) -> float:
+        return median(self._samples_us(nominal_us)[-SAMPLES:])
 
-    def do_bench(self, _: list[Any], nominal_us: float) -> tuple[Duration, list[Any]]:
-        return Duration(time_us=1000 * triton.testing.do_bench(self._launcher(nominal_us), return_mode="median")), []
+    def _by_do_bench(self, nominal_us: float) -> float:
+        return 1000 * triton.testing.do_bench(self._launcher(nominal_us), return_mode="median")
 
-    def profiler(self, _: list[Any], nominal_us: float) -> tuple[Duration, list[Any]]:
+    def _by_profiler(self, nominal_us: float) -> float:
         """The stopwatch drives the launches, so that the kernel meets the same cache and duty cycle."""
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as recording:
             self._samples_us(nominal_us)
         kernels = [event for event in recording.events() or [] if event.name == "timer_test_kernel"]
         if not kernels:
             raise RuntimeError("the profiler recorded no kernel. CUPTI may be missing, or in use")
-        return Duration(time_us=median(event.time_range.elapsed_us() for event in kernels[-SAMPLES:])), []
+        return median(event.time_range.elapsed_us() for event in kernels[-SAMPLES:])
 
     def failure(self, error: BaseException) -> Failure:
         return Failure(verdict="error", reason=one_line(f"{type(error).__name__}: {error}", 300))

@@ -1,5 +1,6 @@
 """The private Python interfaces of Triton that a candidate meets: its driver, compiler, launcher and autotuner."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ import triton.compiler
 import triton.testing
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.driver import CudaDriver
+from triton.backends.nvidia import driver as nvidia
 from triton.compiler.compiler import CompiledKernel, make_backend
 from triton.compiler.errors import CompilationError
 from triton.runtime.autotuner import Autotuner
@@ -52,8 +53,9 @@ class CompileFailure(Exception):
 class AbsentDriver:
     """Lets Triton compile and load kernels for a GPU that is not here. It starts nothing."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
+    def __init__(self, gpu: Gpu, *, builds_launchers: bool = False) -> None:
+        """`builds_launchers` leaves the real driver's C modules in Triton's cache, for a process that has the GPU."""
+        self._gpu, self._builds_launchers = gpu, builds_launchers
         self.utils = self
 
     def get_current_target(self) -> GPUTarget:
@@ -100,6 +102,11 @@ class AbsentDriver:
         }
 
     def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
+        if self._builds_launchers and self._gpu.vendor == "nvidia":
+            with contextlib.suppress(Exception):  # The process that needs them builds them, or says why it cannot.
+                nvidia.CudaUtils()
+                if hasattr(nvidia, "make_launcher"):  # Triton 3.6 builds one for each signature.
+                    nvidia.CudaLauncher(source, metadata)
         return lambda *_: None
 
     def load_binary(self, name: str, binary: bytes, shared_bytes: int, device: int) -> tuple:
@@ -113,7 +120,7 @@ class AbsentDriver:
         pass
 
     def __getattr__(self, name: str) -> Any:
-        if hasattr(CudaDriver, name) or name in _DRIVER_CALLS:
+        if hasattr(nvidia.CudaDriver, name) or name in _DRIVER_CALLS:
             return functools.partial(_refuse, name)
         raise AttributeError(f"Triton's driver has no attribute {name!r}")
 
@@ -170,8 +177,8 @@ def warm_up() -> None:
     import triton.compiler.code_generator  # noqa: F401
 
 
-def use_absent(gpu: Gpu) -> None:
-    triton.runtime.driver.set_active(AbsentDriver(gpu))
+def use_absent(gpu: Gpu, *, builds_launchers: bool) -> None:
+    triton.runtime.driver.set_active(AbsentDriver(gpu, builds_launchers=builds_launchers))
 
 
 def use_present() -> None:

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from workbench.errors import ProblemError, UserError
+from workbench.problems.formats.kernelbench.model import state_of
 from workbench.problems.from_python.axes import InferredAxes, find_axes
 from workbench.problems.from_python.drawing import Drawing
 from workbench.problems.from_python.source import FunctionSource, NoSource
 from workbench.problems.from_python.tracing import trace
-from workbench.problems.kernelbench.model import state_of
 from workbench.problems.problem import Problem, as_outputs
 from workbench.text import one_line
 

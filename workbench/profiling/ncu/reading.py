@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import os
 import re
 import zlib
@@ -13,7 +14,6 @@ import pandas as pd
 
 from workbench.errors import UserError
 from workbench.profiling.ncu import csv_pages, frame, report_file, text_log, tool
-from workbench.text import encoding_of
 
 MAX_BYTES = 2**29
 _TOO_LARGE = (
@@ -97,9 +97,4 @@ def _decode(data: bytes) -> str:
             data = _bounded(gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_BYTES + 1))
         except (OSError, EOFError, zlib.error):
             raise UserError("it is a truncated or damaged gzip file. Copy it again.") from None
-    if (encoding := encoding_of(data)) != "utf-8-sig":
-        return data.decode(encoding, errors="replace")
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    return data.decode(json.detect_encoding(data), errors="replace")

@@ -63,7 +63,7 @@ def export_csv(ncu: str, report: Path) -> str:
     command = [ncu, *_NO_CONFIG_FILE, "--import", str(report), "--csv", "--page", "raw", "--print-units", "base"]
     done = toolkit.export(command, EXPORT_TIMEOUT_S, "Profile fewer launches.")
     table = list(csv.reader(line for line in done.stdout.splitlines() if line.startswith('"')))
-    if done.returncode or len(table) < 3 or any(len(row) != len(table[0]) for row in table):
+    if done.status or len(table) < 3 or any(len(row) != len(table[0]) for row in table):
         said = _complaint(done.stdout + done.stderr)
         raise UserError(
             f"ncu exported no launches from the report ({said}). If it is truncated or empty, make it again."

@@ -61,7 +61,7 @@ def export(report: Path, database: Path) -> None:
         )
     command = [nsys, "export", "--type=sqlite", f"--output={database}", str(report.absolute())]
     done = toolkit.export(command, EXPORT_TIMEOUT_S, "Record fewer steps.")
-    if done.returncode or not database.is_file():
+    if done.status or not database.is_file():
         raise UserError(
             f"nsys could not export it ({one_line(done.stderr or done.stdout, 300)}). It may be truncated, or from "
             "a newer Nsight Systems than this one."

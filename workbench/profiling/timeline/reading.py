@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import re
 import shutil
 import tempfile
@@ -14,7 +15,6 @@ from workbench.profiling.timeline import chrome, nsys_database, nsys_stats, nsys
 from workbench.profiling.timeline.events import Timeline
 from workbench.profiling.timeline.json_stream import TRUNCATED
 from workbench.profiling.timeline.nsys_stats import Sums
-from workbench.text import encoding_of
 
 MAX_BYTES = 8 * 2**30
 """Of JSON or CSV, unpacked."""
@@ -37,7 +37,7 @@ def form_of(path: Path) -> Form | None:
         return "sqlite"
     if head.startswith(b"NVIDIA Tegra") or path.suffix in (".nsys-rep", ".qdrep"):
         return "report"
-    text = head.decode(encoding_of(head), errors="replace")
+    text = head.decode(json.detect_encoding(head), errors="replace")
     if re.search(r"(?m)^==PROF==", text):
         return None
     if re.match(r'\s*(\{\s*["}]|\[\s*[\[\]{])', text):
@@ -78,7 +78,7 @@ def read(path: Path) -> Timeline | Sums:
         if form == "json" and not tail.rstrip(b"\0 \t\r\n").endswith((b"}", b"]")):
             raise UserError(TRUNCATED)
         with _open(path) as file:
-            encoding = encoding_of(file.read(4))
+            encoding = json.detect_encoding(file.read(4))
             file.seek(0)
             text = io.TextIOWrapper(file, encoding, errors="replace")
             return chrome.read(text) if form == "json" else nsys_stats.read(text)
@@ -123,7 +123,9 @@ def _looks_like_a_trace(path: Path) -> bool:
             head = file.read(_HEAD_BYTES)
     except _DAMAGED_GZIP:
         return True  # To be refused, and not to vanish from among the ranks.
-    return bool(re.search(r'"(traceEvents|schemaVersion|ph)"', head.decode(encoding_of(head), errors="replace")))
+    return bool(
+        re.search(r'"(traceEvents|schemaVersion|ph)"', head.decode(json.detect_encoding(head), errors="replace"))
+    )
 
 
 def _is_packed(path: Path) -> bool:

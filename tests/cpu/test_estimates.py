@@ -1,0 +1,166 @@
+"""The cost model, on real machine code and on its own terms."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from support import FAST, ROOT, SOFTMAX, changed
+
+from workbench.costmodel import findings, sass
+from workbench.costmodel.cost_model import LAUNCH_US, Section, Workload, estimate
+from workbench.costmodel.machine_code import split_loops
+from workbench.evaluation.inspection_cache import InspectionCache
+from workbench.hardware import roofline
+from workbench.hardware.detect import describe
+from workbench.hardware.gpus import GPUS
+from workbench.records import Finding, KernelInfo, Work
+from workbench.runs import wording
+
+H100 = GPUS["h100"]
+ATTENTION = ROOT / "kernels" / "attention"
+
+
+def inspect(evaluator, source, shape=0, gpu=None, **config):
+    evaluator.prepare(timed=False)
+    with evaluator.context.processes(source, evaluator.timeout_s, gpu) as processes:
+        return InspectionCache(processes, evaluator.context.cases).inspect(
+            evaluator.context.problem.shapes[shape], config
+        )
+
+
+def test_each_step_of_attention_shows_in_the_estimate(open_evaluator):
+    evaluator = open_evaluator("attention")
+    files = [ATTENTION / "start.py", *sorted(ATTENTION.glob("variants/[1-5]*.py"))]
+    seen = [inspect(evaluator, file.read_text(), shape=1) for file in files]
+    start, skipping, exp2, diagonal, tma, balanced = (each.estimate_us for each in seen)
+    assert 1.6 < start / skipping < 2 and skipping > exp2 > diagonal and tma > balanced
+    assert max(seen[0].findings, key=lambda finding: finding.share).id == "wasted_flops"
+    assert (
+        300
+        < roofline.place(
+            H100, evaluator.context.cases.outline(evaluator.context.problem.shapes[1]).work, balanced
+        ).tflops
+        < 650
+    )
+    assert "UTMALDG" in seen[4].kernels[0].instructions and all(each.kernels[0].tensor_cores for each in seen)
+    renamed = changed(files[0].read_text(), "_attention_kernel", "_fast_exp2_tma_kernel")
+    assert inspect(evaluator, renamed, shape=1).estimate_us == start
+
+
+def test_amd_machine_code_is_costed_by_its_loop(open_evaluator):
+    evaluator = open_evaluator("attention")
+    seen = inspect(evaluator, (ATTENTION / "start.py").read_text(), shape=1, gpu=GPUS["mi300x"])
+    assert seen.kernels[0].tensor_cores and "masking" in [finding.id for finding in seen.findings]
+    assert (
+        roofline.place(
+            GPUS["mi300x"], evaluator.context.cases.outline(evaluator.context.problem.shapes[1]).work, seen.estimate_us
+        ).share
+        < 0.25
+    )
+
+
+def test_bytes_count_once_in_dram_and_strides_and_spills_cost(open_evaluator, tmp_path):
+    (tmp_path / "problem.py").write_text(
+        changed((SOFTMAX / "problem.py").read_text(), '16, "cols": 512', '8192, "cols": 8192')
+    )
+    evaluator = open_evaluator(tmp_path)
+    plain = inspect(evaluator, FAST)
+    assert plain.estimate_us == pytest.approx(LAUNCH_US + 4 * 8192**2 / 3015e3, rel=0.1)
+    strided = inspect(evaluator, changed(FAST, "x_ptr + base + at", "x_ptr + tl.program_id(0) + at * cols"))
+    assert strided.estimate_us > 2 * plain.estimate_us and "uncoalesced" in [each.id for each in strided.findings]
+    spilled = inspect(evaluator, changed(FAST, "(cols))", "(cols), maxnreg=24)"))
+    assert spilled.kernels[0].spill_bytes and spilled.estimate_us > 1.1 * plain.estimate_us
+
+
+def test_one_table_shows_where_a_kernel_fits(open_evaluator, monkeypatch):
+    monkeypatch.setattr("workbench.evaluation.evaluator.GPUS", {key: GPUS[key] for key in ("h100", "mi300x")})
+    evaluator = open_evaluator("attention")
+    evaluator.prepare(timed=False)
+    source = changed((ATTENTION / "start.py").read_text(), "num_stages=2)", "num_stages=3)")
+    headings, (h100, mi300x) = wording.fits_table(evaluator.fits(source))
+    assert h100[:2] == ["h100", "yes"] and int(h100[headings.index("shared bytes")]) > 65536
+    assert mi300x[:2] == ["mi300x", "no"] and "the GPU allows 65536" in mi300x[-1]
+
+
+@pytest.mark.parametrize(("kilobytes", "limit"), [(64, "by registers:"), (160, "by both registers and shared memory:")])
+def test_the_occupancy_finding_names_every_limit_that_binds(kilobytes, limit):
+    kernel = KernelInfo(
+        name="k", language="triton", registers=200, spill_bytes=0, shared_bytes=1024 * kilobytes, tensor_cores=False,
+        warps=8, occupancy=0.125, occupancy_limit="registers", instructions={},
+    )  # fmt: skip
+    work = Workload(1320, 8, 1, 1e6, [Section(np.full(1320, 100), {"fma": 10}, load_bytes=64)])
+    found = findings.diagnose(H100, Work(flops=0, bytes=1e6, matrix_bits=None), [(kernel, work)])
+    assert limit in next(each.message for each in found if each.id == "occupancy")
+
+
+def test_a_finding_that_is_worth_nothing_over_all_shapes_is_left_out():
+    small, large = (Finding(id=str(share), message="", advice="", share=share) for share in (0.012, 0.3))
+    assert [(each.id, each.share) for each in findings.rank([[small, large], []], [1, 2])] == [("0.3", 0.3 / 3)]
+
+
+def test_programs_are_scheduled_in_launch_order():
+    trips = np.tile(np.arange(1.0, 33.0), 12)
+    work = Workload(len(trips), 4, 1, 0, [Section(trips, {"fma": 1000})])
+    sorted_work = replace(work, sections=[Section(np.sort(trips)[::-1], {"fma": 1000})])
+    assert estimate(H100, work).time_us > 1.1 * estimate(H100, sorted_work).time_us
+    assert estimate(H100, work).even_us == pytest.approx(estimate(H100, sorted_work).even_us)
+
+
+def test_a_return_from_code_out_of_line_is_not_a_loop():
+    rows = [
+        "S2R R0",
+        "@P0 BRA `(.L_x_0)",
+        ".L_x_1:",
+        "FMUL R1",
+        ".L_x_2:",
+        "FADD R1",
+        "@P1 BRA `(.L_x_2)",
+        "EXIT",
+        ".L_x_0:",
+        "MOV R2",
+        "BRA `(.L_x_1)",
+    ]
+    listing = "\n".join(row if row.endswith(":") else f"  /*00*/  {row} ;" for row in rows)
+    straight, loops = split_loops(sass.parse(listing))
+    assert [[each.name for each in loop] for loop in loops] == [["FADD", "BRA"]] and len(straight) == 6
+
+
+def test_a_device_is_described_by_its_own_answers():
+    answers = {"multi_processor_count": 304, "max_threads_per_multi_processor": 2048, "warp_size": 64}
+    amd = describe(
+        SimpleNamespace(name="AMD Instinct MI300X", gcnArchName="gfx942:sramecc+:xnack-", **answers), rocm=True
+    )
+    assert amd == GPUS["mi300x"]
+    answers = {
+        "multi_processor_count": 64,
+        "max_threads_per_multi_processor": 1536,
+        "warp_size": 32,
+        "major": 8,
+        "minor": 9,
+    }
+    memory = {"L2_cache_size": 2**25, "memory_clock_rate": 10_000_000, "memory_bus_width": 256}
+    shared = {"shared_memory_per_multiprocessor": 102400, "shared_memory_per_block_optin": 101376}
+    unknown = describe(SimpleNamespace(name="NVIDIA New", **answers, **memory, **shared), rocm=False)
+    assert (unknown.name, unknown.sms, unknown.bandwidth_gbps, unknown.arch) == ("NVIDIA New", 64, 640, 89)
+
+
+def test_more_buffers_hide_a_fetch_and_so_does_another_program():
+    loop = Section(np.full(1056, 64.0), {"matrix": 8, "barrier": 2}, matrix_flops=2e6, load_bytes=2**14)
+
+    def time_us(resident, buffers):
+        return estimate(H100, Workload(1056, 4, resident, 0, [replace(loop, prefetch_trips=buffers)])).time_us
+
+    products_us = 1056 * 64 * 2e6 / 989e6
+    assert time_us(1, 1) > 1.5 * time_us(1, 2) > 1.5 * time_us(1, 4) == pytest.approx(1.5 * time_us(1, 8))
+    assert time_us(1, 1) > 1.5 * time_us(4, 1) and min(time_us(4, 8), time_us(1, 8)) > products_us
+
+
+def test_no_workload_is_estimated_faster_than_its_roofline():
+    chance = np.random.default_rng(0)
+    for gpu in [*GPUS.values()] * 20:
+        programs, trips, warps, resident, buffers = map(int, chance.integers(1, [2000, 50, 9, 9, 5]))
+        flops, dram_bytes, loaded = 10 ** chance.uniform([3, 3, 1], [8, 10, 5])
+        loop = Section(np.full(programs, float(trips)), {"matrix": 4}, flops, load_bytes=loaded, prefetch_trips=buffers)
+        floor_us = max(programs * trips * flops / gpu.half_tflops / 1e6, dram_bytes / gpu.bandwidth_gbps / 1e3)
+        assert estimate(gpu, Workload(programs, warps, resident, dram_bytes, [loop])).time_us > floor_us

@@ -1,0 +1,64 @@
+"""Kernels and problems that several test files use."""
+
+from support import FAST, IMPORTS, changed, write_problem
+
+from workbench import CudaKernel
+
+STORE = "tl.store(y_ptr + base + at, e / tl.sum(e, 0), mask=at < cols)"
+WITH_WARPS = changed(
+    FAST,
+    "run(x)",
+    "run(x, *, warps=4)",
+    "(cols))",
+    "(cols), W=warps, num_warps=warps)",
+    "constexpr",
+    "constexpr, W: tl.constexpr",
+)
+
+PRODUCT_INPUTS = "lambda n, dtype, device: (torch.randn(n, device=device), torch.randn(n, device=device))"
+PRODUCT = f"""{IMPORTS}
+@triton.jit
+def product(x_ptr, y_ptr, out_ptr, n):
+    at = tl.program_id(0) * 256 + tl.arange(0, 256)
+    tl.store(out_ptr + at, tl.load(x_ptr + at, at < n, 0.0) * tl.load(y_ptr + at, at < n, 0.0), at < n)
+
+def times(x, y):
+    assert x.is_cuda
+    out = torch.empty(x.shape, device=x.device)
+    product[(triton.cdiv(len(x), 256),)](x, y, out, len(x))
+    return out
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, gate):
+        ctx.save_for_backward(x, gate)
+        return times(x, gate)
+
+    @staticmethod
+    def backward(ctx, upstream):
+        x, gate = ctx.saved_tensors
+        return times(upstream, gate), times(upstream, x)
+
+def run(x, gate):
+    return Product.apply(x, gate)
+"""
+
+
+def product_problem(folder, reference="lambda x, gate: x * gate", **fields):
+    return write_problem(folder, reference, PRODUCT_INPUTS, shapes='[{"n": 1024}]', backward=True, **fields)
+
+
+SCALE = r"""
+extern "C" __global__ void scale(const float* x, float* y, int count, float factor) {
+    extern __shared__ float staged[];
+    const int at = blockIdx.x * blockDim.x + threadIdx.x;
+    staged[LAST - threadIdx.x] = at < count ? x[at] : 0;
+    if (at < count) y[at] = staged[LAST - threadIdx.x] * factor;
+}
+"""
+LARGE_BYTES = 60 * 1024
+
+
+def scale(x, y, *, blocks=4, shared_bytes=LARGE_BYTES):
+    kernel = CudaKernel(SCALE, "scale", defines={"LAST": LARGE_BYTES // 4 - 1})
+    kernel.launch(grid=(blocks,), block=(256,), args=(x, y, len(x), 2), shared_bytes=shared_bytes)

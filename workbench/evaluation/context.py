@@ -1,0 +1,40 @@
+"""What all the evaluations of one problem share: its cases, the oracle's results and the timer."""
+
+from workbench import caches
+from workbench.evaluation import probe
+from workbench.evaluation.estimated import EstimatedTimer
+from workbench.evaluation.machine import Machine
+from workbench.evaluation.measured import MeasuredTimer
+from workbench.evaluation.timer import Timer
+from workbench.hardware.gpus import Gpu
+from workbench.harness.candidate_processes import CandidateProcesses
+from workbench.harness.child_process import TimeLimit
+from workbench.harness.requests import Become, Load
+from workbench.judge import soundness
+from workbench.judge.cases import Cases
+from workbench.judge.oracle import Oracle
+from workbench.problems.problem import Problem
+
+
+class ProblemContext:
+    def __init__(self, machine: Machine, problem: Problem, cases: Cases, seed: int) -> None:
+        """Tests the problem, and raises ProblemError if nothing can be judged against it."""
+        self.machine, self.problem, self.cases, self.seed = machine, problem, cases, seed
+        gpu, uuid = machine.target.gpu, machine.target.uuid
+        self.oracle = Oracle(problem, cases, seed=seed, device="cuda" if uuid else "cpu", lock=machine.lock)
+        with probe.doubting_the_device(machine), machine.lock:
+            self.warnings = soundness.examine(self.oracle)
+            for case in cases.small + cases.long + cases.beyond if uuid else []:
+                self.oracle.answer(case)  # Later, the lock that this needs would be held while kernels compile.
+        self.timer: Timer = (
+            MeasuredTimer(machine.server, self.oracle, gpu, uuid) if uuid else EstimatedTimer(cases, gpu)
+        )
+
+    def processes(self, source: str, timeout_s: float, gpu: Gpu | None = None) -> CandidateProcesses:
+        """Returns the child processes for one candidate, which compile for `gpu` if it is not the target."""
+        caches.cut_back()
+        machine, problem, target = self.machine, self.problem, self.machine.target
+        is_present = gpu is None and target.uuid is not None
+        become = Become(kind="gpu", gpu=gpu or target.gpu, gpu_is_present=is_present, cold=problem.cache == "cold")
+        load = Load(source=source, backward=problem.backward, task=problem.task.recipe if problem.task else None)
+        return CandidateProcesses(machine.server, become, load, TimeLimit(timeout_s, machine.lock.waited_s))

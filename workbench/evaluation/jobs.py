@@ -1,0 +1,102 @@
+"""What a run asks of an Evaluator. A job holds all that it needs, so any worker can do it, and do it again."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Protocol
+
+from pydantic import Field, TypeAdapter
+
+from workbench.evaluation.standing import Standing
+from workbench.hardware.detect import Target
+from workbench.languages.registry import DEFAULT
+from workbench.problems.overrides import Overrides
+from workbench.records import Config, Evaluation, Progress, Record
+from workbench.text import read_source
+
+
+class EvalSpec(Record):
+    """A problem, and how to judge against it."""
+
+    files: dict[str, str]
+    """The text of problem.py as a run keeps it, and of the modules that it imports."""
+    overrides: Overrides
+    seed: int
+    timeout_s: float
+    search_budget: int
+    language: str = DEFAULT
+    loaded: Any = Field(None, exclude=True)
+    """The Problem itself, which saves an Evaluator in the same process from loading it again."""
+
+    @classmethod
+    def of(cls, file: Path, overrides: Overrides, **settings: Any) -> "EvalSpec":
+        """Loads the problem. Raises ProblemError."""
+        from workbench.problems.load import helpers_of, load_file
+
+        problem, source = overrides.apply(load_file(file)), read_source(file)
+        for note in (problem.task.note if problem.task else "", overrides.record(problem)):
+            source += "" if note in source else note
+        helpers = {path.relative_to(file.parent).as_posix(): read_source(path) for path in helpers_of(file)}
+        return cls(files=helpers | {"problem.py": source}, overrides=overrides, loaded=problem, **settings)
+
+
+class PrepareJob(Record):
+    kind: Literal["prepare"] = "prepare"
+    spec: EvalSpec
+    known: Evaluation | None = None
+
+
+class StartJob(Record):
+    """Asks TorchInductor for a starting kernel."""
+
+    kind: Literal["start"] = "start"
+    spec: EvalSpec
+
+
+class BenchJob(Record):
+    kind: Literal["bench"] = "bench"
+    spec: EvalSpec
+    source: str
+    earlier: list[Config] = []
+    standing: Standing | None = None
+    timed: Evaluation | None = None
+    """If it has been timed already, only the stages after that are done."""
+
+
+class RetimeJob(Record):
+    kind: Literal["retime"] = "retime"
+    spec: EvalSpec
+    source: str
+    earlier: Evaluation
+
+
+Job = PrepareJob | StartJob | BenchJob | RetimeJob
+JOB: TypeAdapter[Job] = TypeAdapter(Annotated[Job, Field(discriminator="kind")])
+
+
+class JobResult(Record):
+    evaluation: Evaluation | None = None
+    attachments: dict[str, str] = {}
+    """These are the evaluation's, which its JSON leaves out."""
+    start: str | None = None
+    why_no_start: str = ""
+
+
+OnTimed = Callable[[JobResult], None]
+"""It is given a BenchJob's timing, before ncu and the sanitizer run."""
+
+
+class WorkerInfo(Record):
+    """Where jobs are done. All the workers of one run must be alike."""
+
+    target: Target
+    gpu_state: dict[str, str | int]
+    versions: dict[str, str]
+
+
+class Executor(Protocol):
+    info: WorkerInfo
+
+    def start(self, job: Job, progress: Progress, on_timed: OnTimed | None = None) -> Callable[[], JobResult]:
+        """Returns a function that waits for the job's result, or raises UserError."""
+
+    def close(self) -> None: ...

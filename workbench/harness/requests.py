@@ -1,0 +1,109 @@
+"""What the judge asks of a child process. Each request names the type of its reply, and tensors travel beside it."""
+
+from typing import Generic, Literal, TypeVar
+
+from workbench.hardware.gpus import Gpu
+from workbench.harness import replies
+from workbench.languages.schedule import Schedule
+from workbench.problems.task_format import Recipe
+from workbench.records import Config, Record, Shape, Work
+
+Reply = TypeVar("Reply", bound=Record)
+ChildKind = Literal["interpreter", "inspector", "gpu", "baselines", "inductor", "timers"]
+
+
+class Request(Record, Generic[Reply]):
+    @property
+    def reply_type(self) -> type[Reply]:
+        return type(self).__mro__[1].__pydantic_generic_metadata__["args"][0]  # type: ignore[attr-defined]
+
+    @property
+    def message(self) -> dict:
+        return {"request": type(self).__name__, "fields": self.model_dump()}
+
+
+def parse(message: dict) -> Request:
+    return globals()[message["request"]].model_validate(message["fields"])
+
+
+class Become(Request[replies.Done]):
+    """The first request, which says what kind of child the process is to be."""
+
+    kind: ChildKind
+    gpu: Gpu
+    gpu_is_present: bool = False
+    cold: bool = True
+    guard_bands: bool = True
+    problem_file: str = ""
+
+
+class Load(Request[replies.Loaded]):
+    source: str
+    backward: bool = False
+    task: Recipe | None = None
+
+
+class Call(Request[replies.Called]):
+    """Calls the candidate once on the inputs, and sends back its results."""
+
+    config: Config = {}
+    schedule: Schedule = Schedule()
+    mutates: list[int] = []
+
+
+class Age(Request[replies.Done]):
+    """Calls the candidate many times, in case it is honest only at first."""
+
+    config: Config
+    calls: int
+
+
+class Compile(Request[replies.Done]):
+    """Leaves the binaries that a call needs in the compilers' caches."""
+
+    config: Config
+
+
+class Inspect(Request[replies.Inspected]):
+    config: Config
+    needed: Work
+    outputs: list[list] | None
+    """Each output's dtype and then its sizes, if the reference's are known."""
+    check_bounds: bool
+
+
+class Stage(Request[replies.Done]):
+    """Puts two sets of inputs on the GPU, for the timings that follow."""
+
+
+class Time(Request[replies.Timed]):
+    what: Config | str
+    """A config of the candidate, or the name of a baseline."""
+    order: list[int]
+    """Which set of inputs each call gets."""
+    keep: int | None
+    """The call whose results are sent back."""
+    mutates: list[int]
+    spin_us: float
+
+
+class Profile(Request[replies.Done]):
+    """Makes one call inside the profiler's range."""
+
+    config: Config
+
+
+class MeasureCeiling(Request[replies.Ceiling]):
+    bound: Literal["compute", "memory"]
+    work: Work
+
+
+class TimeTestKernel(Request[replies.Duration]):
+    timer: str
+    nominal_us: float
+
+
+class WriteStart(Request[replies.Written]):
+    problem_file: str
+    shapes: list[Shape]
+    dtype: str

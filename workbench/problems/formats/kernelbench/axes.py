@@ -1,0 +1,102 @@
+"""Finds which of a task's numbers are sizes that may change, by changing each on tensors that have no memory."""
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from workbench.problems.formats.kernelbench.model import Built, call
+from workbench.problems.formats.kernelbench.script import LARGEST_SETTING, TaskScript
+from workbench.records import Shape
+
+
+@dataclass
+class TaskAxes:
+    sizes: Shape = field(default_factory=dict)
+    multiple_of: Shape = field(default_factory=dict)
+    at_least: Shape = field(default_factory=dict)
+    places: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The argument and the dimension whose size is the axis. Every axis that the constructor sees has one."""
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[str] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if (name := getattr(func, "__name__", "")) != "__get__":
+            self.calls.append(repr((name, tree_map_only(torch.Tensor, lambda each: each.shape, (args, kwargs)))))
+        return func(*args, **(kwargs or {}))
+
+
+def _trace(model: torch.nn.Module, built: Built) -> tuple[list[str], bool]:
+    """What the model asks of PyTorch on these tensors, and whether it gets to the end without their values."""
+    with torch.no_grad(), torch.device("meta"), _Recorder() as recorder, warnings.catch_warnings(action="ignore"):
+        try:
+            call(model, list(built.state), built.arguments)
+        except Exception:
+            return recorder.calls, False
+    return recorder.calls, True
+
+
+def find_axes(script: TaskScript, timed: Built) -> TaskAxes:
+    """The reference is one model, built at the timed sizes. So an axis is a number that changes the size of a
+    tensor, and after whose change that model does just what a new one would."""
+    axes, finishes = TaskAxes(), _trace(timed.model, timed)[1]
+
+    def attempt(name: str, size: int) -> Built | None:
+        try:
+            built = script.build({name: size}, "meta")
+        except Exception:
+            return None
+        if list(built.state) != list(timed.state) or len(built.inputs) != len(timed.inputs):
+            return None
+        if built.sizes == timed.sizes:
+            return built
+        trace = _trace(timed.model, built)
+        return built if trace[1] == finishes and trace == _trace(built.model, built) else None
+
+    def tie(name: str, size: int) -> None:
+        """If it cannot change alone, it may have to match a later number of the same value."""
+        for other in [each for each, value in script.numbers.items() if value == size and each != name]:
+            if other not in axes.sizes and other not in script.ties and not attempt(name, 2 * size):
+                script.ties[other] = name
+                if not attempt(name, 2 * size):
+                    del script.ties[other]
+
+    for name, size in script.numbers.items():
+        if name in script.ties:
+            continue
+        if size > LARGEST_SETTING:
+            tie(name, size)
+        units = sorted({1, 2, *(each for each in script.numbers.values() if each < size)})
+        tries = ((unit, attempt(name, 2 * size + unit)) for unit in units if size % unit == 0)
+        unit, changed = next(((unit, built) for unit, built in tries if built), (1, timed))
+        count = len(timed.inputs) if size <= LARGEST_SETTING else None
+        if changed.sizes[:count] == timed.sizes[:count]:
+            continue
+        places = [
+            (position, dimension)
+            for position, both in enumerate(zip(timed.sizes, changed.sizes, strict=True))
+            for dimension, pair in enumerate(zip(*both, strict=False))
+            if pair == (size, 2 * size + unit)
+        ]
+        if places:
+            followers = [each for each, leader in script.ties.items() if leader == name]
+            axes.places |= dict.fromkeys([name, *followers], places[0])
+        elif repr(changed.init_inputs) != repr(timed.init_inputs):
+            continue
+        axes.sizes[name] = size
+        if unit > 1:
+            axes.multiple_of[name] = unit
+        if not attempt(name, unit):
+            too_few, enough = 1, size // unit
+            while enough - too_few > 1:
+                middle = min(2 * too_few, (too_few + enough) // 2)
+                too_few, enough = (too_few, middle) if attempt(name, middle * unit) else (middle, enough)
+            axes.at_least[name] = enough * unit
+    return axes

@@ -1,0 +1,97 @@
+"""A task's file, which can be run again with other values for the whole numbers that are written in it."""
+
+import ast
+from typing import Any
+
+from workbench.problems.formats.kernelbench import model
+from workbench.records import Shape
+
+LARGEST_SETTING = 16
+"""Windows, strides and counts of heads are small. A number above this is taken for a size."""
+_MAKERS = ("get_inputs", "get_init_inputs")
+_TABLE = "__sizes__"
+
+
+class TaskScript:
+    def __init__(self, source: str, file_name: str) -> None:
+        self._file_name = file_name
+        tree, lifter = ast.parse(source, file_name), _Lifter()
+        # Backwards, so that of two assignments to a name, the one that counts keeps the name.
+        for statement in reversed(tree.body):
+            if isinstance(statement, ast.Assign | ast.AnnAssign) or getattr(statement, "name", "") in _MAKERS:
+                lifter.visit(statement)
+        self.numbers: Shape = {
+            name: lifter.numbers[name] for name in sorted(lifter.numbers, key=lifter.places.__getitem__)
+        }
+        self.ties: dict[str, str] = {}
+        """A number that follows another, because the two have to be equal."""
+        self._code = compile(ast.fix_missing_locations(tree), file_name, "exec")
+
+    def run(self, numbers: Shape) -> dict[str, Any]:
+        """The names that the file defines."""
+        numbers = numbers | {each: numbers[leader] for each, leader in self.ties.items() if leader in numbers}
+        names = {"__name__": "workbench_problem", "__file__": self._file_name, _TABLE: self.numbers | numbers}
+        exec(self._code, names)
+        return names
+
+    def build(self, numbers: Shape, device: str) -> model.Built:
+        return model.build(lambda: self.run(numbers), device)
+
+
+class _Lifter(ast.NodeTransformer):
+    """Replaces each number that may be a size with a look-up in a table."""
+
+    def __init__(self) -> None:
+        self.numbers: Shape = {}
+        self.places: dict[str, tuple[int, int]] = {}
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        node.value = self._named(node.value, node.targets[0])
+        return node
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        node.value = node.value and self._named(node.value, node.target)
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        node.func, node.args = self.visit(node.func), [self._unnamed(each) for each in node.args]
+        return node
+
+    def visit_Return(self, node: ast.Return) -> ast.AST:
+        node.value = node.value and self._unnamed(node.value)
+        return node
+
+    def _named(self, value: ast.expr, target: ast.expr) -> ast.expr:
+        if isinstance(target, ast.Name) and (number := _whole_number(value)):
+            name = target.id
+            while name in self.numbers:
+                name += "_"
+            return self._lift(value, name, number)
+        if isinstance(value, ast.Tuple | ast.List):
+            numbered = [ast.Name(f"{getattr(target, 'id', 'size')}_{place}") for place in range(len(value.elts))]
+            targets = getattr(target, "elts", [])
+            targets = targets if len(targets) == len(numbered) else numbered
+            value.elts = [self._named(*pair) for pair in zip(value.elts, targets, strict=True)]
+            return value
+        return self.visit(value)
+
+    def _unnamed(self, value: ast.expr) -> ast.expr:
+        """Equal numbers change together, since they often have to match."""
+        if (number := _whole_number(value)) > LARGEST_SETTING:
+            return self._lift(value, f"size_{number}", number)
+        if isinstance(value, ast.Tuple | ast.List):
+            value.elts = [self._unnamed(each) for each in value.elts]
+            return value
+        return self.visit(value)
+
+    def _lift(self, value: ast.expr, name: str, number: int) -> ast.expr:
+        self.numbers[name], self.places[name] = number, (value.lineno, value.col_offset)
+        return ast.copy_location(ast.Subscript(ast.Name(_TABLE, ast.Load()), ast.Constant(name), ast.Load()), value)
+
+
+def _whole_number(node: ast.expr) -> int:
+    """The value of an expression such as `2048 * 2`, or 0 if it is not a positive whole number."""
+    if not all(isinstance(each, ast.Constant | ast.BinOp | ast.operator) for each in ast.walk(node)):
+        return 0
+    value = eval(compile(ast.Expression(node), "", "eval"))
+    return max(value, 0) if type(value) is int else 0

@@ -1,0 +1,80 @@
+"""Runs another program with a time limit, and leaves nothing of it behind."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+import psutil
+
+MAX_OUTPUT_BYTES = 2**29
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class Finished:
+    status: int | None
+    """None if the program was stopped."""
+    stdout: str
+    stderr: str
+
+
+def run(
+    command: Sequence[Any],
+    timeout_s: float,
+    *,
+    keep_going: Callable[[float, int], bool] = lambda seconds, printed_bytes: True,
+    grace_s: float = 0.0,
+    **options: Any,
+) -> Finished:
+    """Raises OSError if the program cannot start. It is killed if this process dies, however that happens.
+
+    `keep_going` is asked ten times a second. A program that is stopped gets SIGTERM and `grace_s` first.
+    `options` go to Popen, and output that they do not redirect is returned.
+    """
+    prctl, began = ctypes.CDLL(None).prctl, time.monotonic()
+    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+        process = subprocess.Popen(
+            command,
+            **{"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, **options},
+            start_new_session=True,
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        )
+        try:
+            while True:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(0.1)
+                seconds, printed_bytes = time.monotonic() - began, sum(os.fstat(f.fileno()).st_size for f in (out, err))
+                status = process.returncode if (is_wanted := keep_going(seconds, printed_bytes)) else None
+                if status is not None or not is_wanted or seconds > timeout_s:
+                    break
+        finally:
+            _kill(process, grace_s)
+        return Finished(status, _text(out), _text(err))
+
+
+def _kill(process: subprocess.Popen, grace_s: float) -> None:
+    """Kills it with its group, and with those of its descendants that have left the group."""
+    family = []
+    if process.returncode is None:
+        with contextlib.suppress(psutil.Error, subprocess.TimeoutExpired):
+            family = psutil.Process(process.pid).children(recursive=True)
+            process.terminate()
+            process.wait(grace_s)
+    for member in family:
+        with contextlib.suppress(psutil.Error):
+            member.kill()
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def _text(file: IO[bytes]) -> str:
+    file.seek(0)
+    return file.read(MAX_OUTPUT_BYTES).decode("utf-8-sig", errors="replace")

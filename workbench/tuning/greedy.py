@@ -1,0 +1,72 @@
+"""The Strategy that always builds on the best kernel, tries one redesign on a plateau, and then stops."""
+
+from collections.abc import Callable, Iterable
+from itertools import groupby, takewhile
+
+from workbench.costmodel.cost_model import SUSTAINED_CLOCK, SUSTAINED_DRAM
+from workbench.records import Roofline
+from workbench.runs.reader import Run
+from workbench.runs.schema import Round, Stopped
+from workbench.tuning import similarity
+from workbench.tuning.effort import EFFORTS
+from workbench.tuning.strategy import Move, rounds_left
+
+NEAR_ROOFLINE = 0.95
+"""Of what the GPU sustains, which is less than its data sheet says."""
+
+
+def _latest(run: Run, condition: Callable[[Round], bool]) -> list[Round]:
+    """The agent's last rounds, latest first, as far back as whole batches meet the condition."""
+    rounds = (each for each in reversed(run.rounds[run.fresh_from :]) if each.number)
+    batches = (list(batch) for _, batch in groupby(rounds, lambda each: each.batch))
+    return [each for batch in takewhile(lambda batch: all(map(condition, batch)), batches) for each in batch]
+
+
+def _tries(rounds: Iterable[Round]) -> int:
+    """A batch is one try: the agent learns nothing within it."""
+    return len({each.batch for each in rounds})
+
+
+def _since_a_gain(run: Run) -> list[Round]:
+    return _latest(run, lambda each: not each.judged.improved)
+
+
+def needs_redesign(run: Run) -> bool:
+    """Each plateau gets one try at a different design before it ends the run."""
+    rounds = _since_a_gain(run)
+    is_flat = _tries(each for each in rounds if each.outcome == "pass") >= EFFORTS[run.settings.effort].patience
+    return is_flat and not any(each.proposed.redesign for each in rounds)
+
+
+def next_move(run: Run) -> Move:
+    return Move(similarity.least_like_the_best(run), redesign=True) if needs_redesign(run) else Move(run.best)
+
+
+def reason_to_stop(run: Run) -> Stopped | None:
+    budgets = EFFORTS[run.settings.effort]
+    failures, flat = _latest(run, lambda each: each.outcome != "pass"), _since_a_gain(run)
+    left = rounds_left(run)
+    result = run.result
+    places = [each.roofline for each in result.shapes] if result else []
+    # A new hint asks for at least one more round.
+    if run.fresh_from < len(run.rounds) and result and places and all(map(_at_the_roofline, places)):
+        share = f"{result.roofline_share:.0%} of the data sheet's roofline ({result.evidence})"
+        return Stopped(reason="roofline", detail=f"the best kernel is at {share}, about all that this GPU sustains.")
+    if _tries(failures) >= budgets.failures:
+        return Stopped(
+            reason="plateau", detail=f"{len(failures)} rounds in a row failed, the last as {failures[0].outcome}."
+        )
+    no_faster = [each for each in flat if each.outcome == "pass"]
+    may_repair = bool(failures) and failures[0].proposed.redesign
+    # With no round left for a redesign, the plateau is still the reason.
+    if _tries(no_faster) >= budgets.patience and (left <= 0 or not (needs_redesign(run) or may_repair)):
+        return Stopped(
+            reason="plateau", detail=f"the last {len(no_faster)} passing kernels were no faster than the best."
+        )
+    return None
+
+
+def _at_the_roofline(place: Roofline) -> bool:
+    """A share above 1 shows that the problem overstates its work, and says nothing about what is left."""
+    sustained = place.data_sheet * (SUSTAINED_CLOCK if place.bound == "compute" else SUSTAINED_DRAM)
+    return place.share <= 1 and place.achieved >= NEAR_ROOFLINE * (place.measured_ceiling or sustained)
