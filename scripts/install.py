@@ -116,7 +116,7 @@ def install() -> None:
     for arguments in pip_commands(build, project, installed_packages(venv)):
         run(
             [str(python), "-m", "pip", "--disable-pip-version-check", *arguments],
-            "pip failed, for the reason above. Mend that and run make again; what is already installed is kept.",
+            "pip failed, for the reason above. Fix that and run make again; what is already installed is kept.",
         )
 
 
