@@ -1,4 +1,4 @@
-"""Says what holds a kernel back, by asking the cost model how much faster it would be without each thing."""
+"""Diagnoses what limits a kernel, by asking the cost model how much faster it would be without each cost."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -10,7 +10,7 @@ from workbench.hardware.occupancy import occupancy
 from workbench.records import Finding, KernelInfo, Work
 
 WORTH_SAYING = 0.01
-# The advice below is for Triton. This replaces it where CUDA's remedy is another.
+# The advice in the functions below is for Triton. These entries replace it where the fix in CUDA differs.
 _CUDA_ADVICE = {
     "tensor_cores_unused": "Multiply tiles with mma.h, mma.sync or wgmma. Only a GPU can judge such a kernel.",
     "vector_math": "Fold constant factors together, use exp2f or __expf, and move divisions out of the loop.",
@@ -24,7 +24,7 @@ _CUDA_ADVICE = {
 
 
 def diagnose(gpu: Gpu, needed: Work, launches: list[tuple[KernelInfo | None, Workload]]) -> list[Finding]:
-    """The findings for one call of a candidate. A launch without a kernel is one of PyTorch's fills."""
+    """Returns the findings for one call of a candidate. A launch whose kernel is None is one of PyTorch's fills."""
     total_us = sum(cost_model.estimate(gpu, work).time_us for _, work in launches)
     found = list(_of_the_whole(gpu, needed, [work for _, work in launches], total_us))
     for kernel, work in launches:
@@ -36,7 +36,7 @@ def diagnose(gpu: Gpu, needed: Work, launches: list[tuple[KernelInfo | None, Wor
 
 
 def rank(per_shape: list[list[Finding]], weights: list[float]) -> list[Finding]:
-    """One finding of each kind, in the words of the shape where it matters most, by its mean share of the time."""
+    """Merges findings by id and ranks them by weighted mean share. Each keeps the message of its worst shape."""
     ranked = []
     for name in {finding.id for findings in per_shape for finding in findings}:
         each = [

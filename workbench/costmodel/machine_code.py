@@ -1,4 +1,4 @@
-"""A compiled kernel's instructions, loops and resources, whichever maker's they are."""
+"""Describes a compiled kernel's instructions, loops and resources, for both NVIDIA and AMD."""
 
 import re
 from collections import Counter
@@ -33,13 +33,13 @@ Kind = Literal[
 class Instruction:
     name: str
     kind: str
-    """One of Kind."""
+    """The instruction's class, one of the values of `Kind`."""
     line: int
-    """The innermost line of the kernel's own file, or 0."""
+    """The innermost source line in the kernel's own file, or 0 if there is none."""
     thread_bytes: int = 4
-    """What a memory instruction moves for each thread."""
+    """Bytes that a memory instruction moves per thread."""
     matrix_shared_bytes: int = 0
-    """What a warp's share of a matrix instruction fetches from shared memory."""
+    """Bytes that one warp's share of a matrix instruction fetches from shared memory."""
     jumps_to: tuple[str, ...] = ()
     falls_through: bool = True
 
@@ -60,7 +60,7 @@ class MachineCode:
 
 
 class Classifier:
-    """Gives an instruction's kind, from a pattern for the start of its name."""
+    """Maps an instruction's name to its kind, using a regular expression for the start of the name."""
 
     def __init__(self, patterns: dict[Kind, str]) -> None:
         self._pattern = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in patterns.items()))
@@ -73,7 +73,7 @@ class Classifier:
 def describe(
     name: str, language: str, code: MachineCode, gpu: Gpu, *, warps: int, shared_bytes: int
 ) -> tuple[KernelInfo, int]:
-    """The kernel's record, and how many of its blocks an SM holds."""
+    """Returns the kernel's KernelInfo, and how many of its blocks an SM holds."""
     fit = occupancy(gpu, warps=warps, registers=code.registers, shared_bytes=shared_bytes)
     kinds = {instruction.kind for instruction in code.instructions}
     kernel = KernelInfo(
@@ -92,7 +92,7 @@ def describe(
 
 
 def split_loops(stream: Iterable[Instruction | str]) -> tuple[list[Instruction], list[list[Instruction]]]:
-    """The straight code and the loops of a stream of instructions and labels."""
+    """Splits a stream of instructions and labels into the straight-line code and the body of each loop."""
     blocks, graph = _basic_blocks(stream)
     dominators = {0: 0, **networkx.immediate_dominators(graph, 0)}
     bodies: dict[int, set[int]] = {}
@@ -100,8 +100,8 @@ def split_loops(stream: Iterable[Instruction | str]) -> tuple[list[Instruction],
         above = tail
         while above in dominators and above not in (head, 0):
             above = dominators[above]
-        # A branch back to a block that every path has passed closes a loop. Other backward branches only return
-        # from code that the assembler moved out of line.
+        # A branch back to a dominating block closes a loop. Other backward branches only return from code that the
+        # assembler moved out of line.
         if above == head and tail in dominators:
             inside = networkx.ancestors(networkx.restricted_view(graph, [head], []), tail) if tail != head else set()
             bodies.setdefault(head, {head}).update({tail}, inside & dominators.keys())

@@ -29,7 +29,7 @@ _WIDTHS = {"256": 32, "128": 16, "64": 8, "U16": 2, "S16": 2, "U8": 1, "S8": 1}
 
 
 def read(cubin: bytes, *, nvdisasm: str, cuobjdump: str, function: str | None = None) -> MachineCode:
-    """`function` picks one kernel from a cubin that holds several."""
+    """Disassembles a cubin. `function` picks one kernel from a cubin that holds several."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "kernel.cubin"
         path.write_bytes(cubin)
@@ -48,7 +48,7 @@ def read(cubin: bytes, *, nvdisasm: str, cuobjdump: str, function: str | None = 
 
 
 def parse(text: str) -> Iterator[Instruction | str]:
-    """The instructions and the labels in nvdisasm's output."""
+    """Yields the instructions and the labels in nvdisasm's output."""
     own_file, line = None, 0
     places: list[tuple[str, str]] = []
     for row in text.splitlines():
@@ -69,7 +69,7 @@ def _instruction(opcode: str, operands: str, line: int, *, predicated: bool) -> 
     thread_bytes = next((_WIDTHS[modifier] for modifier in modifiers if modifier in _WIDTHS), 4)
     if name in ("LDSM", "STSM") and modifiers[-1] in ("2", "4"):
         thread_bytes = 4 * int(modifiers[-1])
-    # A warpgroup's product fetches 32 bytes of k for each row of B, and of A unless that is in registers.
+    # A wgmma fetches 32 bytes along K for each row of B, and for each row of A unless A is in registers.
     size = re.search(r"GMMA\.64x(\d+)x", opcode)
     fetched = 32 * (int(size[1]) + 64 * operands.split(", ")[1].startswith("gdesc")) // 4 if size else 0
     ends = name in ("BRA", "BRX", "EXIT", "RET")

@@ -1,4 +1,4 @@
-"""Decides which GPU is the target, and whether it is here to be measured."""
+"""Decides which GPU is the target, and whether it is present, so that times are measured and not estimated."""
 
 from typing import Any
 
@@ -12,12 +12,12 @@ class Target(Record):
     gpu: Gpu
     evidence: Evidence
     announcement: str
-    """The first line of output."""
+    """The first line of output, which names the GPU and says whether times are measured or estimated."""
     uuid: str | None = None
-    """Of the device that measures."""
+    """The UUID of the GPU that measures, or None if times are estimated."""
 
     def state(self) -> dict[str, str | int]:
-        """The driver and the clocks, for a run's record."""
+        """Returns the driver version, the clocks and the power limit, for a run's record."""
         return nvml.Card(self.uuid).state() if self.uuid else {}
 
     def error(self, reason: str) -> Evaluation:
@@ -26,7 +26,7 @@ class Target(Record):
 
 
 def choose_target(key: str | None, *, remote: bool = False) -> Target:
-    """`remote` words the announcement for a user who is on another machine."""
+    """Chooses the GPU that `key` names, or else the one present. `remote` words the announcement for a cluster."""
     here, owner = ("on the cluster", "the cluster") if remote else ("here", "this machine")
     wanted = gpus.named(key) if key else None
     seen = nvml.names()
@@ -42,7 +42,7 @@ def choose_target(key: str | None, *, remote: bool = False) -> Target:
 
 
 def device_uuid() -> str:
-    """CUDA is asked, because it alone knows what CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER have made device 0."""
+    """Returns device 0's UUID. Only CUDA knows which GPU that is under CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER."""
     import torch
 
     return f"GPU-{torch.cuda.get_device_properties(0).uuid}"
@@ -70,7 +70,7 @@ def _present_gpu(seen: list[str]) -> Gpu | None:
 
 
 def describe(device: Any, *, rocm: bool) -> Gpu:
-    """The device's own answers, with the rates of its row in the table or else of its nearest relative."""
+    """Builds a Gpu from CUDA's device properties, with peak rates from its row in GPUS or from the nearest row."""
     arch, sms = 0 if rocm else 10 * device.major + device.minor, device.multi_processor_count
     row = gpus.by_device_name(device.name)
     relative = row or min(gpus.GPUS.values(), key=lambda gpu: (abs(gpu.arch - arch), abs(gpu.sms - sms)))

@@ -1,4 +1,4 @@
-"""What the data sheets say about each GPU. Rates are dense; NVIDIA often quotes the sparse ones, which are double."""
+"""Lists each GPU's data sheet figures. Rates are dense; NVIDIA often quotes the sparse ones, which are double."""
 
 import re
 from typing import Literal
@@ -7,7 +7,7 @@ from workbench.errors import UserError
 from workbench.records import Record
 
 SECTOR_BYTES = 32
-"""The least that an NVIDIA GPU moves to or from memory."""
+"""The size of a sector, the smallest unit that an NVIDIA GPU moves to or from memory."""
 
 
 class Gpu(Record):
@@ -27,7 +27,7 @@ class Gpu(Record):
     l2_bytes: int
     memory_bytes: int = 0
     memory_bus_bits: int = 0
-    """These two are 0 in a run that did not record them."""
+    """The memory bus width. It and `memory_bytes` are 0 in a run that did not record them."""
     registers_per_sm: int = 65536
     warp_size: int = 32
     gfx: str | None = None
@@ -46,11 +46,11 @@ class Gpu(Record):
 
     @property
     def memory_clock_mhz(self) -> float:
-        """The clock as CUDA reports it, at two transfers a cycle."""
+        """The memory clock as CUDA reports it, at two transfers a cycle."""
         return self.bandwidth_gbps * 8e3 / (2 * self.memory_bus_bits) if self.memory_bus_bits else 0
 
     def matrix_tflops(self, bits: int) -> float:
-        """The tensor cores' rate for operands of this width. 32 bits means TF32."""
+        """Returns the tensor cores' peak TFLOP/s for operands of this width. 32 bits means TF32."""
         if bits >= 32:
             return self.tf32_tflops or self.fp32_tflops
         return self.half_tflops * (2 if bits == 8 else 1)
@@ -68,7 +68,7 @@ _ROWS = [
     ("h100-pcie", "H100 PCIe", 90, 756, 378, 51, 2039, 114, 228, 227, 64, 32, 50, 80, 5120),
     ("h200", "H200", 90, 989, 495, 66.9, 4800, 132, 228, 227, 64, 32, 50, 140, 6016),
     ("b200", "B200", 100, 2250, 1100, 75, 7672, 148, 228, 227, 64, 32, 126, 179, 7680),
-    # Then registers per SM, lanes per warp and the target. The L2 figure is the Infinity Cache, which all dies share.
+    # This row adds registers per SM, warp size and gfx target. Its L2 is the Infinity Cache, which all dies share.
     ("mi300x", "MI300X", 0, 1307, 654, 163, 5300, 304, 64, 64, 32, 32, 256, 192, 8192, 131072, 64, "gfx942"),
 ]
 _UNITS = {"shared_bytes_per_sm": 2**10, "shared_bytes_per_block": 2**10, "l2_bytes": 2**20, "memory_bytes": 2**30}
@@ -84,7 +84,7 @@ DEFAULT = GPUS["h100"]
 
 
 def by_device_name(name: str) -> Gpu | None:
-    """The row for a name as a driver or a profiler gives it."""
+    """Returns the GPU with this name, as a driver or a profiler spells it, or None if it is not in the table."""
     plain = re.sub("^(NVIDIA|Tesla|AMD Instinct) ", "", name)
     return next((gpu for gpu in GPUS.values() if gpu.name == plain), None)
 

@@ -1,4 +1,4 @@
-"""Watches a GPU around a timing, and has a disturbed timing taken again."""
+"""Watches a GPU for throttling and other processes during a timing, and repeats a timing that was disturbed."""
 
 import time
 from collections.abc import Callable
@@ -12,17 +12,17 @@ from workbench.records import Health
 Result = TypeVar("Result")
 MAX_ATTEMPTS = 3
 IDLE_PERCENT = 10
-"""A desktop drawn by the same card takes a few."""
+"""GPU utilization below which the GPU counts as idle. A desktop drawn by the same card takes a few percent."""
 SETTLE_S = 2.2
-"""Our own work is gone from the driver's figure after two of its samples."""
+"""Seconds to wait for our own work to drop out of NVML's utilization, which takes two of its samples."""
 HARMLESS = {"power cap"}
-"""A big GPU under load always runs into it, and so will the kernel once it is shipped."""
+"""Throttle reasons that do not spoil a timing. A big GPU under load always hits its power cap, in production too."""
 
 
 def watched(card: Card, timing: Callable[[Callable[[], None]], Result]) -> tuple[Result, Health | None]:
-    """`timing` gets a function to call after each block of samples. The caller holds the GPU's lock.
+    """Runs `timing` until it is undisturbed or MAX_ATTEMPTS is reached, and returns the last result and its Health.
 
-    The last attempt counts, whether or not it was disturbed.
+    `timing` gets a function to call after each block of samples. The caller must hold the GPU's lock.
     """
     if card.unread:
         return timing(lambda: None), None
@@ -39,8 +39,8 @@ def watched(card: Card, timing: Callable[[Callable[[], None]], Result]) -> tuple
 
 
 def _others_busy_percent(card: Card) -> int:
-    """A process that only holds memory disturbs nothing, and a container hides whose a process is. So unless all are
-    known to be ours, we stand still, as every other workbench does behind the lock, and see whether the GPU does too.
+    """Returns the GPU utilization caused by other processes. The process list cannot tell: one may only hold memory,
+    and containers hide PIDs. So unless all are ours, we idle (other workbenches wait on the lock) and see if it drops.
     """
     listed, judge = card.pids(), psutil.Process()
     if listed and listed <= {each.pid for each in (judge, *judge.children(recursive=True))}:

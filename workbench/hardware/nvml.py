@@ -1,5 +1,5 @@
-"""All that is asked of NVIDIA's driver. It is read, never set. A card is known by its UUID, because its index in
-CUDA, which CUDA_VISIBLE_DEVICES changes, is not its index in NVML."""
+"""Queries NVIDIA's driver through NVML, and never changes a setting. A card is identified by its UUID, because its
+CUDA index, which CUDA_VISIBLE_DEVICES changes, is not its NVML index."""
 
 import os
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ _REASONS = {
 
 
 class Reading(NamedTuple):
-    """What a card does not report is None."""
+    """One sample of a card's clocks, power and temperature. A value that the card does not report is None."""
 
     sm_clock_mhz: int | None
     memory_clock_mhz: int | None
@@ -26,7 +26,7 @@ class Reading(NamedTuple):
 
 
 def names() -> list[str]:
-    """The GPUs that the driver knows, unless the user has hidden them all."""
+    """Returns the names of the GPUs that the driver knows, or [] if CUDA_VISIBLE_DEVICES hides them all."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return []
     try:
@@ -39,7 +39,7 @@ def names() -> list[str]:
 
 class Card:
     def __init__(self, uuid: str) -> None:
-        """NVML may be absent, as on AMD, or may not know the UUID, as under MIG. Every answer is then None."""
+        """Opens the card. If NVML is absent (AMD) or does not know the UUID (MIG), every query returns None."""
         self._handle, self.unread = None, ""
         try:
             pynvml.nvmlInit()
@@ -49,14 +49,14 @@ class Card:
             self.unread = str(error)
 
     def _ask(self, question: str, *arguments: int) -> Any:
-        """By name, because both the driver and its bindings gain and lose functions."""
+        """Calls nvmlDeviceGet<question>, or returns None. Driver and binding versions differ in their functions."""
         try:
             return None if self.unread else getattr(pynvml, f"nvmlDeviceGet{question}")(self._handle, *arguments)
         except (pynvml.NVMLError, AttributeError):
             return None
 
     def state(self) -> dict[str, str | int]:
-        """For a run's record."""
+        """Returns the driver version, the clocks and the power limit, for a run's record."""
         if self.unread:
             return {"unread": self.unread}
         now, limit_mw = self.reading(), self._ask("EnforcedPowerLimit")
@@ -81,10 +81,10 @@ class Card:
         )
 
     def pids(self) -> set[int]:
-        """Of the processes with a context on it. A container sees none, or the numbers that they have outside it."""
+        """Returns the PIDs with a compute context on this card. A container sees none, or the host's PIDs."""
         return {each.pid for each in self._ask("ComputeRunningProcesses") or []}
 
     def busy_percent(self) -> int | None:
-        """Over the driver's last sample, which lasts from a sixth of a second to a second."""
+        """Returns the GPU utilization over the driver's last sample period, which lasts from 1/6 s to 1 s."""
         rates = self._ask("UtilizationRates")
         return None if rates is None else rates.gpu

@@ -1,16 +1,16 @@
-"""How many blocks of a kernel an SM holds at once, and what stops it from holding more."""
+"""Computes occupancy: how many blocks of a kernel an SM holds at once, and which resource limits that."""
 
 from workbench.hardware.gpus import Gpu
 from workbench.records import Record
 
 SCHEDULERS = 4
-"""Each SM has four, and each of them has its own quarter of the registers."""
+"""Warp schedulers per SM. Each has its own quarter of the register file."""
 REGISTER_UNIT = 8
 """A thread is given its registers in multiples of this."""
 
 
 class Sm(Record):
-    """What one SM has to share among its resident blocks."""
+    """The resources that one SM shares among its resident blocks."""
 
     warps: int
     blocks: int
@@ -37,7 +37,7 @@ def shared_unit_bytes(arch: int) -> int:
 
 
 def block_limits(sm: Sm, *, warps: int, registers: int, shared_bytes: int) -> dict[str, int]:
-    """The blocks that would fit if each resource were the only one."""
+    """Returns, for each resource, how many blocks would fit on an SM if it were the only limit."""
     registers_per_warp = _round_up(max(registers, 1), REGISTER_UNIT) * sm.warp_size
     allocated_bytes = _round_up(shared_bytes + sm.reserved_bytes, sm.shared_unit_bytes)
     return {
@@ -49,7 +49,7 @@ def block_limits(sm: Sm, *, warps: int, registers: int, shared_bytes: int) -> di
 
 
 def tightest(limits: dict[str, int], *, warps: int, warps_per_sm: int) -> Occupancy:
-    """The first of equal limits is the one that is named."""
+    """Returns the occupancy under the tightest limit. In a tie, the first limit is the one that is named."""
     limit = min(limits, key=lambda name: limits[name])
     return Occupancy(blocks=limits[limit], fraction=limits[limit] * warps / warps_per_sm, limit=limit)
 

@@ -1,4 +1,4 @@
-"""The least time that the data sheet allows for a given amount of work."""
+"""Places a timing on the roofline: the least time that the data sheet allows for a given amount of work."""
 
 from workbench.hardware.gpus import Gpu
 from workbench.records import Roofline, Work

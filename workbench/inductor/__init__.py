@@ -1,1 +1,1 @@
-"""A starting kernel for a problem that has none, taken from TorchInductor. `start.py` is the way in."""
+"""Generates a starting kernel with TorchInductor for a problem that has none. The entry point is in `start.py`."""

@@ -15,16 +15,16 @@ _STRIDED_REDUCTION = re.compile(r"tl\.load\((?=.*r0_\d).*[( ]x\d+ \+")
 
 @dataclass
 class Converted:
-    """What the passes of one operator add up to."""
+    """Collects the converted kernels of one operator's forward and backward passes."""
 
     names: Names
     functions: dict[str, str] = field(default_factory=dict)
-    """Kernels and what they call, by name."""
+    """The source of each kernel and of each helper that it calls, by name."""
     parameters: set[str] = field(default_factory=set)
     """The keys of SPACE that the launches use."""
 
     def add(self, source: str, renames: dict[str, str], table: str, slots: list[str], wide: bool) -> list[str]:
-        """Gives the body of the launcher. Raises ValueError if part of the work is not in a Triton kernel.
+        """Converts a module and returns its launcher's body. Raises ValueError if some work is not in Triton.
 
         `table` is Inductor's name for the table of scalars, `slots` the code for each, and `wide` asks for float64.
         """
@@ -64,7 +64,7 @@ class Converted:
         sizes = [name for name in arguments if re.fullmatch(r"ks\d+", name)]
         _drop_unused(kernel)
         body = "\n".join(map(ast.unparse, kernel.body))
-        # Inductor wrote 64-bit indices, which are right at any size, and slow.
+        # Inductor wrote 64-bit indices, which are correct at any size but slow. INDEX lets the launcher choose.
         body = re.sub(r"(tl\.program_id\(0\)|tl\.arange\(0, \w+\)(\[[^]]*\])?)\.to\(tl\.int64\)", r"\1.to(INDEX)", body)
         body = "".join(f"{name} = tl.cast({name}, INDEX)\n" for name in sizes) + body
         scalars: dict[str, str] = {}
@@ -95,7 +95,7 @@ class Converted:
         return f"_launch({name}, [{values}], {', '.join(['BLOCK', 'num_warps', *numels.values(), *rows])})"
 
     def _define(self, function: ast.FunctionDef) -> None:
-        """After those of PyTorch's helpers that it calls, so that the file does not depend on PyTorch's version."""
+        """Adds a function after copies of the PyTorch helpers it calls, so that any PyTorch version runs the file."""
         code = ast.unparse(function)
         for name in re.findall(r"\btriton_helpers\.(\w+)", code):
             self._copy_helper(name, {each.name: each for each in _helpers()})
@@ -118,7 +118,7 @@ def _helpers() -> list[ast.FunctionDef]:
 
 
 def _drop_unused(kernel: ast.FunctionDef) -> None:
-    """Inductor defines second names for its indices, whether or not it uses them."""
+    """Removes the aliases that Inductor defines for its reduction indices, where the kernel does not use them."""
     read = {node.id for node in ast.walk(kernel) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     unused = {"rnumel", "RBLOCK", "rbase", "roffset", "rindex"} - read
     for node in ast.walk(kernel):

@@ -1,4 +1,4 @@
-"""Which sizes and strides of a problem's tensors follow its axes, learned by comparing a few shapes."""
+"""Infers which sizes and strides of a problem's tensors vary with its axes, by comparing a few shapes."""
 
 import re
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ class Tensor:
     dtype: torch.dtype
     sizes: list[Size | int]
     strides: list[list[Size | int]]
-    """Each is a product."""
+    """Each dimension's stride, as a list of factors to multiply."""
 
 
 @dataclass(frozen=True)
@@ -54,12 +54,12 @@ class Plain:
 @dataclass
 class Layout:
     shapes: list[Shape]
-    """The first gives the examples. Sizes that are equal in all of them are taken to be equal always."""
+    """The shapes to compare. The first gives example sizes. Sizes equal in all of them are assumed always equal."""
     names: Names = field(default_factory=Names)
     _sizes: dict[tuple[int, ...], Size] = field(default_factory=dict)
 
     def describe(self, name: str, values: Sequence[Any]) -> Tensor | Plain:
-        """`values` are one argument at each of the shapes."""
+        """Returns the symbolic description of one argument, given its value at each of the shapes."""
         first = values[0]
         if not isinstance(first, torch.Tensor):
             return Plain(name, first)

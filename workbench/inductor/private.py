@@ -34,7 +34,7 @@ from workbench.languages.triton.hooks import AbsentDriver
 
 HELPERS_FILE = triton_helpers.__file__
 PROGRAMS_WANTED = 1024
-"""A long reduction with fewer results than this is done in two steps, so that it fills a GPU."""
+"""The number of programs that fills a GPU. A long reduction with fewer results is split into two steps."""
 LEAST_TERMS_PER_PROGRAM = 2**14
 _SETTINGS = {
     "cpu_backend": "triton",
@@ -64,13 +64,13 @@ class Generated:
     symbols: dict[str, str]
     """Our name for each of Inductor's symbols."""
     frozen: list[str]
-    """Sizes that were to stay free, and that it took for constants."""
+    """The sizes that should have stayed symbolic, but that Inductor specialised to constants."""
     reloads_rounded_values: bool
-    """A 16-bit intermediate is stored and read back. Some of its users then see it rounded, and others do not."""
+    """Whether a 16-bit intermediate is stored and read back, so that only some of its consumers see it rounded."""
 
 
 class _Taken(BaseException):
-    """Not an Exception, which Inductor would wrap and log."""
+    """Carries the generated code out of Inductor. It is not an Exception, which Inductor would wrap and log."""
 
 
 class _LeftToPyTorch(BaseException):
@@ -78,7 +78,7 @@ class _LeftToPyTorch(BaseException):
 
 
 def generate(function: Callable[..., Any], tensors: Sequence[Tensor], *, round_every_step: bool = False) -> Generated:
-    """Raises whatever Inductor does."""
+    """Returns Inductor's Triton code for the function. Any exception from Inductor propagates."""
     mode, symbols = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), dict[Size, Any]()
     graph, examples = _trace(function, tensors, mode, symbols)
     try:
@@ -95,7 +95,7 @@ def generate(function: Callable[..., Any], tensors: Sequence[Tensor], *, round_e
 
 
 def results_of(function: Callable[..., Any], tensors: Sequence[Tensor]) -> list[torch.dtype]:
-    """The dtypes of the results. Raises if the function cannot be traced."""
+    """Returns the dtypes of the function's results. Raises if the function cannot be traced."""
     try:
         graph, _ = _trace(function, tensors, FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), {})
     except GuardOnDataDependentSymNode:
@@ -163,9 +163,9 @@ def _for_any_size() -> Iterator[None]:
     with (
         config.patch({name: value for name, value in _SETTINGS.items() if name in known}),
         patch.object(GraphLowering, "codegen", take),
-        # It would read a tensor of no dimensions on the host, taking it for a CPU's.
+        # Inductor would otherwise take a 0-dimensional tensor for a CPU scalar, and read it on the host.
         patch.object(GraphLowering, "is_unspec_arg", lambda *_: False),
-        # Each kernel is to come as a string of its own, as it always does up to torch 2.14.
+        # This makes Inductor emit each kernel as a separate string, as it always does up to torch 2.14.
         patch.object(PythonWrapperCodegen, "defines_triton_kernels_as_code", lambda _: False, create=True),
         patch.object(ir.Reduction, "num_splits", staticmethod(splits)),
         patch.object(SIMDScheduling, "can_use_32bit_indexing", staticmethod(lambda *_: False)),
@@ -175,7 +175,7 @@ def _for_any_size() -> Iterator[None]:
 
 
 def _product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """Inductor would call cuBLAS. This is slow, and a kernel."""
+    """Decomposes a matmul into a multiply and a sum. That is slow, but gives a Triton kernel and not a cuBLAS call."""
     wide = torch.promote_types(a.dtype, torch.float32) if a.is_floating_point() else a.dtype
     return (a.to(wide).unsqueeze(-1) * b.to(wide).unsqueeze(-3)).sum(-2).to(a.dtype)
 

@@ -1,7 +1,7 @@
-"""Keeps a Python number, such as a learning rate, an argument of the kernel. Inductor would write it into the code.
+"""Keeps a Python number, such as a learning rate, as a kernel argument. Inductor would bake it into the code.
 
-The reference is traced with a `Scalar` in the number's place. Arithmetic on it is written down, to be done on the host
-as PyTorch would. Where it meets a tensor it becomes an element of a table, whose loads are made arguments later.
+The reference is traced with a `Scalar` in the number's place. Arithmetic on it is recorded, to be done on the host as
+PyTorch would. Where it meets a tensor it becomes an element of a table, whose loads are later turned into arguments.
 """
 
 import re
@@ -28,10 +28,10 @@ def _operator(form: str) -> Callable[..., Any]:
 
 
 class Scalar:
-    """Whatever would need its value raises TypeError."""
+    """Stands in for a Python number during tracing. Any operation that needs its value raises TypeError."""
 
     def __init__(self, code: str, table: torch.Tensor, slots: list[str]) -> None:
-        """`slots` collects the code for each element of `table`."""
+        """`code` is the number's Python expression, and `slots` collects the code for each element of `table`."""
         self.code, self._table, self._slots = code, table, slots
 
     __add__, __radd__ = _operator("{0} + {1}"), _operator("{1} + {0}")
@@ -55,7 +55,7 @@ class Scalar:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         name, kwargs = func.__name__, dict(kwargs or {})
-        # A number takes the dtype of a floating-point tensor that it meets. So does the table's element, and no other.
+        # A number takes the dtype of a float tensor that it meets. Allow only calls where the table's element does too.
         tensors = [each for each in tree_leaves(args) if isinstance(each, torch.Tensor)]
         floats = [each for each in tensors if each.is_floating_point()]
         if not _SAME_WITH_A_TENSOR.fullmatch(name) or not any(each.dim() or each.itemsize > 2 for each in floats):

@@ -58,7 +58,7 @@ _AUTOGRAD = """class _Operator(torch.autograd.Function):
 
 
 def write_start(problem: Problem, shapes: list[Shape]) -> str:
-    """Raises if Inductor has no kernel. The sizes that differ between `shapes` stay free."""
+    """Returns a candidate's source, or raises if Inductor has no kernel. Sizes that vary in `shapes` stay symbolic."""
     writer = _Writer(problem, shapes)
     if numbers := [each.name for each in writer.arguments if writer.can_stay_an_argument(each)]:
         with contextlib.suppress(Exception):
@@ -89,7 +89,7 @@ class _Writer:
             return False
 
     def write(self, numbers: list[str]) -> str:
-        """`numbers` are the Python arguments that the kernels are given. The others are written into the code."""
+        """Returns the source. The Python arguments in `numbers` are passed to the kernels; others are baked in."""
         problem, names = self._problem, ", ".join(each.name for each in self.arguments)
         dtypes = self._result_dtypes(numbers)
         forward = self._body(problem.reference, self.arguments, numbers)
@@ -133,7 +133,7 @@ class _Writer:
     def _of_tensors(
         self, function: Callable[..., Any], values: list[Tensor | Plain], numbers: list[str], slots: list[str]
     ) -> tuple[Callable[..., Any], list[Tensor]]:
-        """The function as one of tensors alone, and those. The last is the table of scalars."""
+        """Returns `function` wrapped to take only tensors, and those tensors. The last is the table of scalars."""
 
         def traced(*tensors: torch.Tensor) -> list[torch.Tensor]:
             given = iter(tensors)
@@ -149,7 +149,7 @@ class _Writer:
         traced, tensors = self._of_tensors(function, values, numbers, slots)
         generated = private.generate(traced, tensors)
         if generated.reloads_rounded_values:
-            # A layer norm would subtract the mean of the unrounded values from the rounded ones.
+            # Round at every step, or a layer norm would subtract the unrounded values' mean from the rounded ones.
             if slots:
                 raise ValueError("the numbers would be rounded too")
             generated = private.generate(traced, tensors, round_every_step=True)

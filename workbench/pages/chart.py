@@ -1,4 +1,4 @@
-"""Small SVG charts. They are a few readable lines in a pull request, follow the reader's theme, and have tooltips."""
+"""Draws small SVG charts. They are a few readable lines in a diff, follow the reader's theme, and have tooltips."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from workbench.pages.frame import HERE, render
 WIDTH, LEFT, RIGHT, TOP, BOTTOM = 480, 60, 466, 34, 240
 LEGEND_TOP, LEGEND_ROW, LETTER_WIDTH = 292, 17, 7.2
 MARGIN = 0.06
-"""Of an axis, left empty at each end."""
+"""The fraction of an axis's range that is left empty at each end."""
 
 
 class Point(NamedTuple):
@@ -30,7 +30,7 @@ class Series:
     name: str
     points: list[Point]
     colour: str = "c0"
-    """c0 to c5, `grey` or `red`."""
+    """The colour's name: c0 to c5, `grey` or `red`."""
     line: Literal["solid", "dashed", "steps"] | None = None
     marker: Literal["dot", "ring", "cross"] | None = "dot"
 
@@ -74,7 +74,7 @@ def _log_ticks(low: float, high: float) -> list[float]:
 
 
 def svg(title: str, x: Axis, y: Axis, series: list[Series], *, inline: bool) -> Markup:
-    """For a page if `inline`, and else for a file of its own. A linear axis starts at zero."""
+    """Returns the chart's SVG, to embed in a page if `inline`, or else as a file. A linear axis starts at zero."""
     series = [each for each in series if each.points]
     points = [point for each in series for point in each.points]
     across = _Scale(x, [point.x for point in points], LEFT, RIGHT)

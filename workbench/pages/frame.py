@@ -18,5 +18,5 @@ def _environment(folder: Path) -> jinja2.Environment:
 
 
 def render(template: Path, **values: Any) -> str:
-    """A page extends `frame.html.j2`, fills its blocks `title` and `body`, and may import `parts.html.j2`."""
+    """Renders a template. A page extends `frame.html.j2`, fills `title` and `body`, and may import `parts.html.j2`."""
     return printable(_environment(template.parent).get_template(template.name).render(values))

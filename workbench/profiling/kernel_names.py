@@ -1,4 +1,4 @@
-"""The names of C++ kernels, cut to what a person reads."""
+"""Shortens the names of C++ kernels for display."""
 
 import re
 
@@ -6,7 +6,7 @@ from workbench.text import one_line
 
 
 def short_name(name: str) -> str:
-    """Without the return type, the namespaces and the parameters. Template arguments often tell kernels apart."""
+    """Drops the return type, namespaces and parameters. Template arguments stay, as they often tell kernels apart."""
     name = re.sub(
         r"^void |^\w*[\w:]*enable_if<.*?>::type |(?:\w+|<?unnamed>|\(anonymous namespace\))::(?!kernel<)", "", name
     )

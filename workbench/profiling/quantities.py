@@ -1,4 +1,4 @@
-"""Numbers as any locale prints them, and ncu's scaled units."""
+"""Parses numbers as any locale prints them, and ncu's scaled units."""
 
 import math
 import re
@@ -15,7 +15,7 @@ _SCALED = re.compile(r"([kmgtp]?)(i?)(bytes?|b|hz)")
 
 def _pattern(mark: str) -> re.Pattern[str]:
     separator = "[" + DECIMAL_MARKS.replace(mark, "") + " '\u2019]"
-    grouped = rf"[1-9]\d{{0,2}}(?:{separator}\d{{2,3}})*{separator}\d{{3}}"  # India groups by two.
+    grouped = rf"[1-9]\d{{0,2}}(?:{separator}\d{{2,3}})*{separator}\d{{3}}"  # Indian locales group digits in twos.
     return re.compile(rf"([-+]?)({grouped}|\d+|(?=[{mark}]\d))(?:[{mark}](\d*))?([eE][-+]?\d+)?", re.ASCII)
 
 
@@ -27,7 +27,7 @@ def means_unknown(text: str) -> bool:
 
 
 def number(text: str, mark: str) -> float | None:
-    """The value if `mark` is the decimal mark, or None if the text is then no number."""
+    """Parses `text` with `mark` as the decimal mark. Returns None if it is not a number when read that way."""
     parts = _NUMBERS[mark].fullmatch(_TRAILER.sub("", unicodedata.normalize("NFKC", text)).lstrip("'"))
     if parts is None:
         return None
@@ -37,7 +37,7 @@ def number(text: str, mark: str) -> float | None:
 
 
 def base_unit(unit: str) -> tuple[str, float]:
-    """The unscaled unit and the factor to it. Times are in ns, rates are per second, and a Kbyte is 1000 bytes."""
+    """Returns the base unit and the factor to it. Times are in ns, rates per second, and a Kbyte is 1000 bytes."""
     above, _, below = (part.strip() for part in unit.casefold().partition("/"))
     name, factor = above, 1.0
     if time := _TIME.fullmatch(above):

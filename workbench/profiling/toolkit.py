@@ -9,13 +9,13 @@ from workbench.errors import UserError
 
 
 def find(program: str) -> str | None:
-    """On PATH, or else in the toolkit, whose folder is often not on it."""
+    """Returns the program's path from PATH, or else from the CUDA toolkit's bin folder, which is often not on PATH."""
     toolkit = Path(os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda")
     return shutil.which(program) or shutil.which(program, path=toolkit / "bin")
 
 
 def export(command: list[str], limit_s: float, advice: str) -> processes.Finished:
-    """Has an Nsight tool export a report. `advice` is for when that takes too long."""
+    """Runs an Nsight tool to export a report. `advice` is added to the error if it times out."""
     name = Path(command[0]).name
     try:
         done = processes.run(command, limit_s, env=os.environ | {"LC_ALL": "C"})

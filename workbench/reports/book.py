@@ -1,4 +1,4 @@
-"""The index of a folder of runs. Runs that can be compared share a table, with the built-in agent as the control."""
+"""Writes the index of a folder of runs. Comparable runs share a table, with the built-in agent as the control."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -30,7 +30,7 @@ class IndexSection(NamedTuple):
     title: str
     about: str
     table: wording.Table
-    """Its first column holds the names of the runs' folders."""
+    """The table of runs, whose first column holds the names of their folders."""
 
 
 def check_index(out: Path) -> None:

@@ -1,4 +1,4 @@
-"""A diff as numbered lines of coloured tokens, for the terminal and the report alike."""
+"""Turns a diff into numbered, syntax-highlighted lines, for both the terminal and the report."""
 
 import difflib
 import functools
@@ -14,7 +14,7 @@ from workbench.runs.changes import lines_of
 
 CONTEXT = 3
 Piece = tuple[str, str]
-"""A kind from `_KINDS` or an empty one, and the text."""
+"""A token's kind (a key of `_KINDS`, or "") and its text."""
 _KINDS = {
     "comment": (Comment,),
     "keyword": (Keyword, Operator.Word),
@@ -33,7 +33,7 @@ class Line(NamedTuple):
 
 
 def hunks(before: str, after: str) -> list[list[Line]]:
-    """Whole files are coloured, because a hunk may begin inside a string."""
+    """Returns the diff's hunks. It highlights whole files, because a hunk may begin inside a string."""
     old, new = _coloured(before), _coloured(after)
     found = []
     for group in difflib.SequenceMatcher(None, lines_of(before), lines_of(after)).get_grouped_opcodes(CONTEXT):
@@ -59,7 +59,7 @@ def _coloured(source: str) -> list[list[Piece]]:
 
 
 def _pieces(source: str) -> Iterator[Piece]:
-    """A CUDA candidate's kernel is a Python string, and gets CUDA's colours."""
+    """Lexes Python source. A string that holds a CUDA candidate's kernel is lexed as CUDA."""
     for is_string, run in groupby(_lexed(PythonLexer(), source), key=lambda piece: piece[0] == "string"):
         pieces = list(run)
         if is_string and (cuda := _CUDA_SOURCE.fullmatch("".join(text for _, text in pieces))):

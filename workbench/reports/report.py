@@ -1,4 +1,4 @@
-"""report.html: a run on one page that needs nothing outside itself."""
+"""Writes report.html, which shows a run on one self-contained page."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,12 +17,12 @@ from workbench.text import format_config, format_cost, format_shape, format_time
 
 TEMPLATES = Path(__file__).parent / "pages"
 TEXT_CHARACTERS = 60_000
-"""Of a reply or a kernel. The run's folder has the whole of it."""
+"""The most characters shown of a reply or a kernel. The run's folder has the full text."""
 
 
 @dataclass(frozen=True)
 class RoundSection:
-    """A round, against the kernel that it started from."""
+    """The report's section on one round, which compares its kernel with the one that it started from."""
 
     round: Round
     evaluation: Evaluation | None
@@ -39,7 +39,7 @@ class Bar(NamedTuple):
 
 
 def write_report(run: Run) -> Path:
-    """Also writes the README and its charts afresh."""
+    """Writes report.html, rewrites the README and its charts, and returns the report's path."""
     path = run.folder / "report.html"
     write_file(path, page(run))
     write_readme(run)
@@ -47,7 +47,7 @@ def write_report(run: Run) -> Path:
 
 
 def notices(run: Run) -> list[str]:
-    """Where the folder no longer holds what was judged."""
+    """Returns a notice for the problem and for each kernel that was edited or removed after it was judged."""
     return ["The problem has been edited since the run."] * problem_is_edited(run) + edits.notices(run, run.rounds)
 
 
@@ -96,7 +96,7 @@ def _bars(best: ShapeResult, start: ShapeResult | None) -> list[Bar]:
 
 
 def _spending(run: Run) -> wording.Table:
-    """What each gain took, the rounds without one before it included."""
+    """Tabulates the tokens, cost and minutes of each improvement, including the fruitless rounds before it."""
     rows, since, before = [], [], None
     for each in run.rounds:
         since.append(each)

@@ -1,4 +1,4 @@
-"""Parameter search. It sees a list of configs and a function, and nothing else."""
+"""Searches for the fastest config. It depends only on a list of configs and a function that measures one."""
 
 from workbench.search.choosing import minimize
 

@@ -12,7 +12,7 @@ from workbench.search.model import Model
 STARTS = 2
 AHEAD = 8
 DRAWN, NEAREST, KEPT = 700, 300, 150
-"""One step's candidates in a large space: random ones, the best config's neighbours, the last step's runners-up."""
+"""Pool sizes for a step in a large space: random configs, the best config's neighbours, the last step's runners-up."""
 
 
 def minimize(
@@ -24,10 +24,15 @@ def minimize(
     first: Sequence[dict] = (),
     ahead: Callable[[list[dict]], None] | None = None,
 ) -> dict:
-    """The fastest config found in at most `budget` calls of `measure`, which gives None for a config that fails.
+    """Returns the fastest config that Bayesian optimisation finds, or `configs[0]` if none that it measured works.
 
-    Those of `first` that are among `configs` are measured first. Before each measurement, `ahead` is given the chosen
-    config and the likeliest to follow it. If nothing measured works, the result is `configs[0]`.
+    Args:
+        configs: The configs to choose from, each a dict of parameter values. There must be at least one.
+        measure: Returns a config's time, or None if the config fails.
+        budget: The most calls of `measure` to make.
+        seed: The seed of the search's random choices.
+        first: Configs to measure before all others. Those that are not in `configs` are ignored.
+        ahead: Is called before each measurement with the chosen config and the likeliest to follow it.
     """
     if not configs:
         raise ValueError("minimize needs at least one config")
@@ -58,7 +63,7 @@ class _Chooser:
         self._runners_up = np.zeros(0, int)
 
     def ranking(self, times: dict[int, float]) -> list[int]:
-        """Unmeasured configs, the most promising first."""
+        """Returns the indices of the most promising unmeasured configs, best first."""
         candidates = self._candidates(times)
         if len(times) >= STARTS and min(times.values()) < math.inf:
             worth = self._model.expected_improvement(candidates, times)
@@ -72,7 +77,7 @@ class _Chooser:
         return self._runners_up[:AHEAD].tolist()
 
     def _candidates(self, times: dict[int, float]) -> np.ndarray:
-        """In a random order, which breaks ties."""
+        """Returns the unmeasured configs to score in this step, in a random order that breaks ties."""
         waiting = np.delete(np.arange(len(self._space.points)), list(times))
         if times and len(waiting) > DRAWN + NEAREST + KEPT:
             best = np.array([min(times, key=times.__getitem__)])

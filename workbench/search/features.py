@@ -1,4 +1,4 @@
-"""Turns configs into points, so that configs which lie close are likely to take similar times."""
+"""Encodes configs as feature vectors, so that nearby configs are likely to take similar times."""
 
 import math
 from collections.abc import Hashable, Iterator
@@ -7,17 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial.distance import cdist
 
-# How much a column is expected to matter, against 1 for a parameter with three or more numbers. Measurements revise it.
+# Prior weights of feature columns, relative to 1 for a parameter with three or more numbers. Measurements revise them.
 SWITCH_WEIGHT = 0.5
 UNEVEN_WEIGHT = 0.3
 
-# How much slower a config is expected to be, in standard deviations of the ranked times. Measurements outweigh it.
+# A handicap is a config's prior slowdown, in standard deviations of the ranked times. Measurements outweigh it.
 UNEVEN_HANDICAP = 0.7
-"""For each size that is no power of two: warps, vector loads and most tensors are."""
+"""Handicap for each size that is not a power of two, as warps, vector loads and most tensors are."""
 SMALL_UNEVEN_HANDICAP = 0.2
-"""For one below 8, which is often a count, such as of pipeline stages, and needs no alignment."""
+"""Handicap for such a size below 8, which is often a count, such as of pipeline stages, and needs no alignment."""
 EXTREME_HANDICAP = 0.1
-"""For a product of sizes that is far from the usual: small ones starve a GPU, and large ones spill or do not fit."""
+"""Handicap for an unusual product of sizes: small ones underfill a GPU, and large ones spill or do not fit."""
 
 _ABSENT = object()
 
@@ -25,19 +25,19 @@ _ABSENT = object()
 @dataclass(frozen=True)
 class Space:
     points: np.ndarray
-    """A row for each config. Every column varies."""
+    """The feature matrix, with a row for each config. Constant columns are left out."""
     ordered: np.ndarray
-    """For each column, whether it runs from 0 to 1. The others number categories, which are all equally far apart."""
+    """For each column, whether it is ordinal, scaled from 0 to 1. The others hold categories, all equally far apart."""
     weights: np.ndarray
     handicaps: np.ndarray
 
     def gaps(self, places: np.ndarray) -> np.ndarray:
-        """The squared differences among these configs, as a matrix for each column."""
+        """Returns the pairwise squared differences among these configs, as one matrix for each column."""
         columns = self.points[places].T
         return np.minimum((columns[:, :, None] - columns[:, None, :]) ** 2, 1)
 
     def distances(self, some: np.ndarray, others: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """The weighted sum of the squared differences, from each of some configs to each of the others."""
+        """Returns the weighted squared distance from each config in `some` to each config in `others`."""
         left, right = self.points[some], self.points[others]
         total = cdist(left, right, "sqeuclidean", w=weights * self.ordered)
         for column in np.flatnonzero(~self.ordered):
@@ -46,14 +46,14 @@ class Space:
 
 
 def identity(value: object) -> Hashable:
-    """Equal for equal configs, even if they hold lists."""
+    """Returns a hashable key that is equal for equal configs, even if they hold lists."""
     if isinstance(value, dict):
         return frozenset((key, identity(each)) for key, each in value.items())
     return tuple(map(identity, value)) if isinstance(value, (list, tuple)) else value
 
 
 def space_of(configs: list[dict]) -> Space:
-    """Reads only the values: a parameter's name means nothing."""
+    """Builds the feature space from the configs' values alone. The names of parameters are not interpreted."""
     columns: list[tuple[np.ndarray, bool, float]] = []
     product, handicaps = np.zeros(len(configs)), np.zeros(len(configs))
 
@@ -92,7 +92,7 @@ def _parameters(configs: list[dict]) -> Iterator[tuple[list, np.ndarray]]:
 
 
 def _levels(column: list) -> Iterator[tuple[list, np.ndarray]]:
-    """The distinct values, and which of them each config has. Each place in a tuple is a parameter of its own."""
+    """Yields a parameter's distinct values and each config's index into them. Tuples give a parameter per element."""
     places: dict[object, int] = {}
     codes = np.array([places.setdefault(value, len(places)) for value in column])
     width = max(len(value) if isinstance(value, tuple) else 0 for value in places)

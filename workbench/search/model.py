@@ -1,4 +1,4 @@
-"""Two Gaussian processes: one over the ranks of the times measured so far, and one over which configs work."""
+"""Models the search with two Gaussian processes: one for the ranks of measured times, one for which configs work."""
 
 import numpy as np
 from scipy.linalg import solve_triangular
@@ -11,19 +11,19 @@ NOISE = 0.01
 PRIOR_STD = 0.8
 """The standard deviation of the prior on the logarithm of each weight, and of the noise."""
 PESSIMISM = 0.5
-"""In standard deviations. The measured configs were chosen to be fast, so one far from them all is likely slower."""
+"""Prior slowdown, in standard deviations, of a config far from all measured ones, which were chosen to be fast."""
 HALVED_AFTER = 30
-"""Measurements, after which the handicaps count half."""
+"""The number of measurements after which the handicaps count half."""
 HOPE = 0.3
-"""Between -1 (fails) and 1 (works), for a config far from all that were measured."""
+"""Prior mean of the failure model, between -1 (fails) and 1 (works). It applies far from all measured configs."""
 FAILURE_NOISE = 0.05
-"""A limit is a step, which a smooth model cannot follow exactly."""
+"""Noise of the failure model. A resource limit is a step function, which a smooth model cannot follow exactly."""
 MEMORY = 128
-"""A fit costs the cube of its measurements, so beyond this many it keeps the fastest and the latest."""
+"""The most measurements in a fit, whose cost is cubic in them. Beyond this, the fastest and the latest are kept."""
 
 
 class Model:
-    """Its covariance is 1 / (1 + weighted squared distance): rational quadratic, which mixes short and long ranges."""
+    """A Gaussian process whose rational quadratic kernel, 1 / (1 + weighted squared distance), mixes length scales."""
 
     def __init__(self, space: Space) -> None:
         self._space = space
@@ -34,7 +34,7 @@ class Model:
         return np.exp(self._logs[:-1])
 
     def expected_improvement(self, candidates: np.ndarray, measured: dict[int, float]) -> np.ndarray:
-        """Learns from the times, where a failure's is infinite, and gives each candidate's expected improvement.
+        """Fits the times (infinite for a failure), and returns each candidate's expected improvement.
 
         Failures stay out of the model of times: the fastest config is often the largest that still fits.
         """
@@ -44,7 +44,7 @@ class Model:
         return improvement if works.all() else improvement * self._chance_to_work(candidates, seen, works)
 
     def _chance_to_work(self, candidates: np.ndarray, seen: np.ndarray, works: np.ndarray) -> np.ndarray:
-        """A regression on 1 and -1, and the chance that it is above 0."""
+        """Returns each candidate's chance to work: that a regression on 1 (works) and -1 (fails) is above 0."""
         weights = self._space.weights
         whiten = _whitener(1 / (1 + self._space.distances(seen, seen, weights)), FAILURE_NOISE)
         cross = whiten @ (1 / (1 + self._space.distances(seen, candidates, weights)))
@@ -66,13 +66,13 @@ class Model:
         return spread * (gain * ndtr(gain) + np.exp(-(gain**2) / 2) / np.sqrt(2 * np.pi))
 
     def _fit(self, gaps: np.ndarray, residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-        """The correlations, their whitener, and the variance drawn towards 1."""
+        """Returns the correlation matrix, its whitening matrix, and the signal variance shrunk towards 1."""
         correlations = 1 / (1 + np.tensordot(self.weights, gaps, 1))
         whiten = _whitener(correlations, np.exp(self._logs[-1]))
         return correlations, whiten, (((whiten @ residuals) ** 2).sum() + 2) / (len(residuals) + 2)
 
     def _learn(self, gaps: np.ndarray, residuals: np.ndarray) -> None:
-        """One damped step of Fisher scoring towards the likeliest weights and noise, which move little at a time."""
+        """Takes one damped Fisher scoring step towards the likeliest weights and noise, which change slowly."""
         correlations, whiten, variance = self._fit(gaps, residuals)
         inverse, count = whiten.T @ whiten, len(residuals)
         slopes = np.concatenate([-gaps * correlations**2, [np.eye(count)]]) * np.exp(self._logs)[:, None, None]
@@ -85,7 +85,7 @@ class Model:
 
 
 def _whitener(correlations: np.ndarray, noise: float) -> np.ndarray:
-    """The inverse of the Cholesky factor."""
+    """Returns the inverse Cholesky factor of the correlations plus noise."""
     identity = np.eye(len(correlations))
     return solve_triangular(np.linalg.cholesky(correlations + noise * identity), identity, lower=True)
 
@@ -97,6 +97,6 @@ def _remembered(measured: dict[int, float]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _scores(times: np.ndarray) -> np.ndarray:
-    """Ranks on a normal scale, so that a config a hundred times slower does not swamp the rest."""
+    """Returns the normal scores of the times' ranks, so that a config 100 times slower does not swamp the rest."""
     scores = ndtri(((times[:, None] > times).sum(1) + (times[:, None] == times).sum(1) / 2) / len(times))
     return (scores - scores.mean()) / (scores.std() + 1e-9)

@@ -1,1 +1,1 @@
-"""Nsight Compute: running it, reading what it writes, and saying what the counters mean."""
+"""Runs Nsight Compute (ncu), reads its reports, and turns the hardware counters into findings."""

@@ -1,4 +1,4 @@
-"""A whole report: its kernels, longest first, and its findings, by the time at stake."""
+"""Analyzes a whole ncu report. It lists kernels longest first, and ranks findings by their share of the time."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -21,17 +21,17 @@ ACHIEVED_OCCUPANCY = "achieved occupancy (%)"
 
 
 class Kernel(Record):
-    """All the launches of one name. The counters, the occupancy and the roofline are those of the longest."""
+    """All launches of one kernel name. The counters, occupancy and roofline come from the longest launch."""
 
     name: str
     calls: int
     duration_ns: int | None
-    """Of all calls together; None if that of any call is unknown."""
+    """Total duration of all calls, or None if the duration of any call is unknown."""
     counters: dict[str, float]
     occupancy: Occupancy | None
     roofline: roofline.RooflinePoint
     findings: list[Finding]
-    """With shares of this kernel's own time."""
+    """The kernel's findings, whose shares are fractions of this kernel's own time."""
 
 
 class NcuAnalysis(Record):
@@ -89,7 +89,7 @@ def _kernel(name: str, calls: list[tuple[ProfiledLaunch, float]]) -> Kernel:
 
 
 def _rank(parts: list[tuple[list[Finding], float]], others: str = "") -> list[Finding]:
-    """One finding of each kind, in the words of the part where it costs most, with its share of all the time."""
+    """Merges findings by id. Each keeps the message of its costliest part, and gets its share of the total time."""
     total_ns = sum(ns for _, ns in parts)
     by_id: dict[str, list[tuple[float, Finding]]] = defaultdict(list)
     for found, ns in parts:

@@ -1,4 +1,4 @@
-"""ncu's CSV: the raw page (a row per launch) and the details page (a row per metric), among other output."""
+"""Parses ncu's CSV amid other output: the raw page (a row per launch) and the details page (a row per metric)."""
 
 import csv
 import re
@@ -20,7 +20,7 @@ class Header:
     delimiter: str
     headings: list[str]
     places: dict[str, int]
-    """By the heading in lower case and without spaces."""
+    """Column index of each heading, which is lowercased and stripped of spaces and underscores."""
     kernel: int
 
     @property
@@ -33,7 +33,7 @@ class Header:
 
     @property
     def least_cells(self) -> int:
-        """ncu leaves the columns for its advice off the rows that have none."""
+        """The fewest cells that a complete row has. ncu omits the advice columns from rows without advice."""
         if self.is_details:
             return max(self.kernel, self.places["metricname"], self.places[self.value_column]) + 1
         return max(place for place, heading in enumerate(self.headings) if heading) + 1
@@ -49,7 +49,7 @@ class Row:
     header: Header
     cells: list[str]
     is_first: bool
-    """Of its table: files are often joined end to end."""
+    """Whether this is the first row of its table. Files are often concatenated, so there may be several tables."""
 
 
 def _split(text: str, delimiter: str, line: int) -> list[str]:
@@ -62,7 +62,7 @@ def _split(text: str, delimiter: str, line: int) -> list[str]:
 def _header(text: str, line: int) -> Header | None:
     if not _KERNEL_HEADING.search(text):
         return None
-    # A program's last line may lack its newline.
+    # The header may start mid-line, if the profiled program's output did not end in a newline.
     text = text[max(text.find('"ID","Process ID"'), 0) :]
     for delimiter in ",;\t|":
         headings = _split(text, delimiter, line)
@@ -86,7 +86,7 @@ def has_table(lines: list[str]) -> bool:
 
 
 def rows(lines: list[str]) -> Iterator[Row]:
-    """Split line by line, because one stray quote in a program's output would derail a reader of the whole file."""
+    """Yields the table rows. It parses line by line, as a stray quote in program output would derail csv.reader."""
     header, is_first = None, False
     numbered = enumerate(lines, 1)
     for line, text in numbered:
@@ -116,7 +116,7 @@ def _is_launch(header: Header, cells: list[str]) -> bool:
 
 
 def cells(lines: list[str]) -> Iterator[Cell]:
-    """Metrics first, then what headings and advice add to them."""
+    """Yields the cells of all tables. A launch's metrics come before the values derived from headings and advice."""
     found = list(rows(lines))
     if not found:
         raise UserError(f"its table has a header and no rows, so it is truncated or nothing ran. {EXPORT_AGAIN}")
@@ -161,7 +161,7 @@ def _raw(table: list[Row]) -> Iterator[Cell]:
 
 
 def _raw_columns(first: Row) -> Iterator[tuple[int, str, str]]:
-    """Units are in the row under the header or, in an export from ncu's window, in the headings."""
+    """Yields each metric's column, label and unit. Units are in the first row, or in a GUI export in the headings."""
     has_units = not first.cells[first.header.kernel]
     for place, heading in enumerate(first.header.headings):
         if metrics.is_name(heading):
@@ -183,7 +183,7 @@ def _details(table: list[Row]) -> Iterator[Cell]:
         if _is_launch(header, row.cells):
             identity = (row.cells[header.kernel], *(header.get(row.cells, column) for column in _IDENTITY_COLUMNS))
         elif header.get(row.cells, "id") or not identity[0]:
-            continue  # Not a row. One without an ID is: a spreadsheet has merged its cells with those above.
+            continue  # Not a table row. A row with no ID does count: a spreadsheet merged it with the one above.
         if label and (any(row.cells[len(header.headings) :]) or header.get(row.cells, "rulename")[:1].isdigit()):
             raise _misaligned(row)
         if row.is_first and (part, identity, section, label) in seen:

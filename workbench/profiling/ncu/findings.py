@@ -1,7 +1,7 @@
-"""Says what holds one launch back. Messages lack their subject, the kernel, which the caller puts in front.
+"""Diagnoses what limits one launch. Messages omit their subject: the caller puts the kernel's name in front.
 
-A share is a part of the launch's time. A bottleneck has the time that its unit is busy. Waste has its part of the busy
-time of the unit that carries it, and a cause of waiting has its part of the time that even the busiest unit is idle.
+A finding's share is a fraction of the launch's time. A bottleneck gets the time that its hardware unit is busy. Wasted
+work gets its part of that unit's busy time. A cause of stalls gets its part of the time when the busiest unit is idle.
 """
 
 import math
@@ -13,10 +13,10 @@ from workbench.profiling.ncu.launch import WARP_SIZE, ProfiledLaunch
 from workbench.records import Finding
 
 SATURATED = 0.6
-"""ncu's own line: with both compute and memory below it, a kernel is waiting."""
+"""ncu's own threshold: a kernel is latency-bound if both compute and memory throughput are below this share of peak."""
 LEAST_WASTE = 0.1
 MATRIX_FLOPS_PER_BYTE = 8
-"""Elementwise kernels and reductions stay below this."""
+"""Arithmetic intensity from which a kernel looks like a matmul. Elementwise kernels and reductions stay below it."""
 _UNITS = {"SM": metrics.SM_BUSY, "DRAM": metrics.DRAM_BUSY, "L2": metrics.L2_BUSY, "L1/TEX": metrics.L1_BUSY}
 _OCCUPANCY_ADVICE = {
     "registers": "Use fewer registers: smaller tiles per thread, or a cap (__launch_bounds__, maxnreg).",
@@ -28,7 +28,7 @@ _OCCUPANCY_ADVICE = {
 
 
 def diagnose(launch: ProfiledLaunch) -> list[Finding]:
-    """The bottleneck comes first, so that it wins a tie."""
+    """Returns the findings for one launch. The main bottleneck comes first, so that it wins a tie in the ranking."""
     waste = [*_uncoalesced(launch), *_bank_conflicts(launch)]
     causes = [*_spills(launch), *_tensor_cores_unused(launch), *_divergence(launch)]
     bound = list(_bound(launch, sum(finding.share for finding in waste), waste + causes))
@@ -47,7 +47,7 @@ def _idle(launch: ProfiledLaunch) -> float:
 
 
 def _at_most(busy: float | None) -> float:
-    """A unit whose load is unknown could be busy all the time."""
+    """Returns an upper bound on a unit's utilization: its value capped at 1, or 1 if it is unknown."""
     return 1.0 if busy is None else min(busy, 1.0)
 
 
@@ -140,7 +140,7 @@ def _partial_wave(launch: ProfiledLaunch) -> Iterator[Finding]:
 
 
 def sector_use(launch: ProfiledLaunch) -> float | None:
-    """The part of the global sectors that would remain if every access were coalesced."""
+    """Returns the fraction of global-memory sectors that would still be moved if every access were coalesced."""
     sectors, ideal = launch.get(metrics.SECTORS), launch.get(metrics.IDEAL_SECTORS)
     if sectors and ideal is not None:
         return ideal / sectors
@@ -178,11 +178,11 @@ def _uncoalesced(launch: ProfiledLaunch) -> Iterator[Finding]:
 
 
 def conflict_share(launch: ProfiledLaunch) -> float | None:
-    """The part of the shared-memory wavefronts that are replays."""
+    """Returns the fraction of shared-memory wavefronts that are replays caused by bank conflicts."""
     wavefronts, ideal = launch.get(metrics.WAVEFRONTS), launch.get(metrics.IDEAL_WAVEFRONTS)
     if wavefronts is not None and ideal is not None:
         return 1 - ideal / wavefronts if wavefronts else 0.0
-    # The hardware's counter is second best: it also counts waits for other clients of the same memory.
+    # The hardware counter is only a fallback, because it also counts waits for other clients of the same memory.
     wavefronts, conflicts = launch.get(metrics.BANK_WAVEFRONTS), launch.get(metrics.BANK_CONFLICTS)
     return min(conflicts / wavefronts, 1.0) if wavefronts and conflicts is not None else None
 
@@ -263,13 +263,13 @@ def _occupancy(launch: ProfiledLaunch) -> Iterator[Finding]:
         message=f"has a theoretical occupancy of {fits.fraction:.0%}, limited by {fits.limit}: an SM holds "
         f"{fits.blocks} of its blocks ({used}).{_residency(launch)}",
         advice=_OCCUPANCY_ADVICE[fits.limit],
-        # Room for more blocks is of little use to a grid that does not fill the room it has.
+        # Higher occupancy is of little use to a grid of less than one wave.
         share=(1 - fits.fraction) * _idle(launch) * _at_most(launch.get(metrics.WAVES)),
     )
 
 
 def top_stall(launch: ProfiledLaunch) -> tuple[str, float] | None:
-    """The reason, and its part of the cycles between two instructions of a warp."""
+    """Returns the top stall reason, and its fraction of the cycles between two instructions of a warp."""
     cycles = {reason: launch.get(stalls.metric(reason)) or 0 for reason in stalls.REASONS}
     reason, total = max(cycles, key=lambda name: cycles[name]), launch.get(metrics.CYCLES_PER_ISSUE)
     return (reason, min(cycles[reason] / total, 1.0)) if cycles[reason] and total else None

@@ -1,6 +1,6 @@
-"""The tidy frame that every form of report becomes: `launch`, `kernel`, `gpu`, `metric`, `unit`, `value`.
+"""Builds the DataFrame that every report format is read into: `launch`, `kernel`, `gpu`, `metric`, `unit`, `value`.
 
-It has the metrics that the analysis reads, of the thousand or more in a full report, in base units.
+Of the thousand or more metrics in a full report, it keeps only those that the analysis reads, in base units.
 A metric that a launch lacks, or has as n/a, has no row.
 """
 
@@ -27,7 +27,7 @@ class Cell(NamedTuple):
     label: str
     unit: str
     content: str | float
-    """Text is read by the file's own decimal mark."""
+    """The value as a number, or as text that is parsed later with the file's own decimal mark."""
     line: int = 0
 
 
@@ -36,7 +36,7 @@ def cut_short(line: int) -> UserError:
 
 
 def launch_facts(grid: str, block: str, capability: str) -> Iterator[tuple[str, float]]:
-    """The metrics that a launch's heading gives, from texts such as "(256, 1, 1)" and "8.6"."""
+    """Yields grid size, block size and compute capability as metrics, from texts such as "(256, 1, 1)" and "8.6"."""
     for name, text in ((metrics.GRID_SIZE, grid), (metrics.BLOCK_SIZE, block)):
         if sizes := re.fullmatch(r"[(\[]? *(\d{1,10}), +(\d{1,10}), +(\d{1,10})[)\]]?", text):
             yield name, float(math.prod(map(int, sizes.groups())))
@@ -49,7 +49,7 @@ class _Meaning(NamedTuple):
     base: str
     factor: float
     stand_in: str
-    """The metric's own name, if it is only a similar one to `metric`."""
+    """The metric's name in the report, if it only approximates `metric`. It is empty otherwise."""
 
 
 @cache
@@ -61,7 +61,7 @@ def _meaning(label: str, unit: str) -> _Meaning | None:
 
 
 def tidy(cells: Iterable[Cell]) -> pd.DataFrame:
-    """Where a launch has a metric twice, the first is kept, unless it is a stand-in."""
+    """Builds the DataFrame. If a launch has a metric twice, the first is kept, but an exact one beats a stand-in."""
     kernels: dict[Hashable, str] = {}
     gpus: dict[Hashable, str] = {}
     rows = []
@@ -73,7 +73,7 @@ def tidy(cells: Iterable[Cell]) -> pd.DataFrame:
             rows.append(cell + meaning)
     if not kernels:
         raise UserError("it holds no kernel launch: it is truncated, or ncu's filters matched none. Profile again.")
-    # Last, so that a summary's own count wins. A launch is a call even when nothing else is known of it.
+    # Every launch counts as one call by default. These rows go last, so that a summary's own call count wins.
     rows += [Cell(*each, metrics.CALLS, "", 1.0) + _Meaning(metrics.CALLS, "", 1.0, "") for each in kernels.items()]
 
     table = pd.DataFrame(rows, columns=Cell._fields + _Meaning._fields)
@@ -101,7 +101,7 @@ def _quote(cell: pd.Series) -> str:
 
 
 def _numbers(printed: pd.DataFrame) -> dict[str, float]:
-    """The value of each text, by the one decimal mark that fits the whole file."""
+    """Parses each printed value, using the one decimal mark that fits the whole file."""
     texts = printed["content"].unique()
     readings = {mark: {text: quantities.number(text, mark) for text in texts} for mark in quantities.DECIMAL_MARKS}
     point, comma = (printed["content"].map(readings[mark]).astype(float) for mark in ".,")
@@ -120,7 +120,7 @@ def _numbers(printed: pd.DataFrame) -> dict[str, float]:
 
 
 def _mark_from_counts(either_way: pd.DataFrame) -> str:
-    """Each of these is like 1,024, which is in the thousands if it counts whole things."""
+    """Infers the decimal mark from ambiguous values like 1,024: in an integer count, the mark separates thousands."""
     if either_way.empty:
         return "."
     launch_sizes = either_way["metric"].isin([metrics.GRID_SIZE, metrics.BLOCK_SIZE])

@@ -36,11 +36,11 @@ class ProfiledLaunch:
         return self.values.get(name)
 
     def total(self, *names: str) -> float | None:
-        """Unknown if any part is."""
+        """Returns the sum of these metrics, or None if any of them is missing."""
         return sum(self.values[name] for name in names) if all(name in self.values for name in names) else None
 
     def fraction(self, *names: str) -> float | None:
-        """The first of these percentages that is known, as a fraction."""
+        """Returns the first of these percentage metrics that is present, as a fraction."""
         return next((self.values[name] / 100 for name in names if name in self.values), None)
 
     @property
@@ -49,13 +49,13 @@ class ProfiledLaunch:
 
     @property
     def time_ns(self) -> float | None:
-        """For rates and shares. Roofline scripts often collect cycles and the clock instead of the duration."""
+        """The duration, or else cycles divided by the SM clock, which roofline scripts often collect instead."""
         cycles, clock = self.get(metrics.SM_CYCLES), self.get(metrics.SM_CLOCK)
         return self.get(metrics.DURATION) or (1e9 * cycles / clock if cycles and clock else None)
 
     @property
     def arch(self) -> int:
-        """0 if the report does not say."""
+        """The compute capability times ten, or 0 if the report does not give it."""
         return round(10 * self.values.get(metrics.MAJOR, 0) + self.values.get(metrics.MINOR, 0))
 
     @property
@@ -68,7 +68,7 @@ class ProfiledLaunch:
         return None if static is None or dynamic is None else _unrounded(static) + _unrounded(dynamic)
 
     def occupancy(self) -> occupancy.Occupancy | None:
-        """From the launch's resources or, where those are not recorded, from the report's limit for each resource."""
+        """Computes theoretical occupancy from the launch's resources, or else from the report's block limits."""
         threads, registers = self.get(metrics.BLOCK_SIZE), self.get(metrics.REGISTERS)
         warps_per_sm, blocks, shared_per_sm = self._sm_limits()
         if not threads or not warps_per_sm:
@@ -92,7 +92,7 @@ class ProfiledLaunch:
         return occupancy.tightest(limits, warps=warps, warps_per_sm=warps_per_sm)
 
     def _sm_limits(self) -> tuple[int, int, int]:
-        """Warps, blocks and shared bytes, each 0 if unknown. The report's own figures come first."""
+        """Returns an SM's limits on warps, blocks and shared bytes (0 if unknown), preferring the report's own."""
         warps, blocks, shared_kib = _ARCHITECTURES.get(self.arch, (0, 0, 0))
         resident, share = self.get(metrics.THEORETICAL_WARPS), self.fraction(metrics.THEORETICAL_OCCUPANCY)
         return (
@@ -104,7 +104,7 @@ class ProfiledLaunch:
 
 
 def _unrounded(size_bytes: float) -> int:
-    """32768 bytes are printed as 32.77 Kbyte, and the two bytes more would cost a whole unit of allocation."""
+    """Undoes ncu's rounding. It prints 32768 bytes as 32.77 Kbyte, and 2 bytes more would cost an allocation unit."""
     size, aligned = round(size_bytes), round(size_bytes / 128) * 128
     return aligned if size >= 1000 and size % 10 == 0 and abs(size - aligned) <= 5 else size
 

@@ -69,7 +69,7 @@ SM_BLOCKS = "device__attribute_max_blocks_per_multiprocessor"
 SM_SHARED = "device__attribute_max_shared_memory_per_multiprocessor"
 
 CALLS = "invocations"
-"""Not one of ncu's metrics: how many launches a row of `--print-summary` is the mean of."""
+"""A pseudo-metric that ncu does not have: the number of launches that a row of `--print-summary` averages."""
 
 # The details page prints labels, and they have changed between versions.
 _SPELLINGS = {
@@ -130,7 +130,7 @@ _ON_EVERY_CHIP = [
     *(f"smsp__sass_thread_inst_executed_op_{kind}{op}_pred_on.sum" for kind in "fh" for op in ("add", "mul", "fma")),
 ]
 _AMPERE = ["fp16_dst_fp16", "fp16_dst_fp32", "bf16_dst_fp32", "tf32_dst_fp32"]
-# One name that a chip lacks fails the whole profile, so a chip that is not here is asked for none.
+# Asking for a metric that the chip lacks fails the whole profile, so an unlisted chip gets no tensor metrics.
 _TENSOR_PATHS = {
     75: ["fp16_dst_fp16", "fp16_bf16_tf32_dst_fp32", "int8"],
     80: [*_AMPERE, "int8"],
@@ -150,14 +150,14 @@ _READ = {
 
 
 def to_collect(arch: int) -> list[str]:
-    """Enough for every finding. Each further counter can cost another replay of the kernel."""
+    """Returns just the metrics that the findings need, since each extra counter can cost another kernel replay."""
     reasons = [*stalls.USUAL, *["gmma"] * (arch == 90)]
     tensor = [f"sm__ops_path_tensor_src_{path}.sum" for path in _TENSOR_PATHS.get(arch, [])]
     return [*_ON_EVERY_CHIP, *tensor, *map(stalls.metric, reasons)]
 
 
 def canonical(label: str, base_unit: str) -> str:
-    """The one name that the analysis knows a metric by, or else the label."""
+    """Returns the canonical name of the metric with this label, or the label itself if it is unknown."""
     label = " ".join(label.split())
     if both := _LABEL_AND_NAME.fullmatch(label):
         label = both[1]
@@ -176,7 +176,7 @@ def is_read(name: str) -> bool:
 
 
 def required_unit(name: str) -> str | None:
-    """For the metrics that ncu scales, whose number means nothing without its unit."""
+    """Returns the base unit of a metric that ncu scales, whose value is meaningless without one, or else None."""
     if name == DURATION:
         return "ns"
     if name in (SM_CLOCK, DRAM_CLOCK):

@@ -1,4 +1,4 @@
-"""Draws a profile's kernels on the roofline, above how busy each keeps the GPU's units."""
+"""Plots a profile's kernels on the roofline, above a bar chart of each kernel's utilization of the GPU's units."""
 
 from pathlib import Path
 
@@ -48,7 +48,7 @@ def draw(result: NcuAnalysis, path: Path) -> None:
 
 
 def _roofs(points: list[RooflinePoint]) -> dict[str, tuple[float, float, str]]:
-    """TFLOP/s, GB/s and the line's style, by label. Clocks differ between launches: the longest kernel's are drawn."""
+    """Returns each roof's TFLOP/s, GB/s and line style by label. Clocks vary, so the longest kernel's are used."""
     roofs: dict[tuple, tuple[str, tuple[float, float, str]]] = {}
     for point in points:
         for source, tflops, gbps, style in (

@@ -1,4 +1,4 @@
-"""Tells what a file is by its content, and reads it into the tidy frame."""
+"""Detects the format of an ncu report from its content, and reads it into a DataFrame."""
 
 import gzip
 import io
@@ -50,7 +50,7 @@ def read(path: Path) -> pd.DataFrame:
 
 
 def read_text(text: str) -> pd.DataFrame:
-    """The message of its UserError is the second half of a sentence that names the source."""
+    """Parses ncu's CSV or text output. A UserError's message is worded to follow "Cannot read SOURCE: "."""
     lines = re.split(r"\r*\n|\r", _COLOUR.sub("", text.replace("\ufeff", "")))
     if csv_pages.has_table(lines):
         return frame.tidy(csv_pages.cells(lines))
@@ -82,7 +82,7 @@ def _read_report(path: Path) -> pd.DataFrame:
 def _all_of(file: BinaryIO) -> bytes:
     if os.fstat(file.fileno()).st_size > MAX_BYTES:
         raise UserError(_TOO_LARGE)
-    return file.read(MAX_BYTES + 1)  # A pipe has no size.
+    return file.read(MAX_BYTES + 1)  # The read is bounded too, because a pipe reports no size.
 
 
 def _bounded(data: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""ncu's binary report, read by NVIDIA's `ncu-report` package."""
+"""Reads ncu's binary .ncu-rep report with NVIDIA's `ncu-report` package."""
 
 from collections.abc import Iterator
 from io import BytesIO
@@ -13,7 +13,7 @@ _PAYLOAD_SIZE_FIELD = 5
 
 
 def check_whole(path: Path) -> None:
-    """NVIDIA's package reads a truncated report without a word, leaving out the launches that are cut.
+    """Raises UserError if the report is truncated. NVIDIA's package would silently drop the missing launches.
 
     After the magic and a header, a report is a series of blocks: a length, a protobuf header and a payload
     (ProfilerReport.proto, which ships with Nsight Compute).

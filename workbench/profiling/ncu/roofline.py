@@ -8,21 +8,21 @@ from workbench.profiling.ncu import metrics
 from workbench.profiling.ncu.launch import ProfiledLaunch
 from workbench.records import Record
 
-# The letter in the opcode, and the values per instruction: ncu's own roofline takes half precision to come in pairs.
+# Each pipe's opcode letter and values per instruction. ncu's own roofline assumes that fp16 values come in pairs.
 _SCALAR_PIPES = {"fp32": ("f", 1), "fp64": ("d", 1), "fp16": ("h", 2)}
 _TENSOR_COUNTER = re.compile(r"(sm__ops_path_tensor_(op_\w+?_)?src_(\w+?)(_dst_[a-z\d]+)?(_sparsity_o[nf]+)?)\.sum")
 _TENSOR_INSTRUCTIONS = re.compile(r"inst_executed_pipe_tensor\w*\.(?:sum|avg)(?:$|\.pct)")
 _TENSOR_DTYPES = {"fp16_bf16_tf32": "fp16", "fp4_fp6_fp8": "fp8"}
 _TENSOR_BITS = {"tensor fp16": 16, "tensor bf16": 16, "tensor tf32": 32, "tensor fp8": 8, "tensor int8": 8}
 LEAST_TO_SCALE = 0.01
-"""A percentage has two decimals, so a peak cannot be worked out from a smaller one."""
+"""Lowest utilization from which a peak is extrapolated. ncu prints two decimals, so a lower one is too imprecise."""
 
 
 class RooflinePoint(Record):
-    """None is unknown. A peak is the report's own, at the clocks that the launch ran at."""
+    """A launch's place on the roofline. None means unknown. Peaks come from the report, at the launch's clocks."""
 
     ceiling: str | None
-    """Such as "fp32" or "tensor bf16"."""
+    """The arithmetic pipe whose peak applies, such as "fp32" or "tensor bf16"."""
     tflops: float | None
     bandwidth_gbps: float | None
     flops_per_byte: float | None
@@ -57,7 +57,7 @@ def _per_second(launch: ProfiledLaunch, count: float | None) -> float | None:
 
 
 def _rate(launch: ProfiledLaunch, counter: str) -> float | None:
-    """Per second, from whichever form of the counter was collected."""
+    """Returns a counter's rate per second, from whichever form of the counter was collected."""
     per_cycle, clock = launch.get(f"{counter}.sum.per_cycle_elapsed"), launch.get(metrics.SM_CLOCK)
     forms = (
         _per_second(launch, launch.get(f"{counter}.sum")),
@@ -68,7 +68,7 @@ def _rate(launch: ProfiledLaunch, counter: str) -> float | None:
 
 
 def scalar_flops(launch: ProfiledLaunch, pipe: str) -> tuple[float, float] | None:
-    """FLOP/s outside the tensor cores: all of them, and those of fused multiply-adds."""
+    """Returns the FLOP/s of a pipe outside the tensor cores: the total, and the part from fused multiply-adds."""
     letter, width = _SCALAR_PIPES[pipe]
     for unit in ("smsp", "sm"):
         add, mul, fma = (
@@ -80,7 +80,7 @@ def scalar_flops(launch: ProfiledLaunch, pipe: str) -> tuple[float, float] | Non
 
 
 def _tensor_flops(launch: ProfiledLaunch) -> dict[str, float]:
-    """A report may hold a total beside its parts by opcode, result or sparsity, so each level is summed apart."""
+    """Returns tensor FLOP/s by dtype. A report may hold a total beside its breakdowns, so each is summed separately."""
     levels: dict[tuple, float] = defaultdict(float)
     for counter, op, dtype, result, sparsity in {m.groups() for m in map(_TENSOR_COUNTER.match, launch.values) if m}:
         levels[_TENSOR_DTYPES.get(dtype, dtype), bool(op), bool(result), bool(sparsity)] += _rate(launch, counter) or 0
@@ -88,7 +88,7 @@ def _tensor_flops(launch: ProfiledLaunch) -> dict[str, float]:
 
 
 def _arithmetic(launch: ProfiledLaunch) -> tuple[str | None, float | None]:
-    """The pipe that does the most FLOPs, and its FLOP/s."""
+    """Returns the pipe that does the most FLOPs, and its FLOP/s."""
     tensor = _tensor_flops(launch)
     issued = any(value for name, value in launch.values.items() if _TENSOR_INSTRUCTIONS.search(name))
     if not tensor and (launch.tensor_busy or issued):

@@ -1,11 +1,11 @@
-"""Why a warp could not issue its next instruction, and what to do about each reason."""
+"""Lists the warp stall reasons, with advice for each."""
 
 from typing import NamedTuple
 
 
 class Reason(NamedTuple):
     phrase: str
-    """A pattern for the words that ncu's own advice names it by."""
+    """A regular expression for the words with which ncu's own advice names this stall reason."""
     waiting_for: str
     advice: str
 
@@ -88,7 +88,7 @@ REASONS = {
     ),
 }
 USUAL = [reason for reason in REASONS if reason not in ("gmma", "imc_miss", "tex_throttle")]
-"""Those that every chip counts and that a generated kernel is likely to meet."""
+"""The stall reasons that every chip counts and that a generated kernel is likely to meet."""
 
 
 def metric(reason: str) -> str:

@@ -1,4 +1,4 @@
-"""What ncu prints without `--csv`: a heading per launch, then tables of fixed width and paragraphs of advice."""
+"""Parses what ncu prints without `--csv`: a heading per launch, then fixed-width tables and paragraphs of advice."""
 
 import re
 from collections.abc import Iterator
@@ -45,7 +45,7 @@ def cells(lines: list[str]) -> Iterator[Cell]:
 
 
 def _rows(lines: list[str], start: int, end: int) -> Iterator[tuple[int, str, str, str]]:
-    """The line number, label, unit and value of each row. A summary's last column is the mean."""
+    """Yields each row's line number, label, unit and value. In a summary the value is the mean, the last column."""
     columns: list[tuple[int, int]] = []
     has_rows = in_section = in_advice = unfinished = False
     for line, text in enumerate((text.rstrip() for text in lines[start:end]), start + 1):
@@ -59,7 +59,7 @@ def _rows(lines: list[str], start: int, end: int) -> Iterator[tuple[int, str, st
             columns = [] if has_rows else [dashes.span() for dashes in re.finditer("-+", text)]
             has_rows, unfinished = False, unfinished and not has_rows
         elif columns and text:
-            # The raw page has no sections and no closing border, so only a row without its end shows a cut.
+            # The raw page has no sections and no closing border, so only a short last row reveals truncation.
             has_rows, unfinished = True, in_section or (line == len(lines) and len(text) < columns[-1][1])
             parts = _parts(text, columns)
             if len(parts) > 1:

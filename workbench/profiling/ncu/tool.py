@@ -1,4 +1,4 @@
-"""Runs the `ncu` program: where it is, how to profile with it, and what its failures mean."""
+"""Finds and runs the `ncu` program, and explains its failures."""
 
 import csv
 import io
@@ -43,7 +43,7 @@ def find() -> str | None:
 
 
 def profile_command(ncu: str, arch: int, report: Path) -> list[str]:
-    """The words before a program that brackets its launches with cudaProfilerStart and cudaProfilerStop.
+    """Returns the ncu command to put before a program that calls cudaProfilerStart and cudaProfilerStop.
 
     `report` should end in .ncu-rep, which ncu would otherwise add.
     """
@@ -59,7 +59,7 @@ def profile_command(ncu: str, arch: int, report: Path) -> list[str]:
 
 
 def export_csv(ncu: str, report: Path) -> str:
-    """The raw page in base units, without anything that names the machine, the user or a path."""
+    """Returns the raw page as CSV in base units, without anything that names the machine, the user or a path."""
     command = [ncu, *_NO_CONFIG_FILE, "--import", str(report), "--csv", "--page", "raw", "--print-units", "base"]
     done = toolkit.export(command, EXPORT_TIMEOUT_S, "Profile fewer launches.")
     table = list(csv.reader(line for line in done.stdout.splitlines() if line.startswith('"')))
@@ -76,7 +76,7 @@ def export_csv(ncu: str, report: Path) -> str:
 
 
 def explain_failure(output: str) -> str:
-    """One line, with the remedy, for the output of an ncu that made no report."""
+    """Returns a one-line cause and remedy, given the output of an ncu run that made no report."""
     known = (line for pattern, line in _FAILURES.items() if re.search(pattern, output))
     return next(
         known, f"ncu made no report ({_complaint(output)}). Run ncu on a small CUDA program to see if it works."

@@ -1,4 +1,4 @@
-"""What turns steps into a file: PyTorch's profiler, or ranges for Nsight's tools, which run outside the process."""
+"""Captures steps with PyTorch's profiler, or marks their ranges for Nsight's tools, which run outside the process."""
 
 import contextlib
 import warnings
@@ -15,7 +15,7 @@ from workbench.profiling.timeline.events import STEP_MARK, Notes
 
 
 class TorchCapture:
-    """One trace for each round of the schedule."""
+    """Records with torch.profiler, and writes one trace for each cycle of its schedule."""
 
     def __init__(self, plan: Plan, notes: Callable[[], Notes]) -> None:
         self.files: list[Path] = []
@@ -23,7 +23,7 @@ class TorchCapture:
         self._plan, self._notes, self._step, self._is_kept = plan, notes, 0, True
         self._profiler: torch.profiler.profile | None = None
         self._unfinished: int | None = None
-        if not plan.wait:  # Otherwise CUDA is left alone until the script has set its environment.
+        if not plan.wait:  # With wait steps the start is deferred, so the script can set up CUDA's environment.
             self._start()
 
     def is_recording(self) -> bool:
@@ -37,7 +37,7 @@ class TorchCapture:
             profiler.step()
 
     def close(self, keep: bool = True) -> None:
-        """What follows the last step's end is no step. With no step at all, it is the whole program."""
+        """Stops profiling. Work after the last step is not a step, but a program without steps is kept whole."""
         if self._profiler:
             whole_steps = self._step % (self._plan.lead_in + self._plan.active) - self._plan.lead_in
             self._is_kept = keep and (whole_steps > 0 or self._step == 0)
@@ -79,13 +79,13 @@ class TorchCapture:
     def _export(self, profiler: torch.profiler.profile) -> None:
         if self._is_kept:
             self._plan.out.mkdir(parents=True, exist_ok=True)
-            # TensorBoard's form: WORKER.SPAN.pt.trace.json
+            # The file name follows TensorBoard's pattern, WORKER.SPAN.pt.trace.json.
             self.files.append(self._plan.out / f"{self._plan.stem}.{len(self.files) + 1}.pt.trace.json")
             profiler.export_chrome_trace(str(self.files[-1]))
 
 
 class NsightCapture:
-    """The tools record between cudaProfilerStart and cudaProfilerStop. ncu replays each kernel, so it gets one step."""
+    """Brackets the steps with cudaProfilerStart and cudaProfilerStop. ncu replays each kernel, so it gets one step."""
 
     def __init__(self, plan: Plan) -> None:
         self.files: list[Path] = []
@@ -115,10 +115,10 @@ class NsightCapture:
             if self._plan.tool == "nsys":
                 self._capture.enter_context(torch.autograd.profiler.emit_nvtx(record_shapes=True))
         if self.is_recording() and self._step < self.steps:
-            # A step ends inside the optimizer's own range, so it cannot be pushed and popped.
+            # A step ends inside the optimizer's own NVTX range, so range_push and range_pop would not nest.
             self._range.callback(torch.cuda.nvtx.range_end, torch.cuda.nvtx.range_start(f"{STEP_MARK}{self._step}"))
 
 
 def _quietly() -> contextlib.AbstractContextManager:
-    """The profiler warns of the schedule and the rounds that were asked for."""
+    """Silences the profiler's warnings about the schedule and its cycles, both of which were chosen on purpose."""
     return warnings.catch_warnings(action="ignore", category=UserWarning)

@@ -18,7 +18,7 @@ from workbench.profiling.timeline import nsys_tool
 
 KERNELS_FOR_NCU, WORDS_IN_FILTER, GRACE_S = 3, 12, 60
 _QUIET = {"KINETO_LOG_LEVEL": "6", "TORCH_CPP_LOG_LEVEL": "ERROR"}
-"""The profiler logs each start and stop, and warns of memory that was allocated before it started."""
+"""Silences the profiler, which logs each start and stop and warns of memory allocated before it started."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def count_kernels(script: ProfiledScript, plan: Plan, kernels: Sequence[str], ar
 
 
 def kernel_filter(name: str) -> str:
-    """Each tool demangles in its own way: (bool)1 or true, <unnamed> or (anonymous namespace). The words agree."""
+    """Returns a regex of a kernel name's identifiers only, since tools demangle differently, as in (bool)1 or true."""
     name = re.sub(r"\((?:int|bool|unsigned \w+|anonymous namespace)\)|<?unnamed>|^.*?enable_if<.*?>::type ", " ", name)
     words = [word for word in re.findall(r"\b[A-Za-z_]\w*", name) if word not in ("true", "false", "void", "const")]
     return r"\b" + r"\b.*\b".join(words[:WORDS_IN_FILTER]) + r"\b"
@@ -86,7 +86,7 @@ def kernel_filter(name: str) -> str:
 def _run(script: ProfiledScript, plan: Plan, tool: Sequence[str]) -> Recording:
     with tempfile.TemporaryDirectory() as scratch:
         outcome = Path(scratch, "outcome.json")
-        # -P: the script's folder comes first on its path, and not the working directory.
+        # -P keeps the working directory off sys.path, so that the script's folder comes first.
         python = [sys.executable, "-P", "-m", "workbench.profiling.recording.script"]
         command = [*tool, *python, plan.model_dump_json(), str(outcome), str(script.file), *script.arguments]
         environment = _QUIET | dict(os.environ)
@@ -105,7 +105,7 @@ def _run(script: ProfiledScript, plan: Plan, tool: Sequence[str]) -> Recording:
 
 
 def _let_finish(process: subprocess.Popen, outcome: Path) -> None:
-    """Ctrl-C reaches the script too, which then writes what it has. A signal to this process alone does not."""
+    """Lets the script write its trace after Ctrl-C. Sends SIGTERM in case the signal reached only this process."""
     try:
         time.sleep(2)
         if not outcome.exists():

@@ -1,4 +1,4 @@
-"""Marks in the trace each line of the user's code as it is reached. The profiler knows only functions' first lines."""
+"""Marks each line of the user's code in the trace as it runs. The profiler itself knows only functions' first lines."""
 
 import os
 import sys
@@ -14,7 +14,7 @@ from workbench.profiling.recording import private
 from workbench.profiling.timeline.events import LINE_MARK
 
 MARKS_PER_LINE = 500
-"""In one step. A line that runs more often is in a tight loop, which marks would slow and bloat."""
+"""The most marks for a line in one step. More runs mean a tight loop, where marks would cost time and trace size."""
 _FOREIGN = ("site-packages", "dist-packages", "torchinductor_")
 _LIBRARIES = tuple(
     f"{folder}{os.sep}"
@@ -23,7 +23,7 @@ _LIBRARIES = tuple(
 
 
 class _UsersFiles(dict[str, str]):
-    """A file's short name, or nothing for a library's."""
+    """Maps a source path to its file name if it is the user's code, or to "" if it is library or generated code."""
 
     def __missing__(self, file: str) -> str:
         generated = file.startswith("<") and not file.startswith("<ipython")
@@ -36,7 +36,7 @@ _users = _UsersFiles()
 
 
 def place_of(frame: FrameType | None) -> str:
-    """The user's innermost line, from this frame outward."""
+    """Returns "file:line" of the innermost frame in the user's code, searching outward from `frame`."""
     while frame and not _users[frame.f_code.co_filename]:
         frame = frame.f_back
     return f"{_users[frame.f_code.co_filename]}:{frame.f_lineno}" if frame else ""
@@ -48,7 +48,7 @@ def place_of_error(error: BaseException) -> str:
 
 
 class LineMarker:
-    """It takes the place of a debugger's or coverage's trace function while it runs."""
+    """Marks lines with sys.settrace. While it runs, it replaces the trace function of a debugger or of coverage."""
 
     def __init__(self) -> None:
         self._counts: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""What to record, and what came of it. Both cross from the command to the script's process as JSON."""
+"""Defines what to record and the outcome. Both pass between the command and the script's process as JSON."""
 
 import os
 from pathlib import Path
@@ -17,7 +17,7 @@ class Plan(Record):
     repeat: int = 2
     problems: Path | None = None
     stop: bool = False
-    """Whether to end the program once there is enough."""
+    """Whether to end the program once all the planned steps are recorded."""
 
     @property
     def lead_in(self) -> int:
@@ -25,7 +25,7 @@ class Plan(Record):
 
     @property
     def stem(self) -> str:
-        """Ranks share a folder."""
+        """The stem of the output files. It includes the rank, because the ranks of a job share one folder."""
         rank = os.environ.get("RANK", "")
         return f"rank{rank}" if rank.isdigit() else "trace"
 
@@ -50,7 +50,7 @@ class WrittenProblem(Record):
     file: Path
     summary: str
     weight: float
-    """Its share of a step's time."""
+    """The problem's share of a step's time."""
     calls: int
     location: str
 
@@ -59,7 +59,7 @@ class Recording(Record):
     traces: list[Path] = []
     steps_seen: int = 0
     step: str = ""
-    """What ends one."""
+    """A description of the call that ends a step, such as "Adam.step()"."""
     stopped_early: bool = False
     problems: list[WrittenProblem] = []
     warnings: list[str] = []

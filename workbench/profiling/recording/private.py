@@ -9,7 +9,7 @@ import torch
 
 
 def mark(name: str) -> None:
-    """An instant in the trace, or in NVTX, at a tenth of the cost of record_function."""
+    """Emits an instant event into the trace or NVTX, at a tenth of the cost of record_function."""
     with torch._C._profiler._RecordFunctionFast(name):
         pass
 
@@ -24,12 +24,12 @@ def has_compiled() -> bool:
 
 
 def uncompiled(function: Callable) -> Callable:
-    """As torch.compiler.disable, without importing the compiler before the first call."""
-    return torch._disable_dynamo(functools.partial(function))  # It sets an attribute, which a method cannot take.
+    """Works like torch.compiler.disable, but does not import the compiler before the first call."""
+    return torch._disable_dynamo(functools.partial(function))  # It sets an attribute; a bound method allows none.
 
 
 def hide_from_compiler(*functions: Callable) -> None:
-    """Dynamo would otherwise compile a trace function that Python calls inside a compiled region."""
+    """Makes Dynamo skip these functions. It would compile a trace function that is called in a compiled region."""
     if "torch._dynamo" in sys.modules:
         for function in functions:
             torch._dynamo.eval_frame.skip_code(function.__code__)
@@ -40,12 +40,12 @@ def unwatched() -> Any:
 
 
 def has_storage(tensor: torch.Tensor) -> bool:
-    """The tensors inside vmap and grad have none."""
+    """Returns whether the tensor has storage. The tensors inside vmap and grad have none."""
     return torch._C._has_storage(tensor)
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """Rises with each write. Inference tensors do not count theirs."""
+    """Returns the tensor's version counter, which rises with each write, or 0 for an inference tensor."""
     return 0 if tensor.is_inference() else tensor._version
 
 

@@ -25,7 +25,7 @@ _ONLY_MOVES = re.compile(
 
 
 def write_problems(seen: Observed, folder: Path) -> tuple[list[WrittenProblem], list[str]]:
-    """Also gives a warning for each that cannot be written."""
+    """Writes the hottest calls as problems. Returns them, and a warning for each that could not be written."""
     written: list[WrittenProblem] = []
     warnings: list[str] = []
     for signature, times_ns in sorted(_candidates(seen).items(), key=lambda pair: -sum(pair[1])):
@@ -33,7 +33,7 @@ def write_problems(seen: Observed, folder: Path) -> tuple[list[WrittenProblem], 
         if len(written) == MOST_PROBLEMS or len(warnings) == MOST_PROBLEMS or weight < LEAST_WEIGHT:
             break
         tensors = tensors_in((example.args, example.kwargs))
-        if not all(each.numel() for each in tensors):  # Such as the first append to a cache.
+        if not all(each.numel() for each in tensors):  # Skips empty tensors, as in the first append to a cache.
             continue
         name = re.sub(r"\W", "", getattr(example.function, "__name__", type(example.function).__name__)).strip("_")
         shapes = ", ".join("x".join(map(str, each.shape)) or "1" for each in tensors)
@@ -61,10 +61,10 @@ def write_problems(seen: Observed, folder: Path) -> tuple[list[WrittenProblem], 
 
 
 def _candidates(seen: Observed) -> dict[Hashable, list[int]]:
-    """The time of each call, by signature. An operator inside a fusable module counts for the module alone."""
+    """Returns the time of each call, by signature. An operator inside a fusable module counts only for the module."""
     found, taken = defaultdict(list), set[int]()
     on_gpu = any(call.on_gpu for call in seen.calls)
-    for module in seen.modules:  # Outer ones come first.
+    for module in seen.modules:  # Outer modules come first.
         calls = seen.calls[module.first : max(module.first, module.last)]
         if module.first not in taken and _is_fusable(calls) and calls[0].on_gpu == on_gpu:
             found[module.signature].append(sum(call.stopwatch.time_ns for call in calls))
@@ -101,7 +101,7 @@ def _as_computed(value: Any, autocast: torch.dtype | None) -> Any:
 
 
 class _OfTensors:
-    """A call with its other arguments filled in."""
+    """Wraps a recorded call as a function of its tensors alone, with the other arguments filled in."""
 
     def __init__(self, example: Example, name: str) -> None:
         self._example, self.__name__ = example, name
@@ -122,6 +122,6 @@ class _OfTensors:
 
         function, args = self._example.function, filled(self._example.args)
         name = getattr(function, "__name__", "")
-        if getattr(torch.Tensor, name, None) is function:  # A tracer's proxies have the methods, and are no tensors.
+        if getattr(torch.Tensor, name, None) is function:  # Call it as a method: a tracer's proxy is no Tensor.
             function, args = getattr(args[0], name), args[1:]
         return function(*args, **filled(self._example.kwargs))

@@ -1,4 +1,4 @@
-"""`workbench.profile`: steps drive a capture, line marks and one watched step."""
+"""Implements `workbench.profile`. At each step it advances the capture, the line marks and the operator watcher."""
 
 from pathlib import Path
 from typing import Self
@@ -14,7 +14,7 @@ from workbench.profiling.timeline.analysis import TimelineAnalysis, analyze_file
 
 
 class Enough(BaseException):
-    """Ends the program through its own `finally` blocks, and past its `except Exception`."""
+    """Ends the program once enough is recorded. As a BaseException, it runs `finally` and skips `except Exception`."""
 
 
 def profile(
@@ -26,7 +26,16 @@ def profile(
     repeat: int = 2,
     problems: str | Path | None = None,
 ) -> "Recorder":
-    """A context manager that finds the steps of the code inside it, and writes their traces to the folder `out`."""
+    """Returns a context manager that finds the steps of the code inside it, and writes their traces.
+
+    Args:
+        out: The folder for the traces. It must not already hold a recording.
+        wait: Steps to skip at the start of each cycle, with the profiler off.
+        warmup: Steps to run next with the profiler on, whose events are discarded.
+        active: Steps to record in each cycle.
+        repeat: The number of cycles. Each writes one trace.
+        problems: A folder to write the hottest operators to, as problems. It needs `wait + warmup` of 2 or more.
+    """
     folder = None if problems is None else Path(problems).absolute()
     return Recorder(
         Plan(out=Path(out).absolute(), wait=wait, warmup=warmup, active=active, repeat=repeat, problems=folder)
@@ -34,7 +43,7 @@ def profile(
 
 
 class Recorder:
-    """`outcome` is there once the block has ended."""
+    """The context manager that `profile` returns. Its `outcome` is filled in when the block ends."""
 
     _capture: TorchCapture | NsightCapture
     _observed: Observed
@@ -73,7 +82,7 @@ class Recorder:
         )
 
     def step(self) -> None:
-        """Ends a step. From the first call on, only these calls do."""
+        """Ends a step. The first call turns off the automatic detection of steps."""
         if not self._finder.is_manual:
             self._finder.give_way()
             self._start_again()
@@ -96,7 +105,7 @@ class Recorder:
         self._resume()
 
     def _start_again(self) -> None:
-        # Nsight's capture cannot be taken back.
+        # An Nsight capture cannot be discarded once it has begun.
         if self._steps and (self._plan.tool == "torch" or self._steps < self._plan.lead_in):
             self._pause()
             self._capture.close(keep=False)

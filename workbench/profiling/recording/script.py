@@ -18,7 +18,7 @@ EXIT_GRACE_S = 10.0
 
 
 def main(plan: str, outcome: str, script: str, *arguments: str) -> bool:
-    """Gives whether the script ran to its own end."""
+    """Runs the script under a Recorder and writes the outcome. Returns whether the script ran to its own end."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.argv = [script, *arguments]
     sys.path.insert(0, str(Path(script).resolve().parent))
@@ -45,7 +45,7 @@ def main(plan: str, outcome: str, script: str, *arguments: str) -> bool:
 
 
 def leave_soon() -> None:
-    """Python waits at exit for the threads and processes of a script, which may wait for a loop that was cut short."""
+    """Forces an exit after a grace period, as the script's threads and processes may wait for its interrupted loop."""
 
     def leave() -> None:
         for child in multiprocessing.active_children():

@@ -20,7 +20,7 @@ RIVAL_CALLS = 3
 
 
 class StepFinder:
-    """Its first guess may be wrong, as when a script evaluates before it trains. It then calls `on_new_guess`."""
+    """Detects steps with hooks, and calls `on_new_guess` if its guess changes, as when training follows evaluation."""
 
     def __init__(self, on_step: Callable[[], None], on_new_guess: Callable[[], None]) -> None:
         self.description, self.in_optimizer, self.is_manual = "", False, False
@@ -31,14 +31,14 @@ class StepFinder:
         self._inner = weakref.WeakSet[torch.nn.Module]()
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
         self._module_hook = register_module_forward_hook(self._after_module)
-        # These stay to the end: PyTorch cannot have its optimizers' hooks changed from inside one.
+        # These hooks stay until close(), because PyTorch cannot remove an optimizer hook from inside one.
         self._optimizer_hooks = [
             register_optimizer_step_pre_hook(private.uncompiled(self._before_optimizer)),
             register_optimizer_step_post_hook(private.uncompiled(self._after_optimizer)),
         ]
 
     def give_way(self) -> None:
-        """To a program that marks its own steps."""
+        """Stops detecting steps, because the program marks its own."""
         self.description, self.is_manual = "step()", True
         self._module_hook.remove()
 
@@ -47,7 +47,7 @@ class StepFinder:
             hook.remove()
 
     def may_yet_train(self) -> bool:
-        """Whether the steps so far are a module's calls, though there is an optimizer."""
+        """Returns whether the steps so far are calls of a module although an optimizer exists."""
         is_guess = isinstance(self._leader(), torch.nn.Module)
         return is_guess and any(issubclass(type(each), torch.optim.Optimizer) for each in gc.get_objects())
 
@@ -74,7 +74,7 @@ class StepFinder:
             self._inner.add(module)
 
     def _count(self, who: object, description: str) -> None:
-        """Of several that take turns, as a GAN's do, the first leads. One that ran only to set things up gives way."""
+        """Counts a step. If several callers alternate (a GAN), the first defines steps, unless it was only set-up."""
         if who is not self._leader():
             self._rivals[id(who)] += 1
             if self._leader() is not None and (self._rivals[id(who)] < RIVAL_CALLS or self._steps >= RIVAL_CALLS):

@@ -1,4 +1,4 @@
-"""Watches the PyTorch calls of one unrecorded step, for what a trace lacks: which tensors they get, and the values."""
+"""Watches the PyTorch calls of one unrecorded step for what a trace lacks: the identity and values of their tensors."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ from workbench.profiling.recording.lines import place_of
 from workbench.profiling.timeline.events import Notes, Repeat
 
 LEAST_VOCABULARY = 16
-"""Smaller embedding tables are of types and segments, whose runs are no padding."""
+"""Fewest rows of a token embedding. Smaller tables embed token types or segments, whose repeats are not padding."""
 _NO_COMPUTATION = ("clone", "_like", "new_", "__get__", "__deepcopy__", "grad")
 
 
@@ -39,7 +39,7 @@ class CallTimer:
 
     @property
     def time_ns(self) -> int:
-        """On a GPU, only after a synchronisation."""
+        """The call's duration. On a GPU it can be read only after a synchronisation."""
         return round(1e6 * self._events[0].elapsed_time(self._events[1])) if self._events else self.host_ns
 
 
@@ -62,7 +62,7 @@ class OperatorCall:
     stopwatch: CallTimer
     on_gpu: bool
     is_pure: bool
-    """It draws no random numbers and writes to no argument."""
+    """Whether the call draws no random numbers and writes to no argument."""
     is_repeat: bool
 
 
@@ -71,7 +71,7 @@ class ModuleCall:
     signature: Hashable
     first: int
     last: int = -1
-    """It made the calls from `first` up to here."""
+    """End (exclusive) of the module's operator calls in `Observed.calls`. They start at `first`."""
 
 
 @dataclass
@@ -195,7 +195,7 @@ def _described(value: Any, describe: Callable[[torch.Tensor], Hashable]) -> Hash
     if isinstance(value, torch.Tensor):
         return describe(value) if _is_plain(value) else id(value)
     is_simple = value is None or isinstance(value, int | float | str | slice | torch.dtype | torch.device)
-    return repr(value) if is_simple or value is ... else object()  # Anything else equals nothing.
+    return repr(value) if is_simple or value is ... else object()  # Any other value never compares equal.
 
 
 def _form(tensor: torch.Tensor) -> Hashable:
@@ -223,7 +223,7 @@ def _synchronize() -> None:
 
 
 def _padding(tokens: torch.Tensor) -> float:
-    """The share of the tokens that only repeat the commonest one up to a row's end, or from its start."""
+    """Returns the share of tokens that are padding: runs of the commonest token at the start or the end of rows."""
     if tokens.dim() != 2 or not tokens.numel():
         return 0.0
     is_filler = (tokens := tokens.cpu()) == tokens.flatten().mode().values

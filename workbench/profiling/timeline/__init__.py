@@ -1,1 +1,1 @@
-"""Whole programs: PyTorch traces and Nsight Systems files, from events to ranked bottlenecks."""
+"""Analyzes whole programs: it reads PyTorch traces and Nsight Systems files, and ranks their bottlenecks."""

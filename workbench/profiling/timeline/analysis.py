@@ -1,4 +1,4 @@
-"""A file or a folder of ranks: its kernels, its steps, and its bottlenecks by the time that they cost."""
+"""Analyzes a trace, or a folder of one per rank, into kernels, steps and bottlenecks ranked by their cost in time."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -22,7 +22,7 @@ class Total(Record):
 
 
 class Part(Record):
-    """One GPU in one file, or the CPU in a file without one."""
+    """The summary of one GPU in one file, or of the CPU if the file has no GPU work."""
 
     file: str
     rank: int | None
@@ -49,10 +49,10 @@ class TimelineAnalysis(Record):
     gpu_busy_fraction: float | None = None
     steps: int = 0
     step_ns: int | None = None
-    """The median."""
+    """The median duration of a step."""
     kernels: list[Total]
     operators: list[Total] = []
-    """With their time on the GPU, or where there is none, on the CPU."""
+    """Each operator's total GPU time, or its CPU time if the trace has no GPU work."""
     findings: list[Bottleneck]
     parts: list[Part] = []
     warnings: list[str]
@@ -65,7 +65,7 @@ def analyze(path: Path) -> TimelineAnalysis:
 def analyze_files(
     files: Sequence[Path], on_lane: Callable[[Part, Lane], None] = lambda part, lane: None
 ) -> TimelineAnalysis:
-    """Only one file is in memory at a time."""
+    """Analyzes the files together, holding only one in memory at a time."""
     found: list[tuple[Part, list[Bottleneck]]] = []
     kernels, operators, warnings = [], [], []
     for file in files:
@@ -143,9 +143,9 @@ def _by_label(parts: list[Part]) -> dict[str, list[Part]]:
 
 
 def _pooled(found: list[tuple[Part, list[Bottleneck]]]) -> Iterable[Bottleneck]:
-    """One of each kind, in the words of the part where it costs most, at the cost of all of that GPU's recordings.
+    """Merges bottlenecks by kind. Each keeps its costliest part's message, and sums its cost over the recordings.
 
-    Its share is of the time of the GPUs that have it, since in a synchronous job the others wait for those.
+    Its share is relative to the time of the GPUs that have it, since in a synchronous job the others wait for those.
     """
     alike = defaultdict(list)
     for part, bottlenecks in found:
@@ -169,7 +169,7 @@ def _pooled(found: list[tuple[Part, list[Bottleneck]]]) -> Iterable[Bottleneck]:
 
 
 def _slow_rank(parts: list[Part]) -> Iterable[Bottleneck]:
-    """A collective ends for all ranks together, so the one that arrives last spends the least time in it."""
+    """Finds a straggler. A collective ends on all ranks together, so the last to arrive spends the least time in it."""
     shares = {
         label: sum(part.communication_ns for part in each) / sum(part.wall_ns for part in each)
         for label, each in _by_label([part for part in parts if part.communication_ns]).items()

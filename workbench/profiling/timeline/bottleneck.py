@@ -1,4 +1,4 @@
-"""A finding about a whole program."""
+"""Defines Bottleneck, a finding about a whole program."""
 
 from typing import Literal
 
@@ -13,11 +13,11 @@ class Bottleneck(Finding):
     cause: str
     location: str | None = None
     cost_ns: int | None
-    """None where the file cannot tell. `share` is then 0."""
+    """The time that it costs, or None if the file cannot tell. `share` is then 0."""
     saving_ns: int | None = None
-    """The most that the fix could save."""
+    """The most time that the fix could save."""
     max_speedup: float | None = None
-    """Of the whole, if all of that were saved and nothing else changed."""
+    """The whole program's speedup if all of `saving_ns` were saved and nothing else changed."""
 
 
 def bottleneck(
@@ -30,7 +30,7 @@ def bottleneck(
 
 
 def slight(id: str, cost_ns: float) -> Bottleneck:
-    """A cost under its threshold. It has no words, and counts only where another recording passes the threshold."""
+    """Returns a below-threshold cost with no message. It counts only if another recording passes the threshold."""
     return bottleneck(id, cost_ns, "", cause="", advice="")
 
 

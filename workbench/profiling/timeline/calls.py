@@ -1,4 +1,4 @@
-"""The host's events as a tree of calls, and where in the user's code each was made."""
+"""Arranges the host's events into a call tree, and finds where in the user's code each call was made."""
 
 import functools
 import itertools
@@ -16,11 +16,11 @@ from workbench.text import one_line
 LOADER = r"^enumerate\(DataLoader\)|^DataLoader$"
 OPTIMIZER = r"^Optimizer\.(step|zero_grad)#"
 _ROUNDING_NS = 1000
-"""Old traces are in whole microseconds, so a call can seem to outlast its caller."""
+"""Tolerance for nesting calls. Old traces are in whole microseconds, so a call can seem to outlast its caller."""
 
 
 class Calls:
-    """An array of rows has -1 for none."""
+    """The call tree of a timeline's host events. Arrays of rows index `events`, and hold -1 for no call."""
 
     def __init__(self, timeline: Timeline) -> None:
         self.timeline, self.texts = timeline, timeline.texts
@@ -33,7 +33,7 @@ class Calls:
         self._marks = marks[np.argsort(marks.start, kind="stable")]
         order = np.lexsort((host.kind == events.API, -host.end, host.start, host.thread))
         self.events = host[order[host.kind[order] < events.STEP]]
-        timeline.host = host[order[:0]]  # One copy of a large trace is enough.
+        timeline.host = host[order[:0]]  # Frees the original, to hold a large trace only once.
         self.parent = self._parents()
 
     def _parents(self) -> np.ndarray:
@@ -57,7 +57,7 @@ class Calls:
         return self.texts[self.events.name[row]]
 
     def innermost(self, chosen: np.ndarray) -> np.ndarray:
-        """For each call, the nearest chosen one that holds it, itself included. A last -1 lets rows of -1 index it."""
+        """Returns each call's nearest chosen ancestor, or itself if chosen. An appended -1 makes row -1 map to -1."""
         found = np.r_[np.where(chosen, np.arange(len(chosen)), self.parent), -1]
         while not np.array_equal(further := found[found], found):
             found = further
@@ -71,7 +71,7 @@ class Calls:
 
     @functools.cached_property
     def operator(self) -> np.ndarray:
-        """The operator that the program called, and not those that this one called in turn."""
+        """For each call, the outermost operator around it, which is the one that the program itself called."""
         return self.outermost((self.events.kind == events.OPERATOR) & ~self.named(r"^autograd::|Backward\d*$|Compiled"))
 
     @functools.cached_property
@@ -80,7 +80,7 @@ class Calls:
 
     @functools.cached_property
     def is_the_models(self) -> np.ndarray:
-        """Operators that were called directly, and not for the DataLoader or the optimizer."""
+        """A mask of the operators that the program called directly, outside the DataLoader and the optimizer."""
         direct = self.operator[:-1] == np.arange(len(self.events))
         return direct & (self.loader[:-1] < 0) & (self.innermost(self.named(OPTIMIZER))[:-1] < 0)
 
@@ -96,7 +96,7 @@ class Calls:
 
     @functools.cached_property
     def launches(self) -> np.ndarray:
-        """For each of the GPU's events, the call that queued it."""
+        """For each GPU event, the row of the API call that launched it."""
         calls, gpu = self.events, self.timeline.gpu
         rows = np.flatnonzero((calls.kind == events.API) & (calls.correlation >= 0))
         if not len(rows):
@@ -107,7 +107,7 @@ class Calls:
         return np.where(keys[found] == wanted, rows[found], -1)
 
     def location(self, rows: np.ndarray, weights: np.ndarray | None = None) -> str | None:
-        """The place with the most weight among these calls."""
+        """Returns the source location that has the most total weight among these calls."""
         return next((place for place, _ in self.by_place(rows, weights).most_common() if place), None)
 
     def by_place(self, rows: np.ndarray, weights: np.ndarray | None = None) -> Counter[str]:
@@ -118,7 +118,7 @@ class Calls:
         return totals
 
     def places(self, rows: np.ndarray) -> np.ndarray:
-        """The best that is known of each: its line, else the user's function, else a named range. 0 for nothing."""
+        """Returns each call's location in `texts`: its line, else the user's function, else a named range, else 0."""
         return self._places[rows]
 
     def _place(self, number: int) -> str:
@@ -133,7 +133,7 @@ class Calls:
 
     @functools.cached_property
     def _range_names(self) -> dict[int, str]:
-        """Many that differ only in a counter, as "load 17" does, get one name."""
+        """The display name of each range. Many that differ only in a counter, as in "load 17", share one name."""
         numbers = np.unique(self.events.name[self.events.kind == events.RANGE]).tolist()
         plain = {number: re.sub(r"\d+", "N", self.texts[number]) for number in numbers}
         alike = Counter(plain.values())

@@ -1,4 +1,4 @@
-"""The PyTorch profiler's Chrome trace, from torch 1.8 on, for NVIDIA and AMD."""
+"""Reads the PyTorch profiler's Chrome trace, from torch 1.8 on, for NVIDIA and AMD GPUs."""
 
 import contextlib
 import functools
@@ -74,7 +74,7 @@ class _Reader:
         self.rows = Collector(unit_ns=1000)
         self.malformed = 0
         self.peak_bytes: dict[bool, int] = {}
-        """By whether the memory is a GPU's."""
+        """Peak allocated bytes, under the key True for the GPU and False for the CPU."""
         self._classify = functools.lru_cache(2**16)(self._classified)
         self._locate = functools.lru_cache(2**12)(innermost_user_frame)
 
@@ -89,7 +89,7 @@ class _Reader:
         if kind is None:
             return
         args, rows = event.get("args") or {}, self.rows
-        # The GPU's events do not name their process, and a trace has one.
+        # The process is always 0: GPU events do not name theirs, and a trace covers only one.
         row = [float(event["ts"]), float(event["dur"]), name, kind, 0, int(args.get("correlation", -1))]
         place = rows.places[event.get("pid"), str(event.get("tid"))]
         if on_gpu:

@@ -1,4 +1,4 @@
-"""What a change did to the time of a step, and to each bottleneck."""
+"""Compares two analyses: how the step time and each bottleneck changed."""
 
 from typing import Literal
 
@@ -8,7 +8,7 @@ from workbench.records import Record
 
 
 class BottleneckChange(Record):
-    """A side is None where it does not have the finding. The times are for one step, or else for the recording."""
+    """One bottleneck before and after, with None where it is absent. Times are per step, or else per recording."""
 
     id: str
     status: Literal["gone", "new", "smaller", "larger", "same"]
@@ -23,7 +23,7 @@ class TimelineComparison(Record):
     before_ns: int
     after_ns: int
     speedup: float | None
-    """In steps a second. None without steps, or between a CPU's trace and a GPU's."""
+    """The ratio of steps per second. It is None without steps, or between a CPU trace and a GPU trace."""
     gpu_busy_fraction_before: float | None
     findings: list[BottleneckChange]
     summary: list[str]

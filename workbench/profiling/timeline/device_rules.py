@@ -1,4 +1,4 @@
-"""Bottlenecks in the work itself: copies, collectives, and kernels that could be fewer or faster."""
+"""Finds bottlenecks in the GPU's work: copies, collectives, and kernels that could be fewer or faster."""
 
 import re
 from collections import Counter
@@ -49,7 +49,7 @@ def find(lane: Lane) -> list[Bottleneck]:
 
 
 def find_in_sums(sums: Sums, whole_ns: int) -> list[Bottleneck]:
-    """Sums do not show how long the program took, so they bound no speedup."""
+    """Finds bottlenecks in `nsys stats` totals. They lack the program's wall time, so no speedup is estimated."""
     found = [*_precision(sums.kernels, whole_ns, lambda _: None), *_hottest(sums.kernels, whole_ns, lambda _: None)]
     launches, kernel_ns = _matching(sums.kernels, "")
     short_ns = sum(time_ns for calls, time_ns in sums.kernels.values() if time_ns < calls * SHORT_KERNEL_NS)
@@ -192,7 +192,7 @@ def _collectives(lane: Lane) -> Iterator[Bottleneck]:
 
 
 def _chains(lane: Lane) -> Iterator[Bottleneck]:
-    """A fused chain still takes as long as its longest link."""
+    """Finds fusable chains of elementwise operators. A fused chain is assumed to take as long as its longest link."""
     calls = lane.calls
     if lane.device is None:
         owners = lane.calls_where(calls.is_the_models)

@@ -1,4 +1,4 @@
-"""The form that every reader gives: columns of host and GPU events, in nanoseconds from the first."""
+"""Defines the Timeline that every reader returns: columns of host and GPU events, in nanoseconds from the first."""
 
 import re
 from array import array
@@ -13,7 +13,7 @@ from workbench.records import Record
 OPERATOR, RANGE, PYTHON, API, STEP, LINE = range(6)
 KERNEL, COPY, FILL = range(3)
 LINE_MARK = "at line "
-"""Starts the name of an instant at which a thread reached a line of the user's code."""
+"""Name prefix of the instant event that marks a thread reaching a line of the user's code."""
 STEP_MARK = "ProfilerStep#"
 HAS_TELLING_SHAPES = re.compile(r"aten::(linear|addmm|mm|bmm|matmul|conv[123]d|scaled_dot_product_attention|lstm|gru)$")
 
@@ -26,7 +26,7 @@ class Repeat(Record):
 
 
 class Notes(Record):
-    """What `workbench profile` saw in one step and a trace cannot hold. It is stored in the trace's metadata."""
+    """Facts that `workbench profile` observed in one step and that events cannot hold. They go in trace metadata."""
 
     repeats: list[Repeat] = []
     padding: float = 0.0
@@ -42,7 +42,7 @@ class Columns:
     kind: np.ndarray
     process: np.ndarray
     correlation: np.ndarray
-    """Ties a launch to its work on the GPU, within a process. -1 for none."""
+    """The correlation ID that ties a launch to its GPU work within a process, or -1 if there is none."""
 
     def __len__(self) -> int:
         return len(self.start)
@@ -81,7 +81,7 @@ class Numbering(dict):
 class Timeline:
     kind: Literal["torch", "nsys"]
     texts: list[str]
-    """What `name`, `shapes` and `location` index. The first is empty."""
+    """The string table that the columns `name`, `shapes` and `location` index. Entry 0 is the empty string."""
     host: HostEvents
     gpu: GpuEvents
     gpu_names: dict[int, str] = field(default_factory=dict)
@@ -92,7 +92,7 @@ class Timeline:
     _matches: dict[str, np.ndarray] = field(default_factory=dict)
 
     def named(self, events: Columns, pattern: str) -> np.ndarray:
-        """Which of the events have this in their names."""
+        """Returns a mask of the events whose names match the regular expression."""
         if pattern not in self._matches:
             search = re.compile(pattern).search
             self._matches[pattern] = np.array([search(text) is not None for text in self.texts])

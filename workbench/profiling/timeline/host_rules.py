@@ -1,4 +1,4 @@
-"""Bottlenecks on the host's side: the ways in which it leaves the GPU without work."""
+"""Finds bottlenecks on the host: the ways in which it leaves the GPU without work."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -79,7 +79,7 @@ def _in_most_steps(lane: Lane, rows: np.ndarray) -> bool:
 
 
 def _synchronisation(lane: Lane) -> Iterator[Bottleneck]:
-    """Without a wait, the host could have been that far ahead, and have covered as much of the idle time after it."""
+    """Finds costly host syncs. Each costs the idle time after it, up to the GPU work that the host waited for."""
     calls = lane.calls
     blocking = np.r_[calls.named(WAIT), False]
     blocking[lane.launch[lane.named(r"DtoH.*Pageable")]] |= True  # Such a copy returns only when it is done.
@@ -119,7 +119,7 @@ def _synchronisation(lane: Lane) -> Iterator[Bottleneck]:
 
 
 def _hazards(lane: Lane) -> Iterator[Bottleneck]:
-    """Calls in the user's own code that would wait for a GPU."""
+    """Finds calls in the user's code, in a CPU-only trace, that would synchronise with a GPU."""
     calls = lane.calls
     reads = calls.named(_READS_BACK)
     is_frame = (calls.events.kind == events.PYTHON) & calls.named(r"\(\d+\): ") & ~calls.named(_TENSOR_METHODS)
@@ -193,7 +193,7 @@ def _allocation(lane: Lane) -> Iterator[Bottleneck]:
 
 
 def host_activity(lane: Lane) -> dict[str, float]:
-    """What the host did while the GPU idled, the longest first."""
+    """Returns the GPU's idle time by what the host was doing meanwhile, longest first."""
     calls, idle = lane.calls, lane.idle_by_call
     rows = np.flatnonzero(idle)
     kinds, spent = calls.events.kind[rows], Counter[str]()
@@ -212,7 +212,7 @@ def host_activity(lane: Lane) -> dict[str, float]:
 
 
 def _idle(lane: Lane, others: list[Bottleneck]) -> list[Bottleneck]:
-    # A wait only exposes the host's work, which is still there to be made shorter.
+    # Syncs are not subtracted: a sync only exposes host work, which could still be made shorter.
     idle_ns, causes = lane.idle.total, [each for each in others if each.id != "sync"]
     rest_ns = max(0, idle_ns - sum(each.saving_ns or 0 for each in causes))
     if lane.busy_share >= BUSY_ENOUGH or not idle_ns:
@@ -244,7 +244,7 @@ def _changing_shapes(lane: Lane) -> Iterator[Bottleneck]:
     for step, row in zip(steps.tolist(), rows.tolist(), strict=True):
         seen.setdefault(step, []).append(row)
     kinds = list({frozenset(calls.events.shapes[each].tolist()): each for each in seen.values()}.values())
-    # Two kinds may be an epoch's short last batch, and a busy GPU shows that the changes cost little.
+    # Two sets of shapes may be just an epoch's short last batch, and on a busy GPU the changes cost little.
     if len(kinds) < 3 or lane.compute.total >= BUSY_ENOUGH * lane.wall_ns:
         return
     shapes = calls.events.shapes

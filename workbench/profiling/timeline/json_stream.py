@@ -17,7 +17,7 @@ _ESCAPE = re.compile(r'(\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}))|\\')
 
 
 class TraceStream:
-    """`header` has all but the events, once they have been read."""
+    """Yields a trace's events in batches. After the last batch, `header` holds all the other top-level keys."""
 
     def __init__(self, file: TextIO) -> None:
         self.header: dict[str, Any] = {}
@@ -52,7 +52,7 @@ class TraceStream:
         self._expect("]")
 
     def _many(self) -> list[Any]:
-        """All up to what looks like the end of an event. If that was inside one, the text does not parse."""
+        """Parses the buffer in one go, up to the last apparent event boundary. Returns [] if that does not parse."""
         ends = [found.start() + 1 for found in _NEXT_EVENT.finditer(self._text, max(self._at, len(self._text) - 2**14))]
         try:
             events, length = _DECODER.raw_decode(f"[{self._text[self._at : max(ends, default=0)]}]")
@@ -87,7 +87,7 @@ class TraceStream:
                     return value
 
     def _mend(self, error: json.JSONDecodeError) -> None:
-        """Kineto writes Windows paths with single backslashes."""
+        """Fixes invalid escapes, which come from Kineto writing Windows paths with single backslashes."""
         if "escape" not in error.msg:
             raise self._damaged(error.msg, error.pos) from None
         end = max(error.pos + 1, self._text.rfind('"') + 1)

@@ -1,4 +1,4 @@
-"""One GPU's part of one timeline, or without a GPU the CPU's: what the rules for bottlenecks look at."""
+"""Defines Lane, the input of the bottleneck rules: one GPU's part of a timeline, or the CPU's if there is no GPU."""
 
 import functools
 from collections.abc import Iterator
@@ -16,11 +16,11 @@ _SET_UP = ALLOCATION + r"|StreamCreate|ModuleLoad|LibraryLoad|CtxCreate|PrimaryC
 _LONG_NS = 1_000_000
 
 Totals = dict[str, tuple[int, int]]
-"""Calls and nanoseconds, by name."""
+"""The number of calls and their total nanoseconds, by name."""
 
 
 class Lane:
-    """Its time runs over the steps and the GPU's work. Waiting for one-time set-up does not count."""
+    """One device's events. Its wall time spans the steps and the GPU's work, less the waits for one-time set-up."""
 
     def __init__(self, calls: Calls, device: int | None) -> None:
         self.calls, self.timeline, self.device = calls, calls.timeline, device
@@ -29,7 +29,7 @@ class Lane:
         self.gpu, self.launch = self.timeline.gpu[rows], calls.launches[rows]
         processes = np.unique(self.gpu.process)
         self.is_ours = np.isin(calls.events.process, processes) | (device is None)
-        """Which calls are of the processes that use this GPU."""
+        """A mask of the calls made by the processes that use this GPU."""
         self.steps = calls.steps[np.isin(calls.steps.process, processes) | (device is None)]
         bounds = [each for each in (self.steps, self.gpu) if len(each)] or [calls.events]
         self.first = min(int(each.start.min(initial=2**62)) for each in bounds)
@@ -48,12 +48,12 @@ class Lane:
 
     @property
     def busy_share(self) -> float:
-        """Of this lane's time, where `busy_fraction` is of that from the GPU's first work to its last."""
+        """GPU busy time over wall time. `busy_fraction` divides by the span from first to last GPU work instead."""
         return self.busy.total / self.wall_ns
 
     @property
     def gpu_name(self) -> str | None:
-        """AMD's traces number devices differently in the header and in the events."""
+        """The GPU's name. AMD traces number devices differently in header and events, so a sole name is used."""
         names = self.timeline.gpu_names
         if self.device is None:
             return None
@@ -87,7 +87,7 @@ class Lane:
 
     @functools.cached_property
     def operators(self) -> Totals:
-        """With the time of their work on the GPU, or without one their own."""
+        """Each operator's calls and GPU time, or its own CPU time if there is no GPU."""
         calls = self.calls
         if self.device is None:
             rows = np.flatnonzero(calls.operator[:-1] == np.arange(len(calls.events)))
@@ -109,12 +109,12 @@ class Lane:
         return np.searchsorted(self.steps.start, self.calls.events.start[rows], side="right") - 1
 
     def work_after(self, gaps: Spans) -> np.ndarray:
-        """The work that ends each gap, or for the last gap the work before it."""
+        """Returns the row of the GPU event that ends each gap, or for a trailing gap, of the event before it."""
         return np.searchsorted(self.gpu.start, gaps.end).clip(max=len(self.gpu) - 1)
 
     @functools.cached_property
     def idle_by_call(self) -> np.ndarray:
-        """The idle time during each call and in none of its callees, on the thread that launched the next work."""
+        """The GPU's idle time during each call, excluding callees, on the thread that launched the next work."""
         calls = self.calls
         threads = np.r_[calls.events.thread, -1][self.launch[self.work_after(self.idle)]]
         during = np.zeros(len(calls.events), np.int64)
@@ -124,7 +124,7 @@ class Lane:
         return (during - np.bincount(calls.parent + 1, during, minlength=len(during) + 1)[1:]).clip(0)
 
     def _is_start_up(self, gaps: Spans) -> np.ndarray:
-        """Long gaps before a kernel's first run, with much time in allocation, creating handles or loading code."""
+        """Marks as start-up the long gaps before a kernel's first run with much time in allocation or loading."""
         if self.device is None:
             return np.zeros(len(gaps.start), bool)
         is_new = np.cumsum(self.gpu.kind == events.KERNEL) == 0

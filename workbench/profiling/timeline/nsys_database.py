@@ -1,4 +1,4 @@
-"""The SQLite export of Nsight Systems. Any table, and many columns, may be absent."""
+"""Reads the SQLite export of Nsight Systems. Any table, and many columns, may be absent."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ _DIRECTIONS = {1: "HtoD", 2: "DtoH", 3: "HtoA", 4: "AtoH", 8: "DtoD", 9: "HtoH",
 _MEMORY = {0: "Pageable", 1: "Pinned", 2: "Device", 3: "Array", 4: "Managed", 5: "Device", 6: "Managed"}
 _THREAD_BITS = 24
 _API_VERSION = re.compile(r"(_v\d+|_pt[sd][sz])+$")
-# What emit_nvtx adds to an operator's name.
+# Matches the suffix that emit_nvtx adds to an operator's name.
 _DETAILS = re.compile(r", (?:seq|op_id|sizes|input_op_ids) = .*", re.DOTALL)
 _SIZES = re.compile(r"sizes = (\[.*?\]\])")
 _ON_GPU = "start end globalPid correlationId deviceId streamId"
@@ -92,7 +92,7 @@ class _Database:
     def _ranges(self) -> None:
         for start, end, text, number, thread in self._select("NVTX_EVENTS", "start end text textId globalTid"):
             text = text or self._strings.get(number)
-            if end is None or not text:  # A mark, a name for a domain, or a range that was still open.
+            if end is None or not text:  # Skips marks, domain names and ranges that were still open.
                 continue
             name = _DETAILS.sub("", text)
             kind = events.kind_of_range(name, events.OPERATOR if name.startswith("aten::") else events.RANGE)

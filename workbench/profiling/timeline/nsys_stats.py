@@ -1,4 +1,4 @@
-"""The CSV of `nsys stats`: sums by kernel, or the GPU's trace. Several reports may follow each other."""
+"""Reads the CSV of `nsys stats`: totals by kernel, or the GPU trace. One file may hold several reports."""
 
 import csv
 import re
@@ -22,7 +22,7 @@ _AGAIN = "Run `nsys stats --report cuda_gpu_kern_sum --format csv` again, or giv
 
 @dataclass
 class Sums:
-    """Calls and nanoseconds by name, without a timeline."""
+    """The number of calls and their total nanoseconds by name, from a report that has no timeline."""
 
     kernels: dict[str, tuple[int, int]] = field(default_factory=dict)
     copies: dict[str, tuple[int, int]] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class Sums:
 class _Table:
     delimiter: str
     units: dict[str, str]
-    """By the heading in lower case and without spaces, in the columns' order."""
+    """Each column's unit, in column order, by its heading in lower case and without spaces."""
     rows: list[tuple[int, list[str]]] = field(default_factory=list)
 
     def texts(self, *headings: str) -> list[str]:
@@ -41,14 +41,14 @@ class _Table:
         return ["" if place is None else cells[place].strip() for _, cells in self.rows]
 
     def numbers(self, *headings: str) -> list[float]:
-        """In base units. A kernel has no bytes, so those may be empty."""
+        """Returns a column's values in base units. An empty bytes cell reads as 0, since kernel rows have none."""
         unit, texts = next((self.units[each] for each in headings if each in self.units), ""), self.texts(*headings)
         base, factor = quantities.base_unit(unit)
         if base not in ("ns", "byte", ""):
             raise UserError(f"its column {headings[0]} has the unknown unit {unit[:20]!r}. {_AGAIN}")
         empty = "0" if "bytes" in headings or not self.has(*headings) else ""
         readings = [[quantities.number(text or empty, mark) for text in texts] for mark in quantities.DECIMAL_MARKS]
-        whole = factor == 1  # Counts and nanoseconds, in which 1.234 and 1,234 can only be grouped digits.
+        whole = factor == 1  # Counts and nanoseconds are integers, so the mark in 1.234 or 1,234 groups digits.
         fitting = [each for each in readings if all(n is not None and n >= 0 and not (whole and n % 1) for n in each)]
         fitting = fitting or [each for each in readings if all(n is not None and n >= 0 for n in each)]
         if not fitting:

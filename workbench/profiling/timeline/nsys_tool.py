@@ -15,7 +15,7 @@ TRIAL_TIMEOUT_S = 30
 
 
 def find() -> str | None:
-    """On PATH, in the CUDA toolkit, or inside Nsight Compute, which carries a copy."""
+    """Returns the nsys on PATH, in the CUDA toolkit, or inside Nsight Compute, which ships a copy."""
     if found := toolkit.find("nsys"):
         return found
     homes = Path(compute).resolve().parents[:2] if (compute := ncu.find()) else ()
@@ -38,7 +38,7 @@ def find_recorder() -> str | None:
 
 
 def profile_command(nsys: str, report: Path) -> list[str]:
-    """The words before a program that brackets its steps with cudaProfilerStart and cudaProfilerStop."""
+    """Returns the nsys command to put before a program that calls cudaProfilerStart and cudaProfilerStop."""
     return [
         nsys,
         "profile",
@@ -53,7 +53,7 @@ def profile_command(nsys: str, report: Path) -> list[str]:
 
 
 def export(report: Path, database: Path) -> None:
-    """The message of its UserError is the second half of a sentence that names the report."""
+    """Exports a report to SQLite. A UserError's message is worded to follow "Cannot read REPORT: "."""
     if not (nsys := find()):
         raise UserError(
             "only nsys reads its own reports, and it is not on PATH. Install Nsight Systems, or give the output of "

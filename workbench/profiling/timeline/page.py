@@ -1,4 +1,4 @@
-"""The page that `--html` writes. Its size does not grow with the trace's."""
+"""Renders the timeline page that `--html` writes. Its size does not grow with the trace's."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,7 +31,7 @@ class Chart:
     title: str
     ticks: list[str]
     steps: list[tuple[float, float, str]]
-    """From where, and how wide, in percent."""
+    """Each step's start and width, in percent of the chart, and its duration as text."""
     tracks: list[Track]
     gaps: list[list[str]] = field(default_factory=list)
     gap_places: list[float] = field(default_factory=list)
@@ -91,7 +91,7 @@ def _chart(title: str, lane: Lane) -> Chart:
 
 
 def _track(name: str, colour: str, spans: Spans, lane: Lane) -> Track:
-    """Each column is as high as the part of its time that is covered."""
+    """Draws spans as an SVG path. Each column's height is the fraction of its time that the spans cover."""
     edges = np.linspace(lane.first, lane.last, WIDTH + 1).astype(np.int64)
     covered = spans.within(edges[:-1], edges[1:])
     tops = HEIGHT - np.ceil(HEIGHT * covered / np.diff(edges).clip(1)).astype(int)
@@ -100,7 +100,7 @@ def _track(name: str, colour: str, spans: Spans, lane: Lane) -> Track:
 
 
 def _during(lane: Lane, gap: Spans) -> tuple[str, str]:
-    """The innermost call that covers most of a gap, and its place."""
+    """Returns the name and source location of the innermost call that covers most of an idle gap."""
     calls = lane.calls
     thread = np.r_[calls.events.thread, -1][lane.launch[lane.work_after(gap)[0]]]
     covers = 2 * gap.within(calls.events.start, calls.events.end) > gap.total

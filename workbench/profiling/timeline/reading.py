@@ -1,4 +1,4 @@
-"""Tells a timeline's file by its content, and reads it within the limits."""
+"""Detects the format of a timeline file from its content, and reads it within the size limit."""
 
 import gzip
 import io
@@ -17,7 +17,7 @@ from workbench.profiling.timeline.json_stream import TRUNCATED
 from workbench.profiling.timeline.nsys_stats import Sums
 
 MAX_BYTES = 8 * 2**30
-"""Of JSON or CSV, unpacked."""
+"""The largest JSON or CSV file that is read, after decompression."""
 Form = Literal["json", "sqlite", "report", "csv"]
 _HEAD_BYTES = 2**16
 _DAMAGED_GZIP = (gzip.BadGzipFile, EOFError, zlib.error)
@@ -25,8 +25,8 @@ _TOO_LARGE = f"it is past the limit of {MAX_BYTES >> 30} GiB, unpacked. Record f
 
 
 def form_of(path: Path) -> Form | None:
-    """None for anything else, such as ncu's files."""
-    if not path.is_file():  # To look at a pipe would use it up.
+    """Returns the file's timeline format, or None for any other file, such as one of ncu's."""
+    if not path.is_file():  # Peeking at a pipe would consume its data.
         return None
     try:
         with _open(path) as file:
@@ -55,7 +55,7 @@ def files_of(path: Path) -> list[Path]:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """Its traces; or else its reports, each once. Hidden files, and JSON of other kinds, are passed over."""
+    """Returns the folder's traces, or else its nsys reports, without duplicates, hidden files or unrelated JSON."""
     forms = {file: form_of(file) for file in sorted(folder.glob("[!.]*"))}
     traces = [file for file, form in forms.items() if form == "json" and _looks_like_a_trace(file)]
     traces = [file for file in traces if not (file.suffix == ".gz" and file.with_suffix("") in traces)]
@@ -103,7 +103,7 @@ def _read_database(path: Path, form: Form | None) -> Timeline:
 
 
 def _tail(path: Path) -> bytes:
-    """Its last bytes, found before any parsing, so that a file that is cut short or too large is refused at once."""
+    """Returns the file's last bytes, so that a truncated or oversized file is refused before any parsing."""
     size, tail = path.stat().st_size, b""
     if size > MAX_BYTES:
         raise UserError(_TOO_LARGE)
@@ -114,7 +114,7 @@ def _tail(path: Path) -> bytes:
             tail = tail[-_HEAD_BYTES:] + block
             if file.tell() > MAX_BYTES:
                 raise UserError(_TOO_LARGE)
-    return tail if tail.strip() else b"}"  # After so much blank space, only parsing can tell.
+    return tail if tail.strip() else b"}"  # If the tail is all whitespace, only parsing can detect truncation.
 
 
 def _looks_like_a_trace(path: Path) -> bool:
@@ -122,7 +122,7 @@ def _looks_like_a_trace(path: Path) -> bool:
         with _open(path) as file:
             head = file.read(_HEAD_BYTES)
     except _DAMAGED_GZIP:
-        return True  # To be refused, and not to vanish from among the ranks.
+        return True  # Reading it then reports the damage, so that a rank is not silently dropped.
     return bool(
         re.search(r'"(traceEvents|schemaVersion|ph)"', head.decode(json.detect_encoding(head), errors="replace"))
     )

@@ -1,4 +1,4 @@
-"""Sets of stretches of time."""
+"""Implements sets of time intervals."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Spans:
-    """In order, and apart from each other."""
+    """A set of time intervals, which are sorted and disjoint."""
 
     start: np.ndarray
     end: np.ndarray
@@ -33,12 +33,12 @@ class Spans:
         return int(self.duration.sum())
 
     def gaps(self, first: int, last: int) -> "Spans":
-        """The rest of the time from `first` to `last`."""
+        """Returns the intervals between `first` and `last` that this set does not cover."""
         start, end = np.r_[first, self.end].clip(first, last), np.r_[self.start, last].clip(first, last)
         return Spans(start, end)[end > start]
 
     def within(self, start: np.ndarray, end: np.ndarray) -> np.ndarray:
-        """How much of this set lies in each of the given stretches."""
+        """Returns how much time of this set lies in each of the given intervals."""
         return self._before(end) - self._before(start)
 
     def overlap(self, other: "Spans") -> int:

@@ -5,7 +5,7 @@ import sys
 from typing import NamedTuple
 
 _FRAME = re.compile(r"(.+)\((\d+)\): (.*)")
-# The profiler cuts the folders of sys.path off, so a library is known only by its name.
+# The profiler strips the sys.path prefix from file names, so a library can be recognised only by its package name.
 _LIBRARIES = sys.stdlib_module_names | set(
     re.findall(
         r"\w+",
@@ -36,6 +36,6 @@ def frame_of(text: str) -> Frame | None:
 
 
 def innermost_user_frame(stack: str) -> str:
-    """Of an old trace's "Call stack", which has the lines of the calls themselves."""
+    """Returns the user's innermost "file:line" in an old trace's "Call stack", which lists the call sites."""
     frames = filter(None, map(frame_of, stack.split(";")))
     return next((f"{frame.file_name}:{frame.line}" for frame in frames if frame.is_users), "")

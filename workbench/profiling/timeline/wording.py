@@ -1,4 +1,4 @@
-"""An analysis in words and tables, for the terminal and the page alike."""
+"""Formats an analysis as sentences and tables, for both the terminal and the HTML page."""
 
 from workbench.profiling.kernel_names import short_name
 from workbench.profiling.timeline.analysis import TimelineAnalysis, Total
