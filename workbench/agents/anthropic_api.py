@@ -1,4 +1,4 @@
-"""Anthropic's Messages API."""
+"""Streams a model's reply from Anthropic's Messages API."""
 
 import json
 from typing import Any

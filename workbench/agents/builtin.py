@@ -1,4 +1,4 @@
-"""The agent that needs no key. It is not a language model: it picks among a problem's ready-made variants."""
+"""The built-in agent, which needs no API key. It is not a language model: it picks among a problem's variants."""
 
 import ast
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ class BuiltinAgent:
 
 
 def _read(path: Path) -> _Variant:
-    """Without running it. A broken variant is left for the judge to explain."""
+    """Parses a variant's file without running it. A broken variant is kept, so that the judge reports its error."""
     origin, source = f"variants/{path.name}", read_source(path)
     try:
         tree = ast.parse(source)

@@ -1,4 +1,4 @@
-"""Turns the value of --agent into a proposer. Every mistake in it shows here, before any network call."""
+"""Turns the value of --agent into an Agent. Every mistake in that value is reported here, before any network call."""
 
 import shlex
 from pathlib import Path
@@ -14,7 +14,7 @@ from workbench.errors import REINSTALL, UserError
 from workbench.text import publishable
 
 LEFT_OUT = ".../"
-"""Stands in a run's log for the folder of a file that a command named."""
+"""The placeholder that a run's log holds in place of the folder of a file that an agent's command names."""
 
 
 def make_agent(agent: str, *, base_url: str | None, variants: list[Path], timeout_s: float = 1200.0) -> Agent:
@@ -40,7 +40,7 @@ def make_agent(agent: str, *, base_url: str | None, variants: list[Path], timeou
 
 
 def publishable_name(agent: str) -> str:
-    """Without the folders in a command, which hold user names."""
+    """Returns the value of --agent without the folders in a command's paths, which may contain user names."""
     if not agent.startswith("command:"):
         return agent
     words = _words(agent)

@@ -1,4 +1,4 @@
-"""Reads the note, the tokens and the cost from what a coding client prints."""
+"""Reads the final message, the token counts and the cost from the output of a coding agent such as Claude Code."""
 
 import contextlib
 import json
@@ -24,7 +24,7 @@ def read_output(kind: Output, text: str) -> Printed:
 
 
 def _events(text: str) -> Iterator[dict[str, Any]]:
-    """One JSON value, or one on each line, with warnings between them."""
+    """Yields the JSON objects in `text`, which is one JSON value or JSON Lines mixed with warnings."""
     for piece in [text, *text.splitlines()]:
         with contextlib.suppress(ValueError, RecursionError):
             value = json.loads(piece)
@@ -49,7 +49,7 @@ def _claude_code(text: str) -> Printed:
 
 
 def _codex(text: str) -> Printed:
-    """An `error` event alone is no failure: the client reports its retries that way too."""
+    """Reads Codex's JSON events. An `error` event alone is no failure, because Codex reports retries that way too."""
     note, usage = "", None
     failure: str | None = "it completed no turn"
     for event in _events(text):

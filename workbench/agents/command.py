@@ -1,4 +1,4 @@
-"""Any program as an agent. Each round it runs in a scratch folder, and answers by editing kernel.py there."""
+"""Runs any program as an agent. Each round it starts in a scratch folder, and answers by editing kernel.py there."""
 
 import os
 import shlex
@@ -101,7 +101,7 @@ def _plain(word: str) -> str:
 
 
 def _from_here(word: str) -> str:
-    """The program runs elsewhere, so a word that names a file in the working directory becomes its whole path."""
+    """Makes a word that names a file an absolute path, because the program runs in another working directory."""
     looks_like_a_path = "." in word or "/" in word
     is_file = looks_like_a_path and os.path.normpath(word) not in _OWN_FILES and os.path.isfile(word)  # noqa: PTH113
     return str(Path(word).absolute()) if is_file else word

@@ -1,4 +1,4 @@
-"""Where a model's requests go, and which credentials go with them."""
+"""Decides which URL a model's requests go to, and which credentials go with them."""
 
 import ipaddress
 import os
@@ -10,7 +10,7 @@ from workbench.errors import UserError
 
 HOSTED_URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
 SERVER_KEY_VARIABLE = "WORKBENCH_API_KEY"
-# Given no key, the SDKs look for one in the environment and on disk.
+# A placeholder for the API key. Given none at all, the SDKs look for one in the environment and on disk.
 NO_KEY = "no-key-is-set"
 
 
@@ -22,7 +22,7 @@ class Endpoint:
     key_variable: str
     key: str = field(repr=False)
     headers: dict[str, str | None] = field(repr=False)
-    """Overrides of what the SDK takes from the environment. None leaves a header out."""
+    """HTTP headers that override those that the SDK takes from the environment. None leaves a header out."""
 
     @property
     def host(self) -> str:
@@ -30,7 +30,7 @@ class Endpoint:
 
     @property
     def loopback(self) -> bool:
-        """A proxy named in the environment cannot reach such a server."""
+        """Whether the server is on localhost, which a proxy named in the environment cannot reach."""
         name = urlsplit(self.url).hostname or ""
         try:
             return ipaddress.ip_address(name).is_loopback
@@ -39,7 +39,7 @@ class Endpoint:
 
 
 def find_endpoint(profile: ModelProfile, base_url: str | None) -> Endpoint:
-    """The provider's key goes only where its SDK would send it by default, never to another `base_url`."""
+    """Returns the URL and key to use. The provider's key goes only to its SDK's default URL, not to a third party."""
     provider = profile.provider
     url_variable = f"{provider.upper()}_BASE_URL"
     hosted_url = HOSTED_URLS[provider]

@@ -1,4 +1,4 @@
-"""What a failed request means: whether to try again, after how long, and what to tell the user."""
+"""Classifies a failed API request: whether to retry, after how long, and what to tell the user."""
 
 import math
 import re
@@ -56,15 +56,15 @@ class ApiFailure(Exception):
         return self.status in (400, 422) and parameter in f"{self.codes} {self.message}"
 
     def describe(self, endpoint: Endpoint) -> str:
-        """The server's own words, on one line and without a key."""
+        """Returns the server's error message on one line, with API keys redacted."""
         message = self.message
-        if len(endpoint.key) >= 4:  # A dummy such as "x" would blot out ordinary words.
+        if len(endpoint.key) >= 4:  # A short dummy key such as "x" would redact parts of ordinary words.
             message = message.replace(endpoint.key, "<key>")
         message = one_line(_QUOTED_KEY.sub("<key>", without_secrets(message)), 300).rstrip(".")
         return f"HTTP {self.status}: {message}" if self.status else message
 
     def lasting_cause(self, model: str, endpoint: Endpoint) -> tuple[str, str] | None:
-        """The cause and the next step, or None where the same request may succeed later."""
+        """Returns the cause and the next step for a permanent failure, or None if a retry may succeed."""
         text = f"{self.codes} {self.message}"
         if self.status == 401:
             if endpoint.key == NO_KEY:

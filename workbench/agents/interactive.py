@@ -1,4 +1,4 @@
-"""An agent that the loop does not call: a person or a coding agent, who hands in one kernel at a time."""
+"""The agent behind `workbench submit`: a person or a coding agent that hands in one kernel at a time."""
 
 from workbench.agents.protocol import Channel, Prompt, Proposal
 from workbench.agents.reply import parse_note
@@ -13,7 +13,7 @@ class InteractiveAgent:
     priced = False
 
     def __init__(self, agent: str, kernel: str | None = None, note: str = "") -> None:
-        """`agent` is `outside`, or `outside:WHO`."""
+        """`agent` is the agent's name in the run's settings: `outside`, or `outside:WHO`."""
         self.description = f"{agent.partition(':')[2] or 'a person or a coding agent'}, through `workbench submit`"
         self.waiting = None if kernel is None else parse_note(publishable(note), kernel)
 

@@ -1,4 +1,4 @@
-"""A language model as an agent: asks until a whole reply arrives, and keeps the accounts."""
+"""Uses a language model as an agent: retries until a whole reply arrives, and adds up the tokens and the cost."""
 
 import random
 from time import sleep
@@ -55,13 +55,13 @@ class ModelAgent:
             sleep(wait_s)
 
     def _wait_s(self, failure: ApiFailure, attempts: list[Stream]) -> float:
-        """How long to wait before the next attempt. Raises AgentError if there should be none."""
+        """Returns the seconds to wait before the next attempt. Raises AgentError if there should be no retry."""
         if lasting := failure.lasting_cause(self._profile.model, self._endpoint):
             cause, step = lasting
         elif len(attempts) >= MAX_ATTEMPTS:
             cause, step = f"failed {MAX_ATTEMPTS} times in a row", "Check that it is up, then go on with --resume"
         elif failure.wait_s is None:
-            # The jitter keeps parallel runs that share a key from returning together.
+            # The jitter keeps parallel runs that share an API key from retrying at the same moment.
             return FIRST_WAIT_S * 2 ** (len(attempts) - 1) * random.uniform(0.75, 1.0)
         elif failure.wait_s <= MAX_WAIT_S:
             return failure.wait_s

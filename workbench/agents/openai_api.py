@@ -1,4 +1,4 @@
-"""OpenAI's two APIs: Responses for the hosted service, and Chat Completions, which local servers speak best."""
+"""Streams a reply from OpenAI's Responses API (the hosted service) or Chat Completions API (local servers)."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ class OpenAiApi:
         self._profile = profile
         self._hosted = endpoint.hosted
         self._chat = profile.api == "chat" if profile.api else not endpoint.hosted
-        # Another server knows its own context, and may reject a limit that exceeds it.
+        # Any other server knows its own context length, and may reject a token limit that exceeds it.
         self._limit = profile.max_output_tokens or (DEFAULT_OUTPUT_TOKENS if endpoint.hosted else None)
         # Some servers reject the request for token counts, and some accounts may not see summaries of reasoning.
         self._extras = {"stream_options"} if self._chat else {"reasoning.summary"}
@@ -75,7 +75,7 @@ class OpenAiApi:
     def _ask_chat(self, request: Prompt, stream: Stream) -> None:
         options = self._cache_key(request)
         if self._limit:
-            # The hosted reasoning models refuse the old name; `transformers serve` does not know the new one.
+            # Hosted reasoning models refuse `max_tokens`; `transformers serve` does not know the newer name.
             options["max_completion_tokens" if self._hosted else "max_tokens"] = self._limit
         if "stream_options" in self._extras:
             options["stream_options"] = {"include_usage": True}
@@ -92,7 +92,7 @@ class OpenAiApi:
                 _read_chunk(chunk, refused, stream)
 
     def _cache_key(self, request: Prompt) -> dict[str, Any]:
-        """Routes a run's requests to the same cache. Local servers cache prefixes unasked."""
+        """Returns the option that routes a run's requests to one prompt cache. Local servers cache without it."""
         return {"prompt_cache_key": hashlib.sha256(request.system.encode()).hexdigest()[:32]} if self._hosted else {}
 
 

@@ -1,4 +1,4 @@
-"""The TOML files in agents/: which model to ask or program to run, and what it costs."""
+"""Loads agent profiles, the TOML files in agents/ that say which model or program to use and what it costs."""
 
 import tomllib
 from pathlib import Path
@@ -19,7 +19,7 @@ DEFAULT_OUTPUT_TOKENS = 32_000
 
 
 class Prices(Record):
-    """US dollars per million tokens. Cached input with no price of its own is counted as other input."""
+    """Prices in US dollars per million tokens. Cached input with no price of its own costs the same as other input."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -45,9 +45,9 @@ class ModelProfile(Record):
     model: str = Field(min_length=1)
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     max_output_tokens: int | None = Field(default=None, gt=0)
-    """Reasoning included."""
+    """The limit on the tokens of one reply, including its reasoning tokens."""
     api: Literal["responses", "chat"] | None = None
-    """Which of OpenAI's two APIs. By default Responses for the hosted service and Chat Completions elsewhere."""
+    """Which OpenAI API to call. The default is Responses for the hosted service and Chat Completions elsewhere."""
     prices: Prices | None = None
 
     @property
@@ -83,7 +83,7 @@ class CommandProfile(Record):
 
 
 def load_profiles() -> dict[str, ModelProfile | CommandProfile]:
-    """Every profile by name, the working directory's included."""
+    """Returns every agent profile by name, including those in the working directory."""
     return {name: load_profile(path) for name, path in content.agent_profiles().items()}
 
 

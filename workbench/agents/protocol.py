@@ -1,4 +1,4 @@
-"""What the loop asks of an agent, and what it gets back."""
+"""The Agent protocol, with the Prompt that the tuning loop sends and the Proposal that it gets back."""
 
 from typing import Literal, Protocol
 
@@ -10,13 +10,13 @@ Channel = Literal["reply", "file", "submit"]
 
 class Prompt(Record):
     system: str
-    """The same in every round of a run, so that providers can cache it."""
+    """The system prompt. It is the same in every round of a run, so that providers can cache it."""
     prompt: str
     findings: list[Finding] = []
     tried: list[str] = []
     """The `origin` of every earlier proposal."""
     kernel: str = ""
-    """The one to start from."""
+    """The source of the kernel that the agent should start from."""
 
     @property
     def whole(self) -> str:
@@ -27,7 +27,7 @@ class Proposal(Record):
     reply: str
     kernel: str | None
     idea: str
-    """One line, for the table of rounds and for later prompts."""
+    """A one-line summary of the change, for the table of rounds and for later prompts."""
     plan: str = ""
     flaw: Flaw | None = None
     origin: str | None = None
@@ -43,4 +43,4 @@ class Agent(Protocol):
     """Whether the cost of a proposal can be known."""
 
     def propose(self, request: Prompt, progress: Progress) -> Proposal | None:
-        """The next candidate, or None when there is none, or none yet. Raises AgentError if it cannot go on."""
+        """Returns the next candidate, or None if there is none, or none yet. Raises AgentError if it cannot go on."""

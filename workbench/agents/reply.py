@@ -15,7 +15,7 @@ NO_IDEA = "no idea stated"
 
 _FENCE = re.compile(r"`{3,}+(?=[^`]*+$)|~{3,}")
 _IDEA = re.compile(r"[\s#>*_-]*+idea[\s*_]*+(?::[\s*_]*+|$)(.*)", re.IGNORECASE)
-# The tag itself, as against a mention of it in a sentence.
+# Matches a real closing </think> tag, but not a mention of one in a sentence.
 _THINKING_ENDS = re.compile(r"(?<![ `])</think>|</think>$")
 _DEF_RUN = re.compile(r"^def[ \t]++run[ \t]*+\(", re.MULTILINE)
 
@@ -39,20 +39,20 @@ class _Block:
 
     def code(self) -> str:
         indents = [_indent(line) for line in self.lines if line.strip()] or [0]
-        # The lines of a long string may stand further left than the code around them.
+        # The lines of a multi-line string may be indented less than the code around them.
         margin = max(min(indents), min(self.column, indents[0]))
         return "\n".join(line[min(margin, _indent(line)) :] for line in self.lines).strip("\n") + "\n"
 
 
 def parse_reply(text: str) -> ParsedReply:
-    """The kernel is the last fenced code block that defines `run` at its top level."""
+    """Splits a reply into kernel, idea and plan. The kernel is the last code block that defines a top-level `run`."""
     prose, blocks = _split(text)
     kernel = next(filter(_defines_run, (block.code() for block in reversed(blocks))), None)
     return _explained(kernel, prose)
 
 
 def parse_note(note: str, kernel: str | None) -> Proposal:
-    """For a kernel that came as a file. Without an `Idea:` line, the note's first sentence is the idea."""
+    """Returns the Proposal for a kernel that came as a file. The idea is the note's `Idea:` line or first sentence."""
     reply = _explained(kernel, _split(note)[0])
     return Proposal(reply=note, flaw=flaw_of(kernel), usage=Usage(cost_usd=None), **reply.model_dump())
 
@@ -73,12 +73,12 @@ def _explained(kernel: str | None, prose: list[str]) -> ParsedReply:
 
 
 def _split(text: str) -> tuple[list[str], list[_Block]]:
-    """The lines of prose and the code blocks, without whatever lies in a <think> section."""
+    """Returns the lines of prose and the code blocks, without the content of any <think> section."""
     prose: list[str] = []
     blocks: list[_Block] = []
     block: _Block | None = None
     thinking = False
-    # Not splitlines(), which also breaks at characters that Python allows inside a string.
+    # splitlines() would also break at characters that Python allows inside a string.
     for line in re.split(r"\r\n?|\n", text.removeprefix("\ufeff")):
         mark = line.strip()
         if thinking or (block is None and mark.startswith("<think>")):
@@ -97,7 +97,7 @@ def _split(text: str) -> tuple[list[str], list[_Block]]:
         elif opening := _FENCE.match(line.lstrip()):
             blocks.append(block := _Block(opening[0], _indent(line)))
         elif line.rstrip().endswith("```python"):
-            # A fence opened at the end of a sentence, or after a list's bullet.
+            # This fence opens at the end of a sentence, or after a list's bullet.
             before = line.rstrip().removesuffix("python")
             lead = before.rstrip("`")
             prose.append(lead)
@@ -112,7 +112,7 @@ def _indent(line: str) -> int:
 
 
 def _parse(code: str) -> ast.Module | None:
-    if len(code) > MAX_SOURCE_BYTES:  # Its tree would take gigabytes.
+    if len(code) > MAX_SOURCE_BYTES:  # Its syntax tree could take gigabytes.
         return None
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -126,7 +126,7 @@ def _defines_run(code: str) -> bool:
         return False
     module = _parse(code)
     if module is None:
-        # Still the kernel: the model learns more from the compiler's error than from "no kernel".
+        # Code that does not parse still counts: the model learns more from a syntax error than from "no kernel".
         return _DEF_RUN.search(code) is not None
     pending: list[ast.AST] = list(module.body)
     while pending:
@@ -139,7 +139,7 @@ def _defines_run(code: str) -> bool:
 
 
 def _take_idea(prose: list[str]) -> tuple[str, list[str]]:
-    """What follows the first `Idea:` on its line, and the other lines."""
+    """Returns the text that follows the first `Idea:` on its line, and the other lines."""
     for index, line in enumerate(prose):
         if found := _IDEA.match(line):
             idea = found[1].rstrip("* \t")

@@ -1,4 +1,4 @@
-"""What a provider's module makes of its wire format: one reply, filled in as it arrives."""
+"""A model's streamed reply in a provider-independent form, which each API module fills in as it arrives."""
 
 from time import monotonic
 from typing import Literal, Protocol
@@ -11,7 +11,7 @@ MAX_CHARACTERS = 32_000_000
 
 
 class Endless(BaseException):
-    """Leaves a stream that has passed the limit. It is no Exception, which an SDK would take for its own."""
+    """Aborts a stream that is longer than MAX_CHARACTERS. It is not an Exception, because an SDK would catch that."""
 
 
 class Stream:
@@ -19,7 +19,7 @@ class Stream:
 
     def __init__(self, model: str, progress: Progress) -> None:
         self.end: Literal["complete", "truncated", "refused", "too_long"] | None = None
-        """None until the server says why it stopped. A cut stream never does."""
+        """Why the reply ended. It is None until the server says so, and stays None if the connection is cut."""
         self.usage: Usage | None = None
         self._model = model
         self._progress = progress
@@ -33,7 +33,7 @@ class Stream:
         return "".join(self._pieces).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
     def think(self, text: str) -> None:
-        """Reasoning is counted and not kept: a draft in it is not the answer."""
+        """Counts reasoning text without keeping it, because a draft kernel in it is not the answer."""
         self._report("thinking", text)
 
     def write(self, text: str) -> None:

@@ -1,11 +1,11 @@
-"""How a launch can fail in the simulation of a GPU."""
+"""The exceptions with which a kernel launch can fail, whatever its language."""
 
 import contextlib
 from collections.abc import Iterator
 
 
 class LaunchFault(Exception):
-    """`line` is the line of the candidate's file, where it is known."""
+    """The base class of launch failures. `line` is the line of the candidate's file, or 0 if it is unknown."""
 
     line = 0
 
@@ -15,7 +15,7 @@ class BadAccess(LaunchFault):
 
 
 class DeviceFault(LaunchFault):
-    """The GPU would have stopped this launch."""
+    """A GPU would abort or hang on this launch, as after a failed assertion or a deadlock."""
 
 
 class DoesNotCompile(LaunchFault):
@@ -27,7 +27,7 @@ class DoesNotFit(LaunchFault):
 
 
 class NoCompiler(LaunchFault):
-    """The installation is at fault."""
+    """The compiler cannot be loaded, which is a fault of the installation and not of the kernel."""
 
 
 class Unsupported(LaunchFault):
@@ -35,7 +35,7 @@ class Unsupported(LaunchFault):
 
 
 class NeedsGpu(Unsupported, RuntimeError):
-    """The launcher wants what only a real device has. Libraries that probe for a GPU expect a RuntimeError."""
+    """The candidate's host code needs a real GPU. It is a RuntimeError, which libraries that probe for one expect."""
 
     def __str__(self) -> str:
         return f"{self.args[0]}, so only a GPU can judge it"
@@ -43,7 +43,7 @@ class NeedsGpu(Unsupported, RuntimeError):
 
 @contextlib.contextmanager
 def not_the_kernels_fault() -> Iterator[None]:
-    """Around a simulation, whose own bugs must neither blame the candidate nor let it pass."""
+    """Turns a bug in the simulator into Unsupported, so that it neither fails the candidate nor lets it pass."""
     try:
         yield
     except LaunchFault:

@@ -1,6 +1,6 @@
-"""The seam for a kernel language. A new one is a subpackage whose __init__.py has a `LANGUAGE`, and a prompt template.
+"""The Language protocol. A new language is a subpackage whose __init__.py has a `LANGUAGE`, and a prompt template.
 
-That file is read even for `--help`, so it imports PyTorch and the compilers only inside its methods.
+That __init__.py is imported even for `--help`, so it imports PyTorch and the compilers only inside its methods.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from workbench.languages.launch import Launch, Pause
 
 Purpose = Literal["simulate", "inspect", "compile ahead", "start"]
-"""What a child does with launches. `compile ahead` is `inspect` for a GPU that is here, and will use the binaries."""
+"""What a child process does with launches. `compile ahead` is `inspect` that also caches binaries for a real GPU."""
 
 
 class Language(Protocol):
@@ -21,17 +21,17 @@ class Language(Protocol):
     """A file that uses one of these names is in this language. The default language has none."""
     vendors: tuple[str, ...] = ("nvidia", "amd")
     needs_without_a_gpu: str | None = None
-    """A program that must be on PATH for its kernels to be judged on the CPU."""
+    """A program that must be on PATH for this language's kernels to be judged on the CPU."""
     is_written_by_inductor: bool = False
     export_dependencies: tuple[str, ...] = ()
     export_tests: tuple[str, ...] = ()
-    """These are the modules that an export's kernel imports, and the templates that its tests need."""
+    """`export_dependencies` lists the modules that an exported kernel imports; `export_tests`, its test templates."""
 
     def warm_up(self) -> None:
         """Does imports and other work once, before any fork. It must not touch a GPU or start a thread."""
 
     def intercept(self, on_launch: Callable[["Launch"], None], pause: "Pause", gpu: "Gpu", purpose: Purpose) -> None:
-        """From now on, each launch in this process is compiled for `gpu`, and goes to `on_launch` and not a driver."""
+        """Makes every later launch in this process compile for `gpu` and go to `on_launch` instead of the driver."""
 
     def carried_modules(self) -> list[ModuleType]:
         """Returns the workbench's modules that a kernel needs at run time. An export carries copies of them."""

@@ -1,4 +1,4 @@
-"""What the workers need from a kernel launch, whatever its language."""
+"""The Launch protocol: what a child process needs from a kernel launch, whatever its language."""
 
 import contextlib
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from workbench.languages.schedule import Schedule
 from workbench.records import KernelInfo
 
 Pause = Callable[[], contextlib.AbstractContextManager]
-"""Inside it, a language may start compilers and use PyTorch freely: the candidate is not being watched."""
+"""A context manager that suspends the checks on the candidate, so that a language may run compilers and PyTorch."""
 
 
 @dataclass
@@ -24,43 +24,43 @@ class Buffer:
     address: int
     size_bytes: int
     has_data: bool
-    """False at the timed shapes for all but integer inputs: the addresses are mapped, and must not be filled."""
+    """Whether the memory holds values. At timed shapes only integer inputs do; the others must not be filled."""
 
 
 Buffers = dict[int, Buffer]
-"""All that the candidate holds, by the address of the tensor's storage."""
+"""All the buffers that the candidate holds, by the address of the tensor's storage."""
 
 
 @dataclass
 class Simulated:
-    """What was seen while a launch ran on the CPU. Lines are those of the candidate's file."""
+    """What the simulation of a launch on the CPU recorded. Line numbers are those of the candidate's file."""
 
     read: set[int]
     """The addresses of the buffers that were read."""
     lines: set[int] = field(default_factory=set)
     undefined_lines: set[int] = field(default_factory=set)
-    """Masked loads that gave undefined lanes."""
+    """The lines that produced undefined values, such as masked loads without `other`."""
     coarse: list[str] = field(default_factory=list)
-    """Places that compute in less than float32, in words."""
+    """Descriptions of the places that compute in less precision than float32."""
 
 
 @dataclass
 class Inspection:
-    """What a compiled launch at a timed shape tells without being run in full."""
+    """What is known about a compiled launch at a timed shape without running it in full."""
 
     kernel: KernelInfo
     listing: str
-    """Its machine code, as text."""
+    """The kernel's disassembled machine code."""
     workload: Workload
     lines: set[int] = field(default_factory=set)
-    """Those that would run. Each must also have run in some numerical case."""
+    """The source lines that would run at this shape. Each must also have run in some numerical test case."""
     most_bytes_written: float = float("inf")
     guessed: bool = False
     """Whether the workload rests on a guess, such as a loop whose length depends on data."""
 
 
 class Launch(Protocol):
-    """Its methods raise the exceptions of `workbench.languages.faults`."""
+    """One intercepted kernel launch. Its methods raise the exceptions of `workbench.languages.faults`."""
 
     @property
     def name(self) -> str: ...
@@ -73,17 +73,17 @@ class Launch(Protocol):
 
     @property
     def tensors(self) -> list[tuple[str, torch.Tensor]]:
-        """With the names of their parameters."""
+        """The tensor arguments, each with the name of its parameter."""
 
     @property
     def plain_arguments(self) -> list[object]:
-        """All else that it is given, in a form whose repr tells two launches apart."""
+        """The arguments other than tensors, in a form whose repr tells two launches apart."""
 
     def start(self) -> None:
-        """Queues it on the GPU."""
+        """Queues the kernel on the GPU."""
 
     def simulate(self, buffers: Buffers, schedule: Schedule) -> Simulated:
-        """Computes its results on the CPU, in place."""
+        """Runs the kernel on the CPU, and writes its results into the buffers."""
 
     def inspect(self, buffers: Buffers, gpu: Gpu, *, check_bounds: bool) -> Inspection:
-        """`check_bounds` asks for a slower and more thorough look at the addresses that it touches."""
+        """Returns the kernel's resources and workload. `check_bounds` adds a slower, fuller check of its addresses."""

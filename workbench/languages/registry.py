@@ -1,4 +1,4 @@
-"""Finds the kernel languages, and the starts and variants that a problem has in each. A candidate may mix them."""
+"""Finds the kernel languages, and a problem's starting kernels and variants in each. A candidate may mix them."""
 
 import contextlib
 import io
@@ -13,13 +13,13 @@ DEFAULT = "triton"
 
 
 def languages() -> dict[str, Language]:
-    """Returns them by name, the default first."""
+    """Returns the languages by name, the default first."""
     found = discover("workbench.languages", "LANGUAGE")
     return {DEFAULT: found[DEFAULT]} | found
 
 
 def language_of(kernel: Path) -> str:
-    """Goes by the names in the code, and not by comments or strings. Even a broken file has a language."""
+    """Returns a file's language, from the names in its code and not its comments or strings. The file may be broken."""
     names = set()
     with contextlib.suppress(SyntaxError, tokenize.TokenError):
         for token in tokenize.generate_tokens(io.StringIO(read_source(kernel)).readline):
@@ -28,7 +28,7 @@ def language_of(kernel: Path) -> str:
 
 
 def start_of(file: Path, language: str = DEFAULT) -> Path | None:
-    """Only a folder's problem.py owns the starts and the variants beside it."""
+    """Returns the starting kernel beside a problem file, if any. Only a file named problem.py can have one."""
     names = (f"start_{language}.py", "start.py") if file.name == "problem.py" else ()
     return next((start for start in map(file.with_name, names) if start.is_file()), None)
 

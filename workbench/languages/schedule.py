@@ -11,10 +11,10 @@ POISON_BYTES = (0xFF, 0x7B)
 
 class Schedule(Record):
     order: Literal["forward", "reverse", "serial"] = "forward"
-    """The order of a launch's programs. Except in `serial`, neighbours run in lockstep."""
+    """The order in which a launch's programs run. Except in `serial`, neighbouring programs run in lockstep."""
     undefined_byte: int = POISON_BYTES[0]
-    """What fills the masked lanes of a load that has no `other`."""
+    """The byte that fills undefined values, such as the masked lanes of a load that has no `other`."""
     empty_byte: int = POISON_BYTES[0]
-    """What fills a tensor from torch.empty."""
+    """The byte that fills a tensor from torch.empty."""
     rehearse: bool = True
     """Whether @triton.autotune tries the kernel on the caller's buffers first, as it does on a GPU."""

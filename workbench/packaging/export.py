@@ -1,4 +1,4 @@
-"""`workbench.export`: a run's winner as a package that does not need the workbench."""
+"""`workbench.export` writes a run's best kernel as a package that does not need the workbench."""
 
 import json
 import sys
@@ -32,7 +32,7 @@ class Export:
     package: str | None = None
     function: str | None = None
     measured: dict[str, Any] = field(default_factory=dict)
-    """The operator against its reference, host overhead included, by the GPU's name."""
+    """The timings of the operator and its reference, host overhead included, by the GPU's name."""
     why_unmeasured: str = ""
 
 
@@ -111,7 +111,7 @@ def export(
 
 
 def _opened(run: Run | str | Path) -> Run:
-    """Here --out is not the folder of the runs, as it is for the other commands."""
+    """Opens the run. The error drops its advice about --out, which for `export` is not the folder of the runs."""
     try:
         return run if isinstance(run, Run) else open_run(run)
     except UserError as error:
@@ -124,7 +124,7 @@ def _check_import(draft: Path, package: str) -> None:
 
 
 def _measure(draft: Path, package: str, progress: Progress) -> str:
-    """Why nothing was measured, if so."""
+    """Times the draft package on the GPU. Returns why nothing was measured, or an empty string on success."""
     import torch
 
     if not torch.cuda.is_available():
@@ -136,7 +136,7 @@ def _measure(draft: Path, package: str, progress: Progress) -> str:
 
 
 def _python(folder: Path, statement: str) -> str:
-    """As in the judge, the kernel runs in another process, which has no keys. Gives its failure, if any."""
+    """Runs a statement in a process without API keys, as the judge does. Returns its error, or an empty string."""
     command = [sys.executable, "-B", "-c", _WITHOUT_WORKBENCH + statement]
     done = processes.run(command, MEASURING_S, cwd=folder, env=worker_environment())
     if done.status is None:

@@ -1,4 +1,4 @@
-"""The files of an exported package, except its README."""
+"""Generates the files of an exported package, except its README."""
 
 import functools
 import inspect
@@ -64,7 +64,7 @@ class Package:
 
     @functools.cached_property
     def values(self) -> dict[str, Any]:
-        """For the templates."""
+        """The variables that the package's Jinja templates use."""
         arguments = self.spec["arguments"]
         return {
             "package": self.name,
@@ -80,7 +80,7 @@ class Package:
 
     @property
     def lost_in_the_run(self) -> list[dict[str, Any]]:
-        """Where the reference beat the kernel even without its host overhead. Only a measured run has baselines."""
+        """The shapes and modes where a measured run's PyTorch baseline beat the kernel even without host overhead."""
         return [
             {"shape": each.shape, "sizes": each.sizes, "mode": mode_name(compiled, self.problem.backward)}
             | {"speedup": rival.time_us / each.time_us}
@@ -90,7 +90,7 @@ class Package:
         ]
 
     def files(self) -> dict[str, str]:
-        """By their paths in the export."""
+        """Returns the text of each file, by its path in the export."""
         inside = {
             "__init__.py": render("__init__.py", **self.values),
             "measure.py": render("measure.py", **self.values),
@@ -108,7 +108,7 @@ class Package:
         }
 
     def _dependencies(self) -> list[str]:
-        """A CUDA kernel needs Triton too, whose wheel holds the CUDA headers."""
+        """Returns the package's requirements. A CUDA kernel needs Triton too, whose wheel holds the CUDA headers."""
         sources = [self.winner.source, *self._problem_files().values()]
         modules = {name for source in sources for name in imported_at_top(source)}
         modules |= set(self._language.export_dependencies)

@@ -1,4 +1,4 @@
-"""An exported package's README: what the kernel takes, and the evidence for it with its kind."""
+"""Writes an exported package's README: the arguments that the kernel takes, and its measured or estimated speed."""
 
 from typing import Any
 

@@ -8,7 +8,7 @@ from workbench.errors import UserError
 
 
 def relocate(source: str, file: str, homes: Mapping[str, str]) -> str:
-    """`file` is its path in the package, and `homes` says where in the package a module or a name now lives."""
+    """Rewrites the imports of `source`, whose path in the package is `file`. `homes` maps old names to new ones."""
     lines, dots = [line.encode() for line in source.split("\n")], "." * len(file.split("/"))
 
     def home(name: str) -> str | None:
@@ -48,7 +48,7 @@ def relocate(source: str, file: str, homes: Mapping[str, str]) -> str:
 
 
 def imported_at_top(source: str) -> set[str]:
-    """The packages without which the file cannot be imported."""
+    """Returns the packages that a file imports at its top level, and so cannot be loaded without."""
     names = []
     for node in ast.parse(source).body:
         if isinstance(node, ast.Import):

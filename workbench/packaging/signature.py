@@ -1,4 +1,4 @@
-"""An operator's arguments and outputs, and how its axes show in them: the operator.json of an export."""
+"""Builds an export's operator.json: the operator's arguments and outputs, and how to read its axes from them."""
 
 import dataclasses
 import inspect
@@ -20,7 +20,7 @@ DRAWS = 8
 _SCALARS = {bool: "bool", int: "SymInt", float: "float", str: "str"}
 Numbers = dict[str, Any]
 Rule = tuple[str, float, float, str | None]
-"""A number among the arguments is slope * axis * another axis, if any, + offset."""
+"""A tuple (key, slope, offset, other): the number at `key` is slope * axis * the other axis, if any, + offset."""
 
 
 def describe(problem: Problem) -> dict[str, Any]:
@@ -69,7 +69,7 @@ def _distinct(shapes: list[Shape]) -> list[Shape]:
 
 
 def _calls(problem: Problem, shapes: list[Shape]) -> list[tuple[Shape, list[Any], Any]]:
-    """The reference on small inputs. As in the judge, a shape at which it raises does not count."""
+    """Calls the reference on small inputs. As in the judge, a shape at which it raises is skipped."""
     calls = []
     for shape in shapes:
         args = problem.make_inputs(shape, "cpu")
@@ -132,12 +132,12 @@ def _schema_type(name: str, value: Any) -> str:
 
 
 def _output(place: int, calls: list[tuple[Shape, list[Any], Any]], mutates: list[int]) -> dict[str, Any]:
-    """The sizes and the dtype are for the fake implementation, where the reference cannot run without values."""
+    """Describes an output. The fake implementation uses its sizes and dtype if the reference needs real values."""
     seen = [(numbers_of(args), as_outputs(result)[place]) for _, args, result in calls]
     args, (numbers, output) = calls[0][1], seen[0]
 
     def size_rule(dim: int) -> tuple[str | None, int] | None:
-        """A number among the arguments, or none, plus a constant."""
+        """Returns an output size as (the key of an argument's size or None, a constant to add), or None."""
         keys = [None, *(key for key, value in numbers.items() if type(value) is int)]
         for key in keys:
             offsets = {each.shape[dim] - (others[key] if key else 0) for others, each in seen}
@@ -155,7 +155,7 @@ def _output(place: int, calls: list[tuple[Shape, list[Any], Any]], mutates: list
 
 
 def _axes(problem: Problem, timed: Shape, probes: list[tuple[Shape, Numbers]], drawn: list[str]) -> dict[str, Rule]:
-    """A wrong rule costs only a fall-back, since the export checks its reading against `inputs`."""
+    """Fits a Rule to each free axis. A wrong one costs only a fall-back, since the export checks against `inputs`."""
     probes = [probe for probe in probes if all(probe[0][axis] == timed[axis] for axis in problem.fixed)]
     keys = [key for key in probes[0][1] if key not in drawn and all(type(n.get(key)) is int for _, n in probes)]
     rules: dict[str, Rule] = {}

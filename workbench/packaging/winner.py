@@ -1,4 +1,4 @@
-"""The kernel of a run that may be shipped: the one that was judged, against the problem that it was judged on."""
+"""Finds a run's best kernel for export, and checks that neither it nor its problem changed since it was judged."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ class Winner:
     round: int
     result: Evaluation
     source: str
-    """With its table from shape to config."""
+    """The kernel's source, followed by its table from shape to config."""
 
     @property
     def language(self) -> str:

@@ -30,7 +30,7 @@ def arguments_of(values: Sequence[Any]) -> list[Any]:
 
 
 def wanted_of(values: Sequence[Any]) -> list[int]:
-    """The positions of the arguments whose gradients follow the outputs."""
+    """Returns the positions of the arguments whose gradients follow the outputs."""
     return [position for position, wanted in enumerate(values[-1]) if wanted]
 
 
@@ -44,7 +44,7 @@ def forward_and_backward(function: Callable[..., Any]) -> Callable[..., Any]:
             result = on_behalf(function, *arguments, **config)
             outputs = list(result) if isinstance(result, tuple | list) else [result]
             if not all(type(each) is type(arguments[positions[0]]) for each in outputs):
-                return result  # The caller says what is wrong with it.
+                return result  # The caller reports the wrong return type.
             floats = [each for each in outputs if each.is_floating_point()]
             pairs = [pair for pair in zip(floats, values[len(arguments) : -1], strict=False) if pair[0].requires_grad]
             if not pairs:

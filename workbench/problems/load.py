@@ -33,12 +33,12 @@ def load_file(file: Path) -> Problem:
 
 
 def helpers_of(file: Path) -> list[Path]:
-    """The modules beside a loaded problem that it imported."""
+    """Returns the modules in a loaded problem's folder that it imported."""
     return _helpers.get(file, [])
 
 
 def _forget_neighbours(names: set[str], folder: Path) -> list[Path]:
-    """Another problem may have helpers of the same names."""
+    """Removes the folder's modules from sys.modules and returns their files. Another problem may reuse the names."""
     found = _neighbours(names, folder)
     for name in found:
         del sys.modules[name]
@@ -46,9 +46,9 @@ def _forget_neighbours(names: set[str], folder: Path) -> list[Path]:
 
 
 def _shared(file: Path, loaded_before: set[str]) -> list[Path]:
-    """Helpers that the caller had imported already, so that loading did not show them."""
+    """Returns the problem's helper modules that were imported before it was loaded, and so did not show up as new."""
     finder = ModuleFinder([str(file.parent)], excludes=["workbench"])
-    with contextlib.suppress(Exception):  # It reads code that it may not understand.
+    with contextlib.suppress(Exception):  # ModuleFinder may fail on code that it does not understand.
         finder.run_script(str(file))
     return list(_neighbours(loaded_before & (finder.modules.keys() - {"__main__"}), file.parent).values())
 

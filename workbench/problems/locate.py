@@ -34,13 +34,13 @@ def locate(problem: str | Path) -> Path:
 
 
 def format_of(source: str) -> TaskFormat:
-    """A file that no format recognises is taken for the workbench's own, whose loader says what is missing."""
+    """Returns a file's format. An unrecognised file gets the native format, whose loader says what is missing."""
     names = defined_in(source)
     return next((each for each in formats().values() if each.recognises(names)), formats()["native"])
 
 
 def defined_in(source: str) -> set[str]:
-    """The names that a file defines or assigns at its top level."""
+    """Returns the names that a file defines or assigns at its top level."""
     try:
         body = ast.parse(source).body
     except (SyntaxError, ValueError):
@@ -51,13 +51,13 @@ def defined_in(source: str) -> set[str]:
 
 
 def problems_in(folder: str | Path) -> list[Path]:
-    """The tasks and problems in a folder that is not itself a problem, with 2_b.py before 10_a.py."""
+    """Returns the tasks and problems in a folder that is not itself a problem, with 2_b.py before 10_a.py."""
     path = Path(folder)
     if not path.is_dir() or (path / "problem.py").is_file() or str(folder) in content.problems():
         return []
 
     def is_one(file: Path) -> bool:
-        """By its text, so that a broken one is listed and refused, and not passed over."""
+        """Searches the text instead of parsing it, so that a broken problem is reported and not skipped."""
         pattern = b"|".join(each.pattern for each in formats().values())
         return file.is_file() and bool(re.search(pattern, file.read_bytes().replace(b"\0", b"")))
 
@@ -73,7 +73,7 @@ def name_of(file: Path) -> str:
 
 
 def summary_of(file: Path) -> str:
-    """The first line of its docstring."""
+    """Returns the first line of a problem file's docstring."""
     try:
         return (ast.get_docstring(ast.parse(read_source(file))) or "").partition("\n")[0]
     except (SyntaxError, ValueError, UserError):

@@ -1,4 +1,4 @@
-"""The usual mistakes in a problem file: where they are, and what to change."""
+"""Explains the usual mistakes in a problem file: where they are, and what to change."""
 
 import ast
 import dataclasses
@@ -34,7 +34,7 @@ _ADVICE = {
 
 
 def blame(error: BaseException, file: Path | None) -> str:
-    """An exception in the user's code as one line: their own line, and what to change where that is known."""
+    """Formats an exception from the user's code on one line, with their source line and any known fix."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
     message = str(error) if isinstance(error, ProblemError) else f"{type(error).__name__}: {error}"
     if isinstance(error, SyntaxError):
@@ -82,7 +82,7 @@ def check_inputs_signature(problem: Problem) -> None:
 
 
 def line_of(error: BaseException, file: Path | None) -> int | None:
-    """For an error that was not raised inside the user's code: the line that defines the function that it names."""
+    """Returns the line that defines a function that the error names, for errors raised outside the user's code."""
     functions = {node.name: node.lineno for node in _statements(file) if isinstance(node, ast.FunctionDef)}
     return next((functions[word] for word in re.findall(r"\w+", str(error)) if word in functions), None)
 

@@ -1,4 +1,4 @@
-"""What a problem's tensors and work are at a shape, found without allocating them."""
+"""Finds a problem's tensors, FLOPs and bytes at a shape, without allocating the large tensors."""
 
 import math
 import weakref
@@ -29,9 +29,9 @@ class Mode(TorchDispatchMode):
 @dataclass(frozen=True)
 class Outline:
     inputs: list[Any]
-    """Floating-point tensors are on the meta device. Integer ones keep their values, which loop bounds may need."""
+    """The inputs. Float tensors are on the meta device; integer ones keep their values, which loop bounds may need."""
     outputs: list[torch.Tensor] | None
-    """None if the reference needs real values to run."""
+    """The outputs as meta tensors, or None if the reference needs real values to run."""
     work: Work
     counted_flops: float
     """The matrix FLOPs of the reference as it is written."""
@@ -73,7 +73,7 @@ class Meter(Mode):
 
 
 class _CausalWaste(TorchFunctionMode):
-    """The FLOPs that are counted for causal attention and that no kernel needs to do."""
+    """Counts the FLOPs of causal attention's masked part, which PyTorch's counter includes and no kernel needs."""
 
     flops = 0.0
 
@@ -87,7 +87,7 @@ class _CausalWaste(TorchFunctionMode):
             (queries, width), keys = args[0].shape[-2:], args[1].shape[-2]
             side = min(queries, keys)
             hidden_pairs = side * keys - side * (side + 1) // 2
-            passes = 3 if result.requires_grad else 1  # The backward pass has two products for each.
+            passes = 3 if result.requires_grad else 1  # The backward pass has two matmuls for each forward one.
             self.flops += passes * 2 * math.prod(result.shape[:-2]) * hidden_pairs * (width + result.shape[-1])
         return result
 
@@ -97,7 +97,7 @@ def outline(problem: Problem, shape: Shape) -> Outline:
     with Meter() as meter, _CausalWaste() as waste, torch.no_grad():
         try:
             outputs = as_outputs(problem.step(problem.reference)(*map(to_meta, inputs)))
-        except Exception:  # It may only need values. If it is broken, running it on real ones will say so.
+        except Exception:  # The reference may only need real values. If it is broken, a run on them will say so.
             outputs = None
     tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
     written = [*(outputs or []), *(inputs[position] for position in problem.positions(problem.mutates))]

@@ -1,4 +1,4 @@
-"""--shape and --dtype. A run writes them at the end of its copy of the problem, which so stays the whole truth."""
+"""Applies --shape and --dtype. A run appends them to its copy of the problem, so that the copy is self-contained."""
 
 import ast
 import dataclasses
@@ -28,12 +28,12 @@ def parse_shape(text: str) -> Shape:
 
 class Overrides(Record):
     shapes: list[Shape] = []
-    """They take the place of the problem's. An axis that is left out keeps its size in the problem's first shape."""
+    """The shapes to time instead of the problem's. An omitted axis keeps its size in the problem's first shape."""
     dtype: str | None = None
 
     @classmethod
     def given(cls, shapes: Any, dtype: Any) -> "Overrides":
-        """`dtype` is a torch.dtype or its name."""
+        """Validates the overrides as the user gave them. `dtype` is a torch.dtype or its name."""
         name = str(dtype).removeprefix("torch.")
         try:
             return cls(shapes=shapes or [], dtype=_SHORT.get(name, name) if dtype else None)
@@ -51,7 +51,7 @@ class Overrides(Record):
             ) from None
 
     def record(self, problem: "Problem") -> str:
-        """What to add to the source of a problem to which they were applied."""
+        """Returns the lines to append to a problem's source so that it records these overrides."""
         if not (self.shapes or self.dtype):
             return ""
         values = {"shapes": list(problem.shapes), "dtype": str(problem.dtype).removeprefix("torch.")}

@@ -1,4 +1,4 @@
-"""What a user writes to describe an operator. docs/problems.md explains each field."""
+"""`Problem`, with which a user describes an operator. docs/problems.md has examples."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -16,6 +16,30 @@ from workbench.records import Shape
 
 @dataclass(kw_only=True)
 class Problem:
+    """An operator to optimise: its PyTorch reference, its inputs, and the shapes at which kernels are timed.
+
+    Args:
+        reference: The operator in plain PyTorch. It returns a tensor or a tuple of tensors.
+        inputs: Returns the reference's arguments. It takes one keyword for each axis, `dtype` and `device`.
+        shapes: The shapes to time, such as `[{"rows": 8192, "cols": 4096}]`. The judge checks other sizes too.
+        fixed: The axes that only ever have their sizes from `shapes`.
+        dtype: The dtype that is passed to `inputs`.
+        tf32: Whether float32 matrix products may use TF32, in candidates and baselines alike.
+        valid: A function of the axes that says whether a shape is legal.
+        multiple_of: The number that an axis's size must be a multiple of, such as `{"cols": 8}`.
+        at_least: The smallest legal size of an axis, such as `{"length": 5}`. The default is 1.
+        check_shapes: More shapes to check correctness on, whatever they cost.
+        keep: Names or positions of floating-point arguments, such as masks, whose values the judge must not vary.
+        mutates: Names or positions of arguments that are written in place. They are compared like outputs.
+        backward: Whether the backward pass is checked and timed too. It cannot be combined with `mutates`.
+        baselines: More implementations to time, by name, beside eager PyTorch and `torch.compile`.
+        flops: A function of the axes that gives the least FLOPs, for the roofline. By default, the matrix FLOPs.
+        bytes: A function of the axes that gives the least bytes moved. By default, each input and output once.
+        weights: How much each shape counts in the geometric mean. By default all count equally.
+        cache: `cold` flushes L2 before each timed call, and `warm` does not.
+        tolerance: A factor on the error budget. Any value but 1 is shown as a warning in every report.
+    """
+
     reference: Callable[..., Any]
     inputs: Callable[..., Any]
     shapes: list[Shape]
@@ -37,9 +61,9 @@ class Problem:
     tolerance: float = 1.0
 
     file: Path | None = field(default=None, init=False)
-    """Where it was loaded from."""
+    """The file that the problem was loaded from."""
     task: Task | None = field(default=None, init=False)
-    """Another project's task that it was made from."""
+    """The task in another project's format, such as KernelBench's, that the problem was made from."""
 
     def __post_init__(self) -> None:
         _require(callable(self.reference) and callable(self.inputs), "`reference` and `inputs` must be functions")
@@ -108,11 +132,11 @@ class Problem:
         return aligned and large_enough and (self.valid is None or bool(self.valid(**shape)))
 
     def step(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The reference or a rival as it is judged and timed: a function of what `make_inputs` gives."""
+        """Returns the reference or a baseline as it is judged and timed: a function of what `make_inputs` returns."""
         return gradients.forward_and_backward(function) if self.backward else function
 
     def arguments_in(self, values: list[Any]) -> list[Any]:
-        """Those of `make_inputs`' values that `run` is given."""
+        """Returns the values from `make_inputs` that `run` is given, without the upstream gradients."""
         return gradients.arguments_of(values) if self.backward else values
 
     def make_inputs(self, shape: Shape, device: str) -> list[Any]:
@@ -121,7 +145,7 @@ class Problem:
             return arguments
         try:
             outputs = as_outputs(self.reference(*map(to_meta, arguments)))
-        except Exception:  # It may only need values.
+        except Exception:  # The reference may need real values.
             outputs = as_outputs(self.reference(*arguments))
         values = gradients.with_upstream(arguments, outputs, self.positions(self.keep), device)
         _require(bool(gradients.wanted_of(values)), "`backward=True` needs a floating-point argument outside `keep`")

@@ -1,6 +1,6 @@
-"""The seam for a file format of problems. A new one is a subpackage of `formats` whose __init__.py has a `FORMAT`.
+"""The TaskFormat protocol. A new problem file format is a subpackage of `formats` whose __init__.py has a `FORMAT`.
 
-That file is read before PyTorch is needed, so it imports PyTorch only inside its methods.
+That __init__.py is imported before PyTorch is needed, so it imports PyTorch only inside its methods.
 """
 
 from collections.abc import Callable
@@ -31,7 +31,7 @@ class Task(Protocol):
 
     @property
     def note(self) -> str:
-        """A comment for the end of a run's copy, which tells a reader what `run` is given."""
+        """A comment for the end of a run's copy of the task, which tells a reader what `run` is given."""
 
     def carried_modules(self) -> list[ModuleType]:
         """Returns the workbench's modules that an export needs to load the task."""
@@ -46,9 +46,9 @@ class Task(Protocol):
 class TaskFormat(Protocol):
     title: str
     pattern: bytes
-    """Finds a file of this format in a folder, even one that does not parse."""
+    """A regular expression that finds files of this format in a folder, even those that do not parse."""
     solution_name: str
-    """What a solution defines."""
+    """The name that a solution in this format defines, such as `run` or `ModelNew`."""
 
     def recognises(self, names: set[str]) -> bool:
         """Returns whether a file that defines these names is of this format."""
@@ -57,7 +57,7 @@ class TaskFormat(Protocol):
         """Returns the file's Problem."""
 
     def as_run(self, solution: Any, recipe: Recipe, pause: Callable[[], AbstractContextManager]) -> Callable[..., Any]:
-        """Returns a solution as a candidate's `run`. The rules are not enforced inside `pause`."""
+        """Returns a solution as a candidate's `run`. The checks on the candidate are suspended inside `pause`."""
         return solution
 
 

@@ -1,4 +1,4 @@
-"""What `workbench new` writes."""
+"""The problem file that `workbench new` writes."""
 
 import re
 from pathlib import Path
@@ -37,7 +37,7 @@ problem = Problem(
 
 
 def write_new(name: str) -> Path:
-    """`name` is a folder to make, or a file that ends in .py."""
+    """Writes the template and returns its path. `name` is a folder to make, or a file name that ends in .py."""
     path = Path(name)
     if not re.fullmatch(r"\w[\w .-]*", path.name):
         raise UserError(f"{name!r} cannot name a problem. Use letters, digits, - and _, as in `workbench new my_op`.")

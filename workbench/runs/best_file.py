@@ -1,4 +1,4 @@
-"""best.py: the winning kernel, followed by its table from shape to config. It needs nothing from the workbench."""
+"""Composes best.py: the best kernel, then its table from shape to config. The table does not need the workbench."""
 
 from workbench.records import AUTOTUNE, ShapeResult
 
@@ -38,6 +38,6 @@ def compose(source: str, results: list[ShapeResult]) -> str:
 
 
 def without_table(source: str) -> str:
-    """For a kernel that was itself a best.py. Code that a user has added after the table stays."""
+    """Strips the config table from a kernel that was a best.py. If the user added code after it, nothing is removed."""
     head, _, tail = source.partition(_MARK)
     return head.rstrip("\n") + "\n" if tail.endswith(_DISPATCH) or not tail else source

@@ -1,4 +1,4 @@
-"""The difference between two kernels, in the unified format."""
+"""Computes the unified diff between two kernels."""
 
 import difflib
 import re
@@ -8,7 +8,7 @@ from workbench.runs.reader import Run
 
 
 def lines_of(source: str) -> list[str]:
-    """As git splits them: `str.splitlines` also splits at form feeds."""
+    """Splits the source into lines as git does. `str.splitlines` would also split at form feeds."""
     return re.findall(r"[^\n]*\n|[^\n]+", source)
 
 

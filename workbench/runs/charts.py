@@ -1,4 +1,4 @@
-"""A run's charts, for its README and its report. Each names its kind of evidence."""
+"""Draws a run's charts, for its README and its report. Each title says whether it is measured or estimated."""
 
 from itertools import accumulate
 
@@ -17,7 +17,7 @@ _ROUNDS = Axis("round", whole=True)
 
 
 def charts(run: Run, *, inline: bool) -> dict[str, Markup]:
-    """By name. There are none before a kernel has passed."""
+    """Returns the run's SVG charts by name. There are none before a kernel has passed."""
     if run.best is None:
         return {}
     drawn = {"speedup": _speedup(run), "roofline": _roofline(run)} | _spending(run)
@@ -60,7 +60,7 @@ def _speedup(run: Run) -> Chart:
 
 
 def _roofline(run: Run) -> Chart:
-    """The work is the problem's least, so a shape keeps its intensity, and its path leads straight up."""
+    """Draws the roofline. FLOPs and bytes are the problem's minimum, so a shape's arithmetic intensity is constant."""
     winners = [(each, run.evaluation(each.number)) for each in run.rounds if each.judged.improved]
     paths: list[list[tuple[Round, ShapeResult]]] = [
         list(path)
@@ -70,7 +70,7 @@ def _roofline(run: Run) -> Chart:
     places = [path[-1][1].roofline for path in paths]
     peak_tflops = max((place.data_sheet for place in places if place.bound == "compute"), default=None)
     gbps = run.info.gpu.bandwidth_gbps
-    # Under the slanted roof alone, the shapes' paths would lie on one another: they are spread out by round.
+    # If every shape is memory-bound, the paths would overlap on a classic roofline, so they are plotted by round.
     is_classic = peak_tflops is not None and all(place.flops_per_byte for place in places)
 
     def placed(each: Round, result: ShapeResult) -> Point:
@@ -96,7 +96,7 @@ def _roofline(run: Run) -> Chart:
 
 
 def _spending(run: Run) -> dict[str, Chart]:
-    """A total that is unknown, or nothing, gets no chart."""
+    """Returns the charts of speedup against tokens and dollars. A total that is unknown or zero gets no chart."""
     usage = [each.proposed.usage for each in run.rounds]
     amounts = {
         "tokens": (Axis("thousands of tokens, in and out"), [(e.input_tokens + e.output_tokens) / 1000 for e in usage]),

@@ -1,4 +1,4 @@
-"""What changed between two kernels, of one run or of two. Times that cannot be compared get no ratio."""
+"""Compares two kernels, from one run or from two. Times that cannot be compared get no ratio."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -39,12 +39,12 @@ class FigureChange(Record):
 class KernelComparison(Record):
     names: tuple[str, str]
     speedup: float | None
-    """Of the second kernel over the first."""
+    """The speedup of the second kernel over the first, or None if their times cannot be compared."""
     summary: str
     figures: list[FigureChange]
     shapes: list[FigureChange]
     instructions: list[FigureChange]
-    """Those whose count in the machine code differs, the greatest difference first."""
+    """The instructions whose count in the machine code differs, the greatest difference first."""
     counters: list[FigureChange]
     findings_gone: list[Finding]
     findings_new: list[Finding]
@@ -64,7 +64,7 @@ class KernelComparison(Record):
 
 
 def conditions(run: Run) -> dict[str, str]:
-    """What two runs must share for their figures to be compared."""
+    """Returns what two runs must share for their figures to be compared."""
     info = run.info
     model = info.versions.get(COST_MODEL, f"that of {info.git_commit or info.started}")
     shared = {"problems": info.problem_sha256, "kinds of evidence": info.evidence, "GPUs": info.gpu.name}
@@ -72,7 +72,7 @@ def conditions(run: Run) -> dict[str, str]:
 
 
 def speedup_between(before: Evaluation, after: Evaluation) -> tuple[float, bool]:
-    """The ratio, and whether it is within the noise. Measured kernels meet through the baseline timed beside each."""
+    """Returns the speedup and whether it is within the noise. Measured kernels are compared through their baselines."""
     if not (before.speedup_interval and after.speedup_interval):
         return (before.time_us or 0) / (after.time_us or 1), False
     lows, highs = zip(before.speedup_interval, after.speedup_interval, strict=True)
@@ -80,7 +80,7 @@ def speedup_between(before: Evaluation, after: Evaluation) -> tuple[float, bool]
 
 
 def lineage(before: Side, after: Side) -> list[Round]:
-    """The rounds whose ideas lead from one kernel to the other; the second alone if it does not descend from it."""
+    """Returns the rounds that lead from `before` to `after`, or only `after`'s if it does not descend from `before`."""
     steps = [after.round]
     while before.run is after.run and (parent := steps[-1].proposed.parent) is not None:
         if parent == before.round.number:
@@ -127,7 +127,7 @@ def _percent(before: float | None, after: float | None) -> str:
 
 
 def _times(old: Evaluation, new: Evaluation, *, alike: bool) -> list[FigureChange]:
-    """Estimates and measurements never share a row."""
+    """Returns the rows for time, speedup and roofline share. Estimates and measurements never share a row."""
     rows: list[FigureChange] = []
     for evidence in dict.fromkeys([old.evidence, new.evidence]):
         sides = [each if each.evidence == evidence and each.time_us else None for each in (old, new)]
@@ -146,7 +146,7 @@ def _times(old: Evaluation, new: Evaluation, *, alike: bool) -> list[FigureChang
 
 
 def _resources(old: list[KernelInfo], new: list[KernelInfo]) -> list[FigureChange]:
-    """Of several kernels or configs, the worst."""
+    """Returns the rows for registers, spills, shared memory and occupancy, each the worst over kernels and configs."""
     rows = []
     for what, field, worst, style in (
         ("registers", "registers", max, ","),
@@ -178,7 +178,7 @@ def _shapes(old: Evaluation, new: Evaluation) -> list[FigureChange]:
 
 
 def _instructions(old: list[KernelInfo], new: list[KernelInfo]) -> list[FigureChange]:
-    """A kernel that was compiled with several configs counts once, with the first."""
+    """Returns the instruction counts that differ. A kernel with several configs counts once, with its first."""
     if not (old and new):
         return []
     before, after = (
@@ -193,7 +193,7 @@ def _instructions(old: list[KernelInfo], new: list[KernelInfo]) -> list[FigureCh
 
 
 def _counters(old: Evaluation, new: Evaluation) -> list[FigureChange]:
-    """Those of each side's longest kernel. ncu sees one shape, which need not be the same on both sides."""
+    """Compares the ncu counters of each side's longest kernel. ncu profiles one shape, which may differ by side."""
     sides = [each.counters[0] if each.counters else None for each in (old, new)]
     if not any(sides):
         return []

@@ -16,7 +16,7 @@ def digest(source: str) -> str:
 
 
 def edited_files(run: Run, each: Round) -> list[Path]:
-    """The round's own kernel if it is edited or gone, and else those of its copies that differ from it."""
+    """Returns the round's kernel.py if it was edited or removed, or else the copies of it that differ from it."""
     if each.judged.verdict is None:
         return []
     own = run.file(each.number, "kernel.py")
@@ -45,7 +45,7 @@ def notices(run: Run, rounds: list[Round]) -> list[str]:
 def _was_judged(run: Run, each: Round, source: str) -> bool:
     if each.judged.kernel_sha256:
         return digest(source) == each.judged.kernel_sha256
-    # Before the log held digests, the folder's other copy of the kernel is the witness.
+    # Older logs hold no digest, so compare with the run's other copy of the kernel.
     if each.number == 0:
         return _read(run.folder / "problem" / "start.py") in (source, None)
     reply = _read(run.file(each.number, "reply.md"))

@@ -1,4 +1,4 @@
-"""The software that a run's figures depend on. The version number alone would hide changes between releases."""
+"""Records a run's software versions, with a hash of the workbench's source to show changes between releases."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""Opens a run's folder. The log is the truth; best.py and README.md are derived from it."""
+"""Opens a run's folder. The log is the source of truth; best.py and README.md are derived from it."""
 
 import contextlib
 import itertools
@@ -38,18 +38,18 @@ class Run:
         self.info = _read_info(folder)
         self.settings, self.agent_description = self.info.settings, self.info.agent_description
         self.agents = [self.settings.agent]
-        """More than one if the run was resumed with another."""
+        """The agents that the run has used, in order. There are several if it was resumed with another agent."""
         self.rounds: list[Round] = []
-        """Round 0 is the starting kernel, if there is one."""
+        """The judged rounds, in order. Round 0 is the starting kernel, if there is one."""
         self._by_number: dict[int, Round] = {}
         self.best: Round | None = None
         self.first_passing: Round | None = None
-        """What an estimated speedup is over."""
+        """The first round that passed, which estimated speedups are relative to."""
         self.waiting: list[Proposed] = []
         """Replies that have not been judged yet, in the order in which they will be."""
         self.stopped: Stopped | None = None
         self.fresh_from = 0
-        """Where in `rounds` the count towards a plateau starts: resuming a finished run gives it new patience."""
+        """The index in `rounds` where the plateau count starts. Resuming after a plateau, or a new hint, moves it."""
         self.retimed: int | None = None
         self.whole_bytes = 0
         """The length of the log without a last line that a crash cut short."""
@@ -93,7 +93,7 @@ class Run:
 
     @property
     def name(self) -> str:
-        """Its folder's, also where that was given as `.`."""
+        """The name of the run's folder, even if the folder was given as `.`."""
         return self.folder.resolve().name
 
     @property
@@ -120,7 +120,7 @@ class Run:
 
     @property
     def minutes(self) -> float:
-        """A batch takes as long as its slowest round."""
+        """The minutes that the rounds took. A batch of parallel rounds counts as long as its slowest one."""
         batches = itertools.groupby(self.rounds, lambda each: each.batch)
         return sum(max(each.proposed.seconds + each.judged.seconds for each in batch) for _, batch in batches) / 60
 
@@ -139,7 +139,7 @@ class Run:
         return read_source(path) if path.exists() else None
 
     def evaluation(self, number: int, name: str = "evaluation.json") -> Evaluation | None:
-        """None for a round whose reply held no kernel."""
+        """Returns a round's evaluation, or None if its reply held no kernel."""
         if self.round(number).judged.verdict is None:
             return None
         path = self.file(number, name)
@@ -160,7 +160,7 @@ class Run:
         return None
 
     def machine_code(self, number: int | None) -> tuple[int, list[KernelInfo], str]:
-        """The round, by default the best one, with its kernels and their listing.
+        """Returns the number, the kernels and the machine code listing of a round, by default the best one.
 
         A listing is kept only for the start and the best. It is empty for other rounds, which `show --sass` compiles.
         """
@@ -176,7 +176,7 @@ class Run:
 
     @property
     def result(self) -> Evaluation | None:
-        """The best kernel's evaluation, with the fresh timing where there is one."""
+        """The best kernel's evaluation, from the final retiming if there was one."""
         if self.best is None:
             return None
         return self.evaluation(
@@ -184,7 +184,7 @@ class Run:
         )
 
     def to_frame(self) -> "pandas.DataFrame":
-        """One row for each round. An estimated speedup is over the first passing round, a measured one over PyTorch."""
+        """Returns a row per round. Estimated speedups are over the first passing round, measured ones over PyTorch."""
         import pandas
 
         rows = [
@@ -203,7 +203,7 @@ class Run:
         return pandas.DataFrame(rows, columns=columns).astype(dict.fromkeys(figures, float)).set_index("round")
 
     def summary(self) -> dict[str, Any]:
-        """What `--json` prints."""
+        """Returns the summary that `workbench tune --json` prints."""
         best, result = self.best, self.result
         fields = {"evidence", "verdict", "time_us", "interval_us", "speedup", "speedup_interval", "roofline_share"}
         return {
@@ -236,11 +236,11 @@ def _read_info(folder: Path) -> RunInfo:
 
 
 def run_folders(out: Path = RESULTS) -> list[Path]:
-    """Oldest first, by their recorded start: a checkout does not keep the times of files."""
+    """Returns the run folders, oldest first by recorded start time, because a git checkout does not keep mtimes."""
 
     def started(folder: Path) -> str:
         try:
-            return str(json.loads((folder / "run.json").read_bytes())["started"])  # Also of a newer format.
+            return str(json.loads((folder / "run.json").read_bytes())["started"])  # This reads newer formats too.
         except (OSError, ValueError, KeyError, TypeError):
             return ""
 
@@ -250,7 +250,12 @@ def run_folders(out: Path = RESULTS) -> list[Path]:
 
 
 def open_run(run: str | Path, out: str | Path = RESULTS) -> Run:
-    """`run` is a run's folder, its name under `out`, or `latest`."""
+    """Opens a run for reading.
+
+    Args:
+        run: The run's folder, its name under `out`, or `latest`.
+        out: The folder that holds the runs.
+    """
     for folder in (Path(run), Path(out) / run):
         if (folder / "run.json").is_file():
             return Run(folder)

@@ -1,4 +1,4 @@
-"""A run's README.md, a short chapter: the result, the pair of kernels, how it came about, and how to reproduce it."""
+"""Writes a run's README.md: the result, the first and best kernels, every round, and how to reproduce it."""
 
 from workbench.pages.markdown import escaped, markdown_table, prose
 from workbench.runs import changes, wording
@@ -22,7 +22,7 @@ ROUND_FILES = (
 
 
 def files(run: Run) -> dict[str, str]:
-    """The README and its charts, by their paths in the run's folder."""
+    """Returns the text of the README and its charts, by their paths in the run's folder."""
     drawn = {f"charts/{name}.svg": str(chart) for name, chart in charts(run, inline=False).items()}
     info, (ending, outcome, *cost) = run.info, wording.conclusion(run)
     parts = [

@@ -1,4 +1,4 @@
-"""What a stored record must hold beyond its types. Damage is so named where it is read, and not met in a chart."""
+"""Checks stored records beyond their types, so that damage is reported on reading and does not break a chart."""
 
 from typing import Any, TypeVar
 
@@ -7,12 +7,12 @@ from workbench.runs.schema import Judged
 
 Stored = TypeVar("Stored", bound=Record)
 _FREE = {"settings", "config", "trials", "counters", "findings", "samples_us", "coverage"}
-"""Fields whose numbers are the user's or a tool's, or are only ever printed."""
+"""The fields that are not range-checked, because their numbers come from the user or a tool, or are only printed."""
 _LARGEST, _SMALLEST = 1e20, 1e-20
 
 
 def checked(record: Stored) -> Stored:
-    """Raises ValueError."""
+    """Returns the record if its numbers are in range and agree with its verdict. Raises ValueError otherwise."""
     _check_numbers(record)
     if isinstance(record, Judged | Evaluation) and record.verdict == "pass":
         if min(record.time_us or 0, record.speedup or 0) <= 0 or record.roofline_share is None:

@@ -1,4 +1,4 @@
-"""The files of a run's folder. Later releases must read every format ever written: add fields with defaults."""
+"""The schema of a run's files. Later releases must read every format ever written, so new fields need defaults."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -16,7 +16,7 @@ Effort = Literal["quick", "normal", "thorough"]
 
 
 class Settings(Record):
-    model_config = ConfigDict(allow_inf_nan=False)  # JSON has no way to write them.
+    model_config = ConfigDict(allow_inf_nan=False)  # JSON cannot represent infinity or NaN.
 
     agent: str = "builtin"
     language: Literal[tuple(registry.languages())] = registry.DEFAULT  # type: ignore[valid-type]
@@ -25,17 +25,17 @@ class Settings(Record):
     seed: int = 0
     timeout_s: float = Field(300.0, gt=0)
     agent_timeout_s: float | None = Field(None, gt=0)
-    """For one round of a command. None is four times `timeout_s`."""
+    """The time limit for one round of a command agent. None means four times `timeout_s`."""
     effort: Effort = "normal"
     rounds: int | None = Field(None, ge=0)
-    """None leaves the limit to `effort`."""
+    """The limit on the number of rounds. None leaves it to `effort`."""
     max_cost_usd: float | None = Field(None, ge=0)
     max_minutes: float | None = Field(None, ge=0)
     jobs: int = Field(1, ge=1, le=MAX_JOBS)
     hint: str | None = None
     shapes: list[Shape] = []
     dtype: str | None = None
-    """These two as --shape and --dtype gave them. The run's problem.py has them applied."""
+    """`shapes` and `dtype` are the values of --shape and --dtype. The run's problem.py already has them applied."""
 
     @classmethod
     def given(cls, values: dict[str, Any]) -> Self:
@@ -49,7 +49,7 @@ class Settings(Record):
 
 
 class RunInfo(Record):
-    """run.json"""
+    """The contents of run.json, which is written once when the run is created."""
 
     format: int = FORMAT
     problem: str
@@ -65,16 +65,16 @@ class RunInfo(Record):
 
 
 class Proposed(Record):
-    """A reply is on disk. From here on, a resumed run does not ask for it again."""
+    """The log event for an agent's reply that has been saved. A resumed run does not ask for that reply again."""
 
     event: Literal["proposed"] = "proposed"
     round: int
     parent: int | None = None
-    """The round that the agent was to start from: the best so far, but for a redesign."""
+    """The round that the agent was to start from. It is the best so far, except in a redesign."""
     redesign: bool = False
     """Whether the run had reached a plateau, and the agent was asked for a different design."""
     batch: int | None = None
-    """The first of the rounds that were asked for together, with --jobs."""
+    """The number of the first round in this one's batch, the rounds that --jobs asks for together."""
     idea: str
     plan: str = ""
     origin: str | None = None
@@ -87,7 +87,7 @@ class Judged(Record):
     event: Literal["judged"] = "judged"
     round: int
     verdict: Verdict | None = None
-    """None if the reply held no kernel."""
+    """The judge's verdict, or None if the reply held no kernel."""
     evidence: Evidence
     time_us: float | None = None
     interval_us: Interval | None = None
@@ -103,7 +103,7 @@ class Judged(Record):
 
 
 class Retimed(Record):
-    """The best kernel of a measured run, timed once more at the end. Its samples are in the round's retimed.json."""
+    """The log event for the final retiming of a measured run's best kernel, whose samples are in retimed.json."""
 
     event: Literal["retimed"] = "retimed"
     round: int
@@ -126,7 +126,7 @@ EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="ev
 
 
 class SavedTiming(Record):
-    """timed.json, which a measured round has between its timing and its verdict, while ncu and the sanitizer run."""
+    """The contents of timed.json, which saves a measured round's timing while ncu and the sanitizer still run."""
 
     kernel_sha256: str
     evaluation: Evaluation
@@ -142,7 +142,7 @@ class Round(Record):
 
     @property
     def batch(self) -> int:
-        """Rounds of one batch knew nothing of each other's verdicts."""
+        """The number of the first round in this one's batch. Rounds of one batch do not see each other's verdicts."""
         return self.proposed.batch or self.number
 
     @property

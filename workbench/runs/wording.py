@@ -1,4 +1,4 @@
-"""A run's figures in words, for the terminal and the run's README alike. An estimate is always called one."""
+"""Formats a run's figures as text, for the terminal and the run's README. An estimate is always labelled as one."""
 
 import re
 
@@ -17,7 +17,7 @@ def time_with_interval(time_us: float | None, interval_us: Interval | None) -> s
 
 
 def shape_names(shapes: list[Shape]) -> list[str]:
-    """By the axes in which they differ."""
+    """Returns a short name for each shape, made of only the axes in which the shapes differ."""
     axes = [axis for axis in shapes[0] if len({shape.get(axis) for shape in shapes}) > 1] if shapes else []
     return [format_shape({axis: size for axis, size in shape.items() if axis in axes} or shape) for shape in shapes]
 
@@ -50,19 +50,19 @@ def rounds_table(run: Run, only: list[Round] | None = None) -> Table:
 
 
 def plan(each: Round) -> str:
-    """Long lines that were wrapped by hand are joined, to be wrapped at the reader's width. Lists and code stay."""
+    """Returns a round's plan with hard-wrapped lines joined, so that it can be rewrapped. Lists and code are kept."""
     return re.sub(r"(?<=[^\n]{70})\n(?=[A-Za-z])", " ", each.proposed.plan)
 
 
 def yardstick(run: Run) -> str:
-    """What the run's speedups are over."""
+    """Returns the name of what the run's speedups are relative to."""
     if run.info.evidence == "measured":
         return "PyTorch"
     return f"round {run.first_passing.number}" if run.first_passing and run.first_passing.number else "the start"
 
 
 def round_result(run: Run, each: Round) -> str:
-    """One sentence."""
+    """Returns a round's outcome as one sentence."""
     judged = each.judged
     if judged.verdict is None:
         return f"The reply held no kernel ({each.outcome})."
@@ -131,7 +131,7 @@ def fits_table(fits: list[Fit]) -> Table:
 
 
 def speed(evaluation: Evaluation, over: str = "the starting kernel") -> str:
-    """One sentence on a timed evaluation."""
+    """Returns one sentence that gives a timed evaluation's time and speedup."""
     time = time_with_interval(evaluation.time_us, evaluation.interval_us)
     if evaluation.evidence == "estimated":
         gain = f", {evaluation.speedup:.2f}x {over} by the same model" if evaluation.speedup not in (None, 1) else ""
@@ -144,7 +144,7 @@ def speed(evaluation: Evaluation, over: str = "the starting kernel") -> str:
 
 
 def conclusion(run: Run) -> list[str]:
-    """Why the run stopped, what won, and what it cost."""
+    """Returns lines that say why the run stopped, which kernel won, and what the run cost."""
     lines = [
         f"Stopped ({run.stopped.reason}): {run.stopped.detail}"
         if run.stopped

@@ -1,4 +1,4 @@
-"""Writes a run's folder so that a kill at any moment leaves it whole: files by rename, the log by synced appends."""
+"""Writes a run's folder so that it survives a kill at any moment: files by atomic rename, the log by synced appends."""
 
 import contextlib
 import fcntl
@@ -19,7 +19,7 @@ from workbench.text import read_source, without_secrets
 
 
 def problem_hash(folder: Path) -> str:
-    """Of a run's problem.py and the modules that it imports."""
+    """Returns the SHA-256 of a run's problem.py and the modules that it imports."""
     root = folder / "problem"
     files = {path.relative_to(root).as_posix(): path for path in root.rglob("*.py")}
     judged = sorted(name for name in files if name != "start.py" and not name.startswith("variants/"))
@@ -31,7 +31,7 @@ def problem_is_edited(run: Run) -> bool:
 
 
 def check_writable(folder: Path) -> None:
-    """Before any work is done. The folder need not exist yet."""
+    """Raises UserError if the folder cannot be written, so that no work is wasted. The folder need not exist yet."""
     nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.lexists(each))
     try:
         with tempfile.TemporaryFile(dir=nearest, buffering=0) as file:
@@ -78,7 +78,7 @@ def create(out: Path, info: RunInfo, problem_files: dict[str, str]) -> Path:
 
 
 class Writer:
-    """The one process that may append to a run. `run` always reflects what has been written."""
+    """Writes to a run under a lock that keeps other processes out. `run` always reflects what has been written."""
 
     def __init__(self, folder: Path) -> None:
         self._log = (folder / "log.jsonl").open("a+b", buffering=0)
@@ -94,7 +94,7 @@ class Writer:
         self._end_on_a_line()
 
     def _end_on_a_line(self) -> None:
-        """A crash may have torn the last line, and an editor may have taken only its newline."""
+        """Makes the log end in a whole line: a crash may have cut the last one, or an editor removed its newline."""
         size = self._log.truncate(self.run.whole_bytes)
         if size and os.pread(self._log.fileno(), 1, size - 1) != b"\n":
             self._log.write(b"\n")
@@ -113,19 +113,19 @@ class Writer:
         os.fsync(self._log.fileno())
 
     def reload(self) -> None:
-        """After an interrupt, which may have come between writing an event and applying it."""
+        """Reads the log again after an interrupt, which may have come between writing an event and applying it."""
         self.run = Run(self.run.folder)
         self._end_on_a_line()
 
     def write(self, number: int, name: str, text: str | None) -> None:
-        """None removes what an earlier, interrupted attempt at this round may have left."""
+        """Writes one of a round's files. None removes the file, which an interrupted attempt may have left."""
         if text is None:
             self.run.file(number, name).unlink(missing_ok=True)
         else:
             write_file(self.run.file(number, name), text)
 
     def publish(self, *, if_cheap: bool = False) -> None:
-        """The README grows with the run, so between rounds it gets a fiftieth of the time at most."""
+        """Writes best.py and the README. `if_cheap` limits the README, which grows with the run, to 2% of the time."""
         run = self.run
         if run.best and (result := run.evaluation(run.best.number)):
             write_file(run.folder / "best.py", best_file.compose(run.kernel(run.best.number) or "", result.shapes))

@@ -14,9 +14,14 @@ from workbench.languages.cuda.source import CudaSource
 
 
 class CudaKernel:
-    """The __global__ function `name` of `source`, in which each item of `defines` is a macro.
+    """A CUDA C++ kernel that a candidate can launch.
 
-    It is compiled at its first launch, once for each content, so it costs little to make one in every call of `run`.
+    It is compiled at its first launch and cached by content, so it costs little to make one in every call of `run`.
+
+    Args:
+        source: The CUDA C++ source, which NVRTC compiles as C++17.
+        name: The name of a __global__ function, or an instance of a template such as `scale<float>`.
+        defines: Preprocessor macros by name. True and False become 1 and 0.
     """
 
     def __init__(self, source: str, name: str, defines: Mapping[str, bool | int | float | str] | None = None) -> None:
@@ -28,7 +33,14 @@ class CudaKernel:
     def launch(
         self, grid: int | Sequence[int], block: int | Sequence[int], args: Sequence[Any], shared_bytes: int = 0
     ) -> None:
-        """Queues it on PyTorch's current stream. Tensors go as pointers, and numbers as their parameters' types."""
+        """Queues the kernel on PyTorch's current stream.
+
+        Args:
+            grid: The number of blocks, as one to three integers. A grid of no blocks does nothing.
+            block: The threads per block, as one to three integers.
+            args: The kernel's arguments. A tensor goes as a pointer, None as null, a number as its parameter's type.
+            shared_bytes: The dynamic shared memory per block, up to the GPU's limit.
+        """
         routes[-1](CudaCall(self._source, grid, block, args, shared_bytes))
 
 
@@ -45,4 +57,4 @@ def _to_gpu(call: CudaCall) -> None:
 
 
 routes: list[Callable[[CudaCall], None]] = [_to_gpu]
-"""The last one gets every launch. A worker adds its own."""
+"""The launch handlers, of which the last gets every launch. A child process appends its own to intercept them."""

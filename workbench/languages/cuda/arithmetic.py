@@ -1,4 +1,4 @@
-"""Writes PTX's arithmetic as C++ over the functions of native/arithmetic.h. What it does not know raises KeyError."""
+"""Translates PTX arithmetic to C++ that calls native/arithmetic.h. An unknown instruction raises KeyError."""
 
 import re
 from collections.abc import Sequence
@@ -98,14 +98,14 @@ def is_float(type_name: str) -> bool:
 
 
 def raw_type(type_name: str) -> str:
-    """The C++ type that holds a value of this type unchanged."""
+    """Returns the C++ type that holds a value of this type unchanged."""
     if type_name in ("f32", "f64", "pred", "s8", "s16", "s32", "s64"):
         return type_name
     return {8: "u8", 16: "u16", 32: "u32", 64: "u64"}[bits(type_name)]
 
 
 def statement(op: Instruction, results: Sequence[str], sources: Sequence[str]) -> str:
-    """`results` and `sources` are C++ expressions for the operands."""
+    """Returns the C++ statement for an instruction. `results` and `sources` are C++ expressions for its operands."""
     if op.name in ("setp", "set"):
         values = _comparison(op, sources)
     elif op.name == "cvt":
@@ -118,13 +118,13 @@ def statement(op: Instruction, results: Sequence[str], sources: Sequence[str]) -
         values = [f"bool({_TESTS[op.modifiers[0]]}({_read(op.types[0], sources[0], op)}))"]
     else:
         values = [expression(op.name, op, sources)]
-    # An instruction may overwrite its own operand, so all values are made before any is put.
+    # An instruction may overwrite its own operand, so all results are computed before any is assigned.
     made = "".join(f"auto x{number} = {value}; " for number, value in enumerate(values))
     return made + " ".join(f"put({result}, x{number});" for number, result in enumerate(results) if result != "_")
 
 
 def expression(name: str, op: Instruction, sources: Sequence[str]) -> str:
-    """The operation `name`, with the type and the modifiers of `op`."""
+    """Returns the C++ expression for the operation `name`, with the type and the modifiers of `op`."""
     type_name, flags = op.types[-1], [each for each in op.modifiers if each not in op.types]
     if len(set(op.types)) > 1:
         raise KeyError(name)
@@ -143,7 +143,7 @@ def expression(name: str, op: Instruction, sources: Sequence[str]) -> str:
 def _float(name: str, type_name: str, flags: list[str], values: list[str]) -> str:
     if len(values) != len(set(re.findall(r"\{\d\}", _FLOAT[name]))):
         raise KeyError(name)
-    if bits(type_name) < 32 or {"rz", "rm", "rp"} & set(flags):  # So that the result is rounded only once.
+    if bits(type_name) < 32 or {"rz", "rm", "rp"} & set(flags):  # Widen, so that the result is rounded only once.
         values = [f"{'f80' if type_name == 'f64' else 'f64'}({value})" for value in values]
     result = _FLOAT[name].format(*values)
     return f"{_COMPARISONS['nan'].format(*values)} ? {values[0]} + {values[1]} : {result}" if "NaN" in flags else result

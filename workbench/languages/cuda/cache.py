@@ -1,4 +1,4 @@
-"""Keeps what the compilers make on disk, under a hash of all that went into it."""
+"""Caches the output of NVRTC and g++ on disk, under a hash of all their inputs."""
 
 import hashlib
 import tempfile
@@ -11,7 +11,7 @@ from workbench.caches import root
 
 
 def cached(ingredients: object, suffix: str, make: Callable[[Path], object]) -> Path:
-    """The file that `make` writes. Workers that want the same one wait for the first, and none sees half of it."""
+    """Returns the cached file, calling `make` if it is missing. A lock and a rename make this safe across processes."""
     path = root() / "cuda" / (hashlib.sha256(repr(ingredients).encode()).hexdigest()[:32] + suffix)
     if not path.exists():
         path.parent.mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""Finds where values that a kernel loads steer it: its branches and its addresses."""
+"""Finds whether a kernel's branches or addresses depend on values that it loads from memory."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -9,14 +9,14 @@ _NO_RESULT = ("st", "red", "bra", "brx", "ret", "exit", "trap", "call")
 
 
 def is_steered(module: ptx.PtxModule, unknown: Collection[ptx.Instruction], *, by_floats: bool) -> bool:
-    """`unknown` are loads of values that are not the real ones. Without `by_floats`, comparing floats is let pass."""
+    """Returns whether a branch or address depends on an `unknown` load. Float comparisons count only if `by_floats`."""
     for function in module.functions:
         ops = [op for block in function.blocks for op in block.ops]
         users: dict[str, list[ptx.Instruction]] = defaultdict(list)
         for op in ops:
             for register in ptx.REGISTER.findall(" ".join([op.guard, *op.operands[op.name not in _NO_RESULT :]])):
                 users[register].append(op)
-        # What has been through other memory, or through a call, is taken to be unknown too.
+        # A value that has passed through shared or local memory, or through a call, counts as unknown too.
         left = [op for op in ops if op in unknown or (unknown and _is_opaque(op, function, module))]
         seen = set(left)
         while left:

@@ -1,4 +1,4 @@
-"""The lines that need a GPU: loading a cubin through CuPy, and launching it."""
+"""Loads a cubin through CuPy and launches it. This is the part of the CUDA support that needs a GPU."""
 
 import functools
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from workbench.languages.cuda.nvrtc import Compiled
 from workbench.languages.cuda.request import CudaRequest
 
 DEFAULT_SHARED_BYTES = 48 * 1024
-_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # In the driver's CUfunction_attribute.
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # The value in the CUDA driver's enum CUfunction_attribute.
 
 
 @dataclass
@@ -22,7 +22,7 @@ class _Function:
 
 @dataclass
 class _Stream:
-    """The CUDA stream protocol."""
+    """Wraps a raw stream handle in the CUDA stream protocol (`__cuda_stream__`), which CuPy accepts."""
 
     handle: int
 

@@ -1,4 +1,4 @@
-"""Runs a launch on the CPU: the kernel's PTX, translated to C++, over the tensors' own memory."""
+"""Emulates a CUDA launch on the CPU by running the kernel's PTX, translated to C++, on the tensors' own memory."""
 
 import ctypes
 import functools
@@ -19,11 +19,11 @@ from workbench.languages.schedule import Schedule
 
 UNBOUNDED = 2**62
 WINDOW_BITS = 40
-FIRST_WINDOW = 2**16  # Above every address of the host's.
+FIRST_WINDOW = 2**16  # This puts emulated global addresses above every host address.
 
 
 class Program:
-    """A kernel, ready to run on the CPU."""
+    """A kernel that has been translated to C++ and compiled for the CPU."""
 
     def __init__(self, kernel: Compiled) -> None:
         source, text = kernel.source, signature.without_comments(kernel.source.text)
@@ -37,7 +37,7 @@ class Program:
         self.library.run.restype = ctypes.c_bool
         self.blocks = self.module.blocks
         self.grain_bytes = min((op.access_bytes for op in self.sites if op.name == "st"), default=1)
-        # Blocks that mean to pass data to one another need a fence for it.
+        # Blocks that pass data to each other on purpose need a fence, so without one such an exchange is a race.
         self.has_fence = any(
             op.name in ("membar", "fence") or {"acquire", "release", "acq_rel"} & set(op.modifiers)
             for op in self.module.ops
@@ -50,28 +50,28 @@ program_of = functools.cache(Program)
 
 @dataclass
 class Area:
-    """A tensor's storage or one of the kernel's variables."""
+    """A region of emulated memory: a tensor's storage, or one of the kernel's variables."""
 
     name: str
     space: str
     size_bytes: int
     data: int
-    """Where its bytes are, in this process."""
+    """The address of the region's bytes in this process."""
     buffer: Buffer | None = None
 
 
 @dataclass
 class Emulation:
-    """What one call of the runtime saw."""
+    """The counts, address traces and fault that one run of the emulator recorded."""
 
     visits: np.ndarray
-    """[thread, basic block]"""
+    """How often each thread entered each basic block, indexed [thread, basic block]."""
     hits: np.ndarray
-    """[site, thread]. Only where a trace was asked for."""
+    """How often each thread ran each memory instruction, indexed [site, thread]. It is empty without a trace."""
     trace: np.ndarray
-    """[site, hit, thread]: the first addresses of each access, or 0."""
+    """The addresses of each memory instruction's first few accesses, or 0, indexed [site, hit, thread]."""
     undefined: np.ndarray
-    """[site]"""
+    """Whether each instruction produced an undefined value, indexed [site]."""
     was_cut: bool = False
     fault: structs.Fault = field(default_factory=structs.Fault)
     read: list[Area] = field(default_factory=list)
@@ -79,7 +79,7 @@ class Emulation:
 
 class Emulator:
     def __init__(self, request: CudaRequest, buffers: Buffers, stand_ins: dict[int, np.ndarray] | None = None) -> None:
-        """`stand_ins` are memory to use in place of the buffers at these addresses."""
+        """`stand_ins` maps the address of each buffer to an array that the kernel accesses in its place."""
         self.request, self.program = request, program_of(request.kernel)
         self._held = [*(stand_ins or {}).values()]
         self.areas = [Area("", "global", 0, 0), *(self._variable(*each) for each in self.program.variables.items())]
@@ -108,7 +108,7 @@ class Emulator:
     def run(
         self, schedule: Schedule, *, only: int | None = None, steps: int = UNBOUNDED, trace_depth: int = 0
     ) -> Emulation:
-        """The whole grid, or `only` one block of it. Each thread is cut short after `steps` instructions."""
+        """Runs the whole grid, or just the block numbered `only`. Each thread stops after `steps` instructions."""
         request, program = self.request, self.program
         traced_sites = len(program.sites) if trace_depth else 0
         run = Emulation(
@@ -143,7 +143,7 @@ class Emulator:
 
 
 def origin(number: int, space: str) -> int:
-    """The middle of a region's window, so that no overrun lands in a neighbour. PTX keeps some pointers in 32 bits."""
+    """Returns a region's address: mid-window, so that no overrun hits a neighbour, and 32-bit where PTX needs it."""
     if space == "global":
         return (2 * (FIRST_WINDOW + number) + 1) << (WINDOW_BITS - 1)
     return (2 * number + 1) << 21

@@ -16,13 +16,13 @@ from workbench.languages.faults import Unsupported
 _FLAGS = (
     *("-std=c++17", "-shared", "-fPIC", "-fno-plt", "-fno-semantic-interposition", "-w"),
     *("-fwrapv", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-math-errno"),
-    # Fibers leave their stacks without returning.
+    # The emulator's fibers leave their stacks without returning, which these features do not expect.
     *("-fno-exceptions", "-fno-stack-protector", "-fcf-protection=none"),
 )
 
 
 def load(kernel_text: str) -> ctypes.CDLL:
-    """A library that has the function `kernel`, and `run` from the runtime."""
+    """Builds and loads a shared library that exports the function `kernel`, and the runtime's function `run`."""
     return ctypes.CDLL(str(_build(kernel_text, "-O1", str(_runtime()))))
 
 

@@ -1,4 +1,4 @@
-"""A CUDA launch, as the workers see it."""
+"""Implements the Launch protocol for CUDA kernels, so that a child process can start, simulate or inspect them."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -58,7 +58,7 @@ class CudaLaunch:
     def start(self) -> None:
         try:
             driver.start(self.request)
-        except RuntimeError as error:  # CuPy raises the driver's errors as these.
+        except RuntimeError as error:  # CuPy's driver errors are RuntimeErrors.
             raise DeviceFault(f"the driver refuses the launch: {error}") from error
 
     def simulate(self, buffers: Buffers, schedule: Schedule) -> Simulated:
@@ -77,7 +77,7 @@ class CudaLaunch:
         )
 
     def inspect(self, buffers: Buffers, gpu: Gpu, *, check_bounds: bool) -> Inspection:
-        """The sampled blocks are always checked, since they run to their end in any case."""
+        """Ignores `check_bounds`: the sampled blocks run to their end in any case, so they are always checked."""
         request, programs = self.request, math.prod(self.grid)
         code = sass_of(request.kernel.cubin, function=request.kernel.symbol)
         info, blocks_per_sm = describe(
@@ -90,7 +90,7 @@ class CudaLaunch:
                 sample = Sample(request, buffers)
         except Unsupported:  # A GPU can still judge and time it.
             return Inspection(info, code.listing, Workload(0, 0, 0, 0), guessed=True)
-        # Which line gets the credit for an index or a branch changes with the constants, so those are left out.
+        # The line that an index or a branch is attributed to changes with the constants, so those are left out.
         ran = (op for block, visits in sample.visits.items() if visits.any() for op in block.ops)
         lines = self._lines(op for op in ran if op.accesses_memory or any(map(arithmetic.is_float, op.types)))
         alike = len(set(sample.written_bytes[1:])) <= 1 and not sample.guessed

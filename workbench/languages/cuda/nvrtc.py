@@ -18,7 +18,7 @@ FILE_NAME = "/kernel.cu"  # A relative name would put the working directory into
 NATIVE = Path(__file__).parent / "native"
 MAX_ERRORS = 5
 _STANDARD_HEADERS = [form.format(name) for name in ("stdint", "float", "limits", "math") for form in ("{}.h", "c{}")]
-# The mangled name of an instance of this variable spells out the kernel's type, whatever macros and aliases hide it.
+# The mangled name of an instance of this variable template gives the kernel's type, with macros and aliases resolved.
 _PROBE = "\ntemplate <class Function> __device__ char workbench_type_of;\n"
 
 
@@ -29,17 +29,17 @@ class Compiled:
     parameters: tuple[signature.Parameter, ...]
     cubin: bytes
     ptx: str
-    """What the cubin was assembled from."""
+    """The PTX that the cubin was assembled from."""
     registers: int
     static_shared_bytes: int
     max_threads: int
-    """From __launch_bounds__."""
+    """The most threads per block, from __launch_bounds__ if the kernel declares it."""
 
 
 @functools.cache
 def compile_for(source: CudaSource, arch: int) -> Compiled:
     try:
-        from cupy_backends.cuda.libs import nvrtc  # cupy.cuda.nvrtc, without CuPy's second of imports.
+        from cupy_backends.cuda.libs import nvrtc  # This is cupy.cuda.nvrtc, and saves a second of imports.
 
         version = nvrtc.getVersion()
     except (ImportError, RuntimeError, OSError) as error:
@@ -82,7 +82,7 @@ def compile_for(source: CudaSource, arch: int) -> Compiled:
 
 
 def _include_folders() -> list[Path]:
-    """The toolkit's headers come with Triton, and CUB and libcu++ with CuPy."""
+    """Returns the include paths. The CUDA toolkit's headers come with Triton, and CUB and libcu++ with CuPy."""
     triton, cupy = (Path(getattr(importlib.util.find_spec(name), "origin", "")).parent for name in ("triton", "cupy"))
     cccl = cupy / "_core/include/cupy/_cccl"
     return [triton / "backends/nvidia/include", *(cccl / name for name in ("libcudacxx", "cub", "thrust"))]

@@ -10,7 +10,7 @@ from workbench.languages.cuda.nvrtc import FILE_NAME
 from workbench.languages.faults import Unsupported
 
 REGISTER = re.compile(r"%\d+")
-"""Every register and parameter gets a number of its own, because inline PTX declares the same names again and again."""
+"""Matches a register or parameter. The parser renumbers them all, because inline PTX declares names repeatedly."""
 _NAME = re.compile(r"(?<![\w.$%])[A-Za-z_$%][\w$]*")
 _FUNCTION = re.compile(
     r"\.(?:entry|func)\s*(?:\(([^)]*)\))?\s*([\w$]+)\s*\(([^)]*)\)[^{;]*\{(.*?)^\}\n(?=\s*(?:\.visible|\.weak|\.func|"
@@ -30,7 +30,7 @@ class Instruction:
     modifiers: list[str]
     operands: list[str]
     guard: str
-    """The predicate that it runs under, if any."""
+    """The predicate register that guards the instruction, or an empty string."""
     line: int
     """The innermost line of the kernel's own source, or 0."""
 
@@ -65,11 +65,11 @@ class BasicBlock:
 class Function:
     name: str
     parameters: list[str] = field(default_factory=list)
-    """The result, if there is one, comes first."""
+    """The function's parameters, preceded by its return value if it has one."""
     registers: dict[str, str] = field(default_factory=dict)
-    """With their types."""
+    """The PTX type of each register, by name."""
     slots: dict[str, int] = field(default_factory=dict)
-    """The arguments of the calls that it makes, with their sizes in bytes."""
+    """The size in bytes of each .param variable that the function declares for its calls."""
     blocks: list[BasicBlock] = field(default_factory=list)
 
 
@@ -78,14 +78,14 @@ class Variable:
     space: str
     element_bytes: int
     length: int | None
-    """None for dynamic shared memory."""
+    """The number of elements, or None for dynamic shared memory."""
     initial: str
 
 
 @dataclass
 class PtxModule:
     functions: list[Function]
-    """The kernel comes last, after all that it calls."""
+    """The device functions with callees before callers, so that the kernel comes last."""
     variables: dict[str, Variable]
 
     @property
@@ -103,7 +103,7 @@ def bits(type_name: str) -> int:
 
 
 def items(operand: str) -> list[str]:
-    """The parts of `{a, b}`, `(a, b)` or `a|b`."""
+    """Returns the parts of an operand of the form `{a, b}`, `(a, b)` or `a|b`."""
     return re.findall(r"[^\s,|{}()]+", operand)
 
 
@@ -127,7 +127,7 @@ def _module(text: str, kernel: str) -> PtxModule:
         name: Variable(space, int(width) // 8, None if length == "" else int(length or 1), initial or "")
         for space, width, name, length, initial in (each.groups() for each in _VARIABLE.finditer(text))
     }
-    # Variables are gone by now, so only the start of the next function can follow the end of one.
+    # Remove the variables, so that only the start of the next function can follow the end of one.
     text = re.sub(r"(\.(extern|visible|weak) +)*" + _VARIABLE.pattern, "", text)
     found = {each[2]: each for each in _FUNCTION.finditer(text)}
     functions: dict[str, Function] = {}
@@ -184,7 +184,7 @@ def _registers(declaration: str) -> Iterator[tuple[str, str]]:
 
 
 def _op(renamed: str, original: str, line: int) -> Instruction:
-    """The opcode is taken from the original, since a register may bear the name of an instruction."""
+    """Parses an instruction. The opcode comes from `original`, because a register may be named like an opcode."""
     shape = re.compile(r"(?:@(\S+)\s+)?([^\s{(]*)(.*)", re.DOTALL)
     guard, _, operands = shape.findall(renamed)[0]
     name, *modifiers = shape.findall(original)[0][1].split(".")

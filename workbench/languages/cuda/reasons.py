@@ -1,4 +1,4 @@
-"""Puts the emulator's faults into words that say what to mend."""
+"""Turns the emulator's faults into error messages that say what to fix."""
 
 import numpy as np
 

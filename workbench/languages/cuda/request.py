@@ -49,7 +49,7 @@ class CudaRequest:
 
 @dataclass(frozen=True)
 class CudaCall:
-    """A launch as it was written."""
+    """The arguments of `CudaKernel.launch` as the candidate gave them, before compilation and checks."""
 
     source: CudaSource
     grid: int | Sequence[int]
@@ -92,7 +92,7 @@ def _excess(request: CudaRequest, max_shared_bytes: int) -> str:
         return f"the block is {request.block}, and may have 1 to {MAX_THREADS} threads, within {MAX_BLOCK}."
     if threads > kernel.max_threads:
         return f"the block has {threads} threads, and the kernel's __launch_bounds__ allow {kernel.max_threads}."
-    # Registers are handed out eight to a thread, and to all the schedulers alike.
+    # Registers are allocated in multiples of eight per thread, and equally on all the warp schedulers.
     registers = math.ceil(kernel.registers / 8) * 8 * 32 * math.ceil(request.warps / SCHEDULERS) * SCHEDULERS
     if registers > REGISTERS_PER_BLOCK:
         return (

@@ -18,7 +18,7 @@ from workbench.languages.schedule import Schedule
 MAX_BLOCKS, MIN_BLOCKS = 12, 4
 STEPS_PER_BLOCK = 2**31
 STEPS_IN_ALL = 2**28
-"""Once these are spent, no more than MIN_BLOCKS are sampled."""
+"""The budget of emulated instructions. Once it is spent, sampling stops as soon as MIN_BLOCKS are done."""
 TRACE_DEPTH = 4
 BANKS = 32
 _GOLDEN = (5**0.5 - 1) / 2
@@ -26,24 +26,24 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 @dataclass
 class Traffic:
-    """Of one instruction, over all the sampled blocks."""
+    """The memory traffic of one instruction, summed over all the sampled blocks."""
 
     asked_bytes: float = 0.0
     sector_bytes: dict[int, float] = field(default_factory=lambda: defaultdict(float))
-    """What moves for it, by the number of the area."""
+    """The bytes of the 32-byte global memory sectors that it touches, by the index of the Area."""
     bank_bytes: float = 0.0
-    """Its passes through the banks of shared memory, at 128 bytes each."""
+    """Its shared memory traffic, at 128 bytes for each pass through the banks, so that bank conflicts count."""
 
 
 class Sample:
-    """Raises the fault of a sampled block, unless the lack of real data may have caused it."""
+    """The counts from a few emulated blocks. A block's fault is raised, unless missing data may have caused it."""
 
     def __init__(self, request: CudaRequest, buffers: Buffers) -> None:
         emulator = Emulator(request, buffers, {address: _stand_in(buffer) for address, buffer in buffers.items()})
         self.program, self.areas = emulator.program, emulator.areas
         self.traffic: dict[ptx.Instruction, Traffic] = defaultdict(Traffic)
         self.written_bytes: list[int] = []
-        """By each sampled block."""
+        """The bytes that each sampled block wrote to global memory."""
         self.guessed = False
         self._unknown: set[ptx.Instruction] = set()
         sizes, steps, visits = np.array([len(block.ops) for block in self.program.blocks]), 0, []
@@ -61,7 +61,7 @@ class Sample:
             if run.was_cut or (steps > STEPS_IN_ALL and len(visits) >= MIN_BLOCKS):
                 break
         self.visits = dict(zip(self.program.blocks, np.array(visits).T, strict=True))
-        """For each sampled block, the mean over its warps."""
+        """The visits to each basic block: one value for each sampled thread block, the mean over its warps."""
         self.guessed |= self._is_steered(by_floats=True)
 
     def _is_steered(self, *, by_floats: bool) -> bool:
@@ -88,7 +88,7 @@ class Sample:
 
 
 def _stand_in(buffer: Buffer) -> np.ndarray:
-    """Zero pages, or a copy, so that the candidate's memory stays as it is."""
+    """Returns zero pages, or a copy if the buffer has data, so that sampling leaves the candidate's memory alone."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0x4000)
     memory = np.frombuffer(mmap.mmap(-1, buffer.size_bytes + 1, flags), np.uint8)
     if buffer.has_data:
@@ -97,24 +97,24 @@ def _stand_in(buffer: Buffer) -> np.ndarray:
 
 
 def _spread(blocks: int) -> list[int]:
-    """The last and the first, where bounds are broken, then others that fall in step with no period of the grid."""
+    """Picks the last and first blocks, where overruns happen, then others at golden-ratio steps to avoid aliasing."""
     if blocks <= MAX_BLOCKS:
         return list(reversed(range(blocks)))
     return list(dict.fromkeys([blocks - 1, *(int(step * _GOLDEN % 1 * blocks) for step in range(MAX_BLOCKS - 1))]))
 
 
 def _by_warp(values: np.ndarray) -> np.ndarray:
-    """Splits the last axis, of threads, into warps and lanes."""
+    """Splits the last axis, which indexes threads, into warps and lanes."""
     return np.pad(values, [(0, 0), (0, -values.shape[1] % 32)]).reshape(len(values), -1, 32)
 
 
 def _distinct(rows: np.ndarray) -> np.ndarray:
-    """Marks the first of each value but 0, in the rows once sorted."""
+    """Sorts each row, and returns a mask of the first occurrence of each nonzero value."""
     return np.diff(np.sort(rows, axis=1), axis=1, prepend=0) > 0
 
 
 def _passes(accesses: np.ndarray, size_bytes: int) -> int:
-    """A bank gives one word at a time, to as many lanes as ask for it."""
+    """Counts shared memory passes, with bank conflicts. A bank broadcasts one word per pass to any number of lanes."""
     unit = max(size_bytes, 4)
     groups, units = 4 * BANKS // unit, np.sort(accesses // unit, axis=1)
     in_group = (units[..., None] % groups == np.arange(groups)) & _distinct(units)[..., None]

@@ -1,4 +1,4 @@
-"""A kernel's parameters, and the check and conversion of a launch's arguments against them."""
+"""Reads a CUDA kernel's parameters, and checks and converts a launch's arguments against them."""
 
 import numbers
 import re
@@ -41,7 +41,7 @@ _FLOATS = {torch.float16: "f2", torch.float32: "f4", torch.float64: "f8", torch.
 _DECLARED = r"[\w>*)][\s*]+(?!(?:int|long|short|char|float|double|const|__restrict__)\b)(\w+)\s*(\[[^=]*\])?\s*(=.*)?$"
 _TOKENS = r"""'\\?"'|"(?:\\.|[^"\\\n])*+"?|//[^\n]*|/\*.*?(?:\*/|\Z)"""
 _MOST_CHARACTERS = 20_000
-"""Of a list of parameters. Past such limits a name is lost, which only words a message."""
+"""The longest parameter list that is read. Beyond it the names are lost, which affects only error messages."""
 
 
 class BadArguments(DoesNotCompile, TypeError):
@@ -52,7 +52,7 @@ class BadArguments(DoesNotCompile, TypeError):
 class Parameter:
     name: str
     type: str
-    """As the compiler spells it, with aliases resolved and without qualifiers."""
+    """The C++ type as the compiler spells it, with aliases resolved and without qualifiers."""
 
     @property
     def is_pointer(self) -> bool:
@@ -63,12 +63,12 @@ class Parameter:
 
 
 def without_comments(source: str) -> str:
-    """Strings are emptied too. Every line keeps its number."""
+    """Returns the source without comments and string literals. Every line keeps its number."""
     return re.sub(_TOKENS, lambda found: " " + "\n" * found[0].count("\n"), source, flags=re.DOTALL)
 
 
 def parameters(function_type: str, source: str, name: str) -> tuple[Parameter, ...]:
-    """The types are the compiler's, as in `void (float const*, int)`. Only the names are read from the source."""
+    """Returns the parameters, with types from `function_type`, as in `void (float*, int)`, and names from `source`."""
     types = [re.sub(r" (const|volatile|restrict)\b", "", each) for each in _split(function_type.partition("(")[2])]
     text, plain = without_comments(source), name.partition("<")[0].rpartition(":")[2]
     names = [f"args[{position}]" for position in range(len(types))]
@@ -82,7 +82,7 @@ def parameters(function_type: str, source: str, name: str) -> tuple[Parameter, .
 
 
 def _split(text: str) -> list[str]:
-    """The items of a list that ends at the first unmatched bracket."""
+    """Splits a comma-separated list that ends at the first unmatched bracket."""
     items, depth = [""], 0
     for token in re.findall(r"<<|.", text, re.DOTALL):
         depth += (token in "(<[") - (token in ")>]")
@@ -96,7 +96,7 @@ def _split(text: str) -> list[str]:
 
 
 def convert(kernel: str, expected: Sequence[Parameter], args: Sequence[Any]) -> list[torch.Tensor | bytes]:
-    """Tensors stay as they are. Anything else becomes the bytes of its parameter."""
+    """Checks the arguments against the parameters. Tensors stay as they are, and other values become raw bytes."""
     if len(args) != len(expected):
         raise BadArguments(
             f"{kernel}({', '.join(map(str, expected))}) takes {len(expected)} arguments, and `args` holds {len(args)}."
@@ -116,7 +116,7 @@ def _pointer(type_name: str, value: Any) -> torch.Tensor | bytes:
         return bytes(8)
     if not isinstance(value, torch.Tensor):
         raise TypeError("it takes a tensor, or None")
-    # Bytes, vectors and structures are views of any memory, and unsigned integers of any type of their width.
+    # A pointer to char, a vector or a struct takes any tensor. An unsigned pointer takes any dtype of its width.
     pointee = type_name.removesuffix("*")
     dtype = _POINTEES.get(pointee, value.dtype)
     as_bits = pointee.endswith("char") or (pointee.startswith("unsigned") and dtype.itemsize == value.dtype.itemsize)

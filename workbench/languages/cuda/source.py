@@ -1,4 +1,4 @@
-"""A kernel's CUDA source, and where its lines stand in the Python file that holds it."""
+"""Holds a kernel's CUDA source, and maps its lines to those of the Python file that contains it."""
 
 import difflib
 import functools
@@ -19,7 +19,7 @@ class CudaSource:
     python_file: str
 
     def python_line(self, line: int) -> int:
-        """0 if it is not there to be found."""
+        """Returns the line of the Python file that holds this line of the CUDA source, or 0 if none is found."""
         return _alignment(self.text, self.python_file).get(line, 0)
 
     def describe(self, line: int) -> str:
@@ -38,7 +38,7 @@ class CudaSource:
 
 @functools.cache
 def _alignment(text: str, python_file: str) -> dict[int, int]:
-    """By a diff, because the source may be an f-string or joined from pieces."""
+    """Maps CUDA lines to Python lines with a diff, because the source may be an f-string or joined from pieces."""
     cuda, python = (
         [line.strip().replace("{{", "{").replace("}}", "}") for line in lines]
         for lines in (text.split("\n"), linecache.getlines(python_file))
@@ -47,7 +47,7 @@ def _alignment(text: str, python_file: str) -> dict[int, int]:
     for _, start, end, other_start, other_end in difflib.SequenceMatcher(None, cuda, python, False).get_opcodes():
         if end - start == other_end - other_start:
             found |= {start + step + 1: other_start + step + 1 for step in range(end - start)}
-    # A diff keeps the order. These are pieces that were joined in another, or that share a line with Python.
+    # A diff misses pieces that were joined in another order, and lines shared with Python code, so search for those.
     for number, line in enumerate(cuda, 1):
         if number not in found and len(places := [at for at, other in enumerate(python, 1) if line in other]) == 1:
             found[number] = places[0]

@@ -1,4 +1,4 @@
-"""The structures of native/runtime.h. Every field is 64 bits wide."""
+"""Mirrors the structs of native/runtime.h in ctypes. Every field is 64 bits wide."""
 
 import ctypes
 import enum

@@ -1,4 +1,4 @@
-"""Writes a kernel's PTX as C++ that calls the emulator's runtime, in native/, for memory and for other threads."""
+"""Translates a kernel's PTX to C++ that calls the emulator's runtime, in native/, for memory and synchronisation."""
 
 import re
 from dataclasses import replace
@@ -36,9 +36,9 @@ class Translation:
     def __init__(self, module: ptx.PtxModule, source: CudaSource) -> None:
         self.module, self._source = module, source
         self.sites: list[Instruction] = []
-        """The instructions that the runtime may report on, by the number that it is given."""
+        """The instructions that the runtime may report on, indexed by the site number that it is passed."""
         self.variables: dict[str, ptx.Variable] = {}
-        """Those that are used. They are the first regions, in this order."""
+        """The variables that the kernel uses. They are the runtime's first memory regions, in this order."""
         self._numbers = {block: number for number, block in enumerate(module.blocks)}
         self._functions = {function.name: f"function{number}" for number, function in enumerate(module.functions)}
         kernel = module.functions[-1]
@@ -101,7 +101,7 @@ class Translation:
             case name if name in _NO_EFFECT:
                 return ""
         results, sources = self._values(op.operands[:1]), self._values(op.operands[1:])
-        if op.name == "cvta":  # The spaces share one range of addresses here.
+        if op.name == "cvta":  # In the emulator, all state spaces share one address range.
             return f"put({results[0]}, u64({sources[0]}));"
         if op.name == "isspacep":
             space = {"global": "global", "shared": "shared", "local": "local", "const": "constant"}[op.modifiers[0]]

@@ -1,4 +1,4 @@
-"""Turns the counts of a sample into what the cost model needs: one section for each loop of the kernel."""
+"""Turns the counts of the sampled blocks into the cost model's Workload, with one Section for each loop."""
 
 import math
 from collections import defaultdict
@@ -29,14 +29,14 @@ _kind = Classifier(
     }
 )
 _FREE = ("mov", "cvta", "neg", "abs")
-"""The assembler folds these into their users."""
+"""The PTX instructions that cost nothing, because ptxas folds them into their users."""
 _HELPERS = {"rn.f32": ("fma", 7), "f64": ("double", 8), "32": ("address", 16), "64": ("address", 60)}
-"""What it adds to an exact division or root, by the end of the instruction's name."""
+"""The kind and number of instructions that ptxas adds for an exact division or square root, by opcode suffix."""
 
 
 @dataclass(frozen=True)
 class _Marker(Instruction):
-    """Stands for a whole basic block, in the search for loops."""
+    """A pseudo-instruction that stands for a whole basic block in the search for loops."""
 
     block: ptx.BasicBlock | None = None
 
@@ -53,7 +53,7 @@ def build(request: CudaRequest, sample: Sample, code: MachineCode, blocks_per_sm
             moved[number, _loads(op)] += size * programs / count
     dram_bytes = sum(min(size, sample.areas[number].size_bytes) for (number, _), size in moved.items())
     wasted_bytes = sum(moved.values()) - sum(each.asked_bytes for each in sample.traffic.values()) * programs / count
-    # An access ends with its last sector, so the unused bytes add to the time even where the waits hide the others.
+    # An access waits for its last sector, so uncoalesced bytes add time even where latency hides the useful ones.
     sections.append(Section(np.ones_like(sections[0].trips), {}, store_bytes=wasted_bytes / programs))
     return Workload(programs, request.warps, blocks_per_sm, dram_bytes, sections, wasted_bytes)
 
@@ -63,7 +63,7 @@ def _loads(op: ptx.Instruction) -> bool:
 
 
 def _parts(function: ptx.Function) -> list[list[ptx.BasicBlock]]:
-    """The basic blocks outside all loops, then each loop's own."""
+    """Returns lists of basic blocks: first those outside all loops, then one list for each loop."""
 
     def stream() -> Iterator[Instruction | str]:
         for block in function.blocks:
@@ -88,7 +88,7 @@ def _machine_instructions(op: ptx.Instruction) -> Iterator[tuple[str, int]]:
 
 
 def _spills(code: MachineCode, sample: Sample) -> dict[ptx.BasicBlock, list[int]]:
-    """The bytes that each access to local memory moves for a thread. Only the machine code shows which there are."""
+    """Returns the bytes per thread of each local memory access, by basic block. Only the SASS shows which remain."""
     spilling = [each for each in code.instructions if each.kind == "spill"]
     lines, of_arrays = {each.line for each in spilling}, set()
     spills: dict[ptx.BasicBlock, list[int]] = defaultdict(list)
@@ -99,7 +99,7 @@ def _spills(code: MachineCode, sample: Sample) -> dict[ptx.BasicBlock, list[int]
             if op.accesses_memory and "local" in op.modifiers and op.line in lines:
                 spills[block].append(op.access_bytes)
                 of_arrays.add(op.line)
-    # The others are registers. Each goes to the basic block that does most for its line.
+    # The rest are register spills. Each is charged to the basic block that runs most instructions of its line.
     for each in spilling:
         if each.line not in of_arrays and (blocks := work.get(each.line)):
             spills[max(blocks, key=blocks.__getitem__)].append(each.thread_bytes)
@@ -107,7 +107,7 @@ def _spills(code: MachineCode, sample: Sample) -> dict[ptx.BasicBlock, list[int]
 
 
 def _trips(blocks: list[ptx.BasicBlock], sample: Sample, code: MachineCode) -> np.ndarray:
-    """The model has one wait for memory in a trip. Loads go together, but not past a barrier or a store to an alias."""
+    """Counts a trip for each wait for memory. Loads share a wait, except across a barrier or an aliasing store."""
     trips = np.max([sample.visits[block] for block in blocks], axis=0)
     loads: list[ptx.Instruction] = []
     waits, stored, synchronised = 0, False, False
@@ -122,7 +122,7 @@ def _trips(blocks: list[ptx.BasicBlock], sample: Sample, code: MachineCode) -> n
             loads.append(op)
     if waits != 1 or synchronised or (stored and "nc" not in loads[0].modifiers):
         return trips * max(waits, 1)
-    # The assembler may unroll the loop further, and so put more loads in flight.
+    # ptxas may unroll the loop further, and so put more loads in flight.
     lines = {op.line for op in loads}
     issued = [sum(each.name == "LDG" and each.line in lines for each in loop) for loop in code.loops]
     return np.maximum(trips / max([1, *(count / len(loads) for count in issued)]), np.minimum(trips, 1))

@@ -21,21 +21,21 @@ class Access:
     pointers: np.ndarray
     mask: np.ndarray | None
     value: Any
-    """What is written; for a load, what the masked lanes give, or None where that is undefined."""
+    """The value that is written. For a load, the value of the masked lanes, or None where that is undefined."""
 
 
 def tile(op: Op) -> Type:
-    """The shape and element type that one program moves."""
+    """Returns the shape and element type of the tile that one program loads or stores."""
     return op.types[-1]
 
 
 def make_descriptor(base: np.ndarray, geometry: list[np.ndarray], *, pads_with_nan: bool) -> np.ndarray:
-    """A descriptor is a row of integers: its base, its padding, then its sizes and strides."""
+    """Returns a tensor descriptor as a row of integers: its base, its padding mode, then its sizes and strides."""
     return np.stack(np.broadcast_arrays(base, np.array([pads_with_nan]), *geometry), -1).astype(np.int64)
 
 
 def address_operands(op: Op) -> list[int]:
-    """The positions of the operands that decide where an access goes."""
+    """Returns the positions of the operands that decide which addresses an access touches."""
     count = len(op.operands)
     if "descriptor" in op.name:
         return list(range(count if op.name in LOADS else count - 1))
@@ -44,7 +44,7 @@ def address_operands(op: Op) -> list[int]:
 
 
 def resolve(op: Op, values: tuple[Any, ...], active: np.ndarray, programs: int) -> Access:
-    """The pointers and the mask come at full shape. A load that is the same in all programs is made only once."""
+    """Returns an op's pointers and mask at full shape. A load that is the same in all programs is made only once."""
     if "descriptor" in op.name:
         access = _through_descriptor(op, values, active)
     else:

@@ -1,4 +1,4 @@
-"""The IR's operations that touch no memory and do not branch, as NumPy functions.
+"""Implements the Triton IR operations that neither touch memory nor branch as NumPy functions.
 
 Every value has one more axis than in the IR, in front, for the programs that run side by side. Any axis may have
 length 1, which stands for "the same all along".
@@ -19,7 +19,7 @@ Function = Callable[..., Any]
 
 
 def spread(x: np.ndarray, of: Type) -> np.ndarray:
-    """With every axis of the IR at its full length."""
+    """Broadcasts `x` to the full shape of its IR type, and leaves the leading axis of programs as it is."""
     return x if x.shape[1:] == of.shape else np.broadcast_to(x, x.shape[:1] + of.shape)
 
 
@@ -108,7 +108,7 @@ def _compare_floats(predicate: str) -> Function:
 
 
 def keeps_fp8_accumulator(op: Op) -> bool:
-    """Whether a dot's result stays in Hopper's narrow FP8 accumulator. Tiles under 64 rows do not use that unit."""
+    """Returns whether a dot's result stays in Hopper's narrow FP8 accumulator. Tiles under 64 rows do not use it."""
     if op.name != "tt.dot" or not op.types[0].element.startswith("f8"):
         return False
     rows, depth = op.types[0].shape[-2:]
@@ -172,7 +172,7 @@ def _rearrangement(op: Op) -> Function | None:
 
 
 def function(op: Op) -> Function:
-    """The NumPy function that takes an op's operands and gives its result."""
+    """Returns the NumPy function that computes an op's result from its operands."""
     if op.name in ELEMENTWISE:
         return ELEMENTWISE[op.name]
     result = op.types[-1] if op.types else Type((), "i1")

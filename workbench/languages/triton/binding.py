@@ -40,7 +40,7 @@ def bind(launch: TritonRequest, buffers: Buffers) -> Bound:
         if types[len(values)].descriptor:
             sizes = [np.array([size]) for size in geometry]
             values.append(access.make_descriptor(pointer(name, value), sizes, pads_with_nan=pads_with_nan))
-        else:  # Before Hopper the compiler takes a descriptor apart.
+        else:  # Before Hopper, the compiler passes a descriptor's fields as separate arguments.
             flags = [pads_with_nan, *([value.round_f32_to_tf32] if hasattr(value, "round_f32_to_tf32") else [])]
             values += [pointer(name, value), *geometry, *flags]
         values += geometry

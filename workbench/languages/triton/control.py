@@ -21,7 +21,7 @@ _NO_EFFECT = ("ttg.barrier", "gpu.barrier", "tt.print", "llvm.intr.assume")
 
 
 class Machine:
-    """Subclasses say what memory operations do. A value of None is unknown, and so is what is computed from it."""
+    """Runs the IR's control flow, and leaves memory to subclasses. None is an unknown value, and propagates."""
 
     def __init__(self, module: IrModule, grid: tuple[int, int, int]) -> None:
         self.module = module
@@ -38,7 +38,7 @@ class Machine:
             self._region(self.module.entry.regions[0], 0, arguments, {})
 
     def function(self, op: Op) -> Function:
-        """What to call with the operands of an op that has no regions."""
+        """Returns the function that computes an op without regions from its operands."""
         if op.name in _NO_EFFECT:
             return lambda *_: None
         if op.name in ("tt.get_program_id", "tt.get_num_programs"):
@@ -53,7 +53,7 @@ class Machine:
         raise NotImplementedError
 
     def block(self, block: Block, arguments: Values, scope: Scope) -> Values:
-        """Runs a block and gives the operands of its terminator."""
+        """Runs a block and returns the operands of its terminator."""
         op = block.ops[0] if block.ops else None
         try:
             if block not in self._steps:
@@ -99,7 +99,7 @@ class Machine:
         return structured[op.name]
 
     def _region(self, region: list[Block], index: int, arguments: Values, scope: Scope) -> Values:
-        """Early returns give a function several blocks. They never form a loop."""
+        """Runs a region from its block `index`. Early returns give a function several blocks, but never a loop."""
         values = self.block(region[index], arguments, scope)
         last = region[index].ops[-1]
         if not last.name.startswith("cf."):
@@ -150,7 +150,7 @@ class Machine:
         return carried
 
     def trips(self, values: Values) -> np.ndarray:
-        """How often each program goes round a `for` loop."""
+        """Returns each program's trip count for a `for` loop."""
         start, stop, step = (value.astype(np.int64) for value in values[:3])
         # A step of zero or less never reaches the end.
         trips = np.where(step > 0, -((start - stop) // np.maximum(step, 1)), 2**62)

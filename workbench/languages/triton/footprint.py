@@ -18,7 +18,7 @@ WRITES = access.STORES + access.ATOMICS
 
 
 def bytes_written(launch: Bound) -> float:
-    """Infinite if an address depends on data."""
+    """Returns the number of distinct bytes that a launch writes, or infinity if an address depends on data."""
     footprint = _Footprint(launch)
     largest = max((access.tile(op).size for op in launch.module.walk() if op.name in WRITES), default=1)
     batch = max(1, 2 * BATCH_ELEMENTS // largest)
@@ -54,7 +54,7 @@ class _Footprint(Tracer):
 
 
 def _deciding_ops(module: IrModule) -> set[Op]:
-    """The writes, the control flow, and all that their addresses and conditions are computed from."""
+    """Returns the writes, the control flow, and every op that their addresses and conditions are computed from."""
     ops = list(module.walk())
     live = {op for op in ops if any(each.name in (*WRITES, "tt.call") for each in op.walk())}
     live |= {op for op in ops if op.name.startswith(("cf.", "scf.if", "scf.while", "scf.condition", "tt.return"))}

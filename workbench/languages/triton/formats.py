@@ -35,7 +35,7 @@ def is_float(element: str) -> bool:
 
 
 def unsigned(x: np.ndarray) -> np.ndarray:
-    """The same bits as an unsigned integer. The IR's integers have no sign; its operations do."""
+    """Views the same bits as an unsigned integer. The IR's integer types have no sign; its operations do."""
     return x.view(f"u{x.itemsize}")
 
 
@@ -63,7 +63,7 @@ def to_float(x: np.ndarray, to: np.dtype, *, toward_zero: bool = False) -> np.nd
 
 
 def to_integer(x: np.ndarray, to: np.dtype, *, is_signed: bool) -> np.ndarray:
-    """Truncates and saturates; NaN gives 0. The hardware converts to 16 bits at least, and 8 bits are cut from that."""
+    """Converts as a GPU does: truncates, saturates at 16 bits or more, and maps NaN to 0. An 8-bit result wraps."""
     wide = np.dtype(f"{'i' if is_signed else 'u'}{max(2, to.itemsize)}")
     limits = np.iinfo(wide)
     value = np.nan_to_num(x.astype(np.float64), nan=0.0)
@@ -71,7 +71,7 @@ def to_integer(x: np.ndarray, to: np.dtype, *, is_signed: bool) -> np.ndarray:
 
 
 def dot_operand(x: np.ndarray, precision: str | None) -> np.ndarray:
-    """What the matrix unit sees of an operand, in a type that NumPy multiplies quickly and exactly."""
+    """Returns an operand at the tensor cores' input precision, in a type that NumPy multiplies quickly and exactly."""
     if x.dtype.kind == "i" or x.dtype == np.float64:
         return x.astype(np.float64)
     dropped_bits = {"tf32": 13, "bf16x3": 7, "tf32x3": 1}.get(precision or "", 0)
@@ -81,9 +81,9 @@ def dot_operand(x: np.ndarray, precision: str | None) -> np.ndarray:
 
 
 def add_fp8_products(a: np.ndarray, b: np.ndarray, accumulator: np.ndarray) -> np.ndarray:
-    """As Hopper does it: each product is cut at the last of the accumulator's few bits, and so is their sum.
+    """Accumulates FP8 products as Hopper does: each product and the sum are truncated to the accumulator's precision.
 
-    The hardware also cuts against the largest product, so its error is at least about this one.
+    The hardware also truncates relative to the largest product, so its error is at least about this one.
     """
     total = accumulator + np.zeros(np.broadcast_shapes(a[..., :1].shape, b[..., :1, :].shape), np.float32)
     # Padding adds nothing, and is most of a tile when the sum is long enough to matter.

@@ -1,4 +1,4 @@
-"""The private Python interfaces of Triton that a candidate meets: its driver, compiler, launcher and autotuner."""
+"""Hooks into Triton's private Python interfaces: its driver, compiler, launcher and autotuner."""
 
 import contextlib
 import functools
@@ -35,7 +35,7 @@ _DRIVER_CALLS = ("cuOccupancyMaxActiveClusters", "set_printf_fifo_size", "fill_t
 
 @dataclass
 class TritonRequest:
-    """What Triton hands to its launcher."""
+    """One launch, as Triton hands it to its launcher."""
 
     kernel: Any
     grid: tuple[int, int, int]
@@ -47,14 +47,14 @@ class TritonRequest:
 
 
 class CompileFailure(Exception):
-    """Whatever the compiler raised, in its `__cause__`."""
+    """Wraps any exception from Triton's compiler, which is its `__cause__`."""
 
 
 class AbsentDriver:
-    """Lets Triton compile and load kernels for a GPU that is not here. It starts nothing."""
+    """A Triton driver that compiles and loads kernels for a GPU that is not present. It launches nothing."""
 
     def __init__(self, gpu: Gpu, *, builds_launchers: bool = False) -> None:
-        """`builds_launchers` leaves the real driver's C modules in Triton's cache, for a process that has the GPU."""
+        """With `builds_launchers`, it also compiles the real driver's C modules into Triton's cache for later use."""
         self._gpu, self._builds_launchers = gpu, builds_launchers
         self.utils = self
 
@@ -103,14 +103,14 @@ class AbsentDriver:
 
     def launcher_cls(self, source: Any, metadata: Any) -> Callable[..., None]:
         if self._builds_launchers and self._gpu.vendor == "nvidia":
-            with contextlib.suppress(Exception):  # The process that needs them builds them, or says why it cannot.
+            with contextlib.suppress(Exception):  # On failure, the process that needs them builds them or reports why.
                 nvidia.CudaUtils()
                 if hasattr(nvidia, "make_launcher"):  # Triton 3.6 builds one for each signature.
                     nvidia.CudaLauncher(source, metadata)
         return lambda *_: None
 
     def load_binary(self, name: str, binary: bytes, shared_bytes: int, device: int) -> tuple:
-        if self._gpu.vendor == "amd":  # Its compiler already limits the registers to what the warps can have.
+        if self._gpu.vendor == "amd":  # AMD's compiler already limits the registers to what the warps can have.
             return name, name, 0, 0, 1024
         code = sass_of(binary)
         warps = occupancy(self._gpu, warps=1, registers=code.registers, shared_bytes=0).blocks
@@ -135,13 +135,13 @@ def machine_code(kernel: Any) -> MachineCode:
 
 @functools.cache
 def sass_of(cubin: bytes, **options: Any) -> MachineCode:
-    """With the tools that come inside Triton."""
+    """Disassembles a cubin with the nvdisasm and cuobjdump that ship with Triton."""
     tools = triton.knobs.nvidia
     return sass.read(cubin, nvdisasm=tools.nvdisasm.path, cuobjdump=tools.cuobjdump.path, **options)
 
 
 class _FrontEndKernel:
-    """A kernel taken only as far as the IR. The rest of the compiler runs if the candidate asks for more."""
+    """A kernel compiled only to Triton IR. The rest of the compiler runs if the candidate reads its metadata."""
 
     function = packed_metadata = None
     __getitem__ = CompiledKernel.__getitem__
@@ -171,7 +171,7 @@ class _FrontEndKernel:
 
 
 def warm_up() -> None:
-    """Work that every compilation needs and that can be done once, before a fork."""
+    """Does the setup that every compilation needs, once, before a fork."""
     triton_key()
     make_backend(GPUTarget("cuda", 90, 32)).hash()
     import triton.compiler.code_generator  # noqa: F401
@@ -182,7 +182,7 @@ def use_absent(gpu: Gpu, *, builds_launchers: bool) -> None:
 
 
 def use_present() -> None:
-    """Starts the real driver now, because it runs a C compiler, and gives device-side descriptors their memory."""
+    """Starts the real driver now, because that runs a C compiler, and sets the allocator for tensor descriptors."""
     triton.runtime.driver.active.get_current_target()
     triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device="cuda"))
 
@@ -219,7 +219,7 @@ def intercept(on_launch: Callable[[TritonRequest], None], pause: Pause, *, front
 
 
 def as_request(kernel: Any, raw: tuple, start: Callable[[], None]) -> TritonRequest:
-    """`raw` is what Triton gives a launcher: the grid, the stream, five handles and hooks, then the arguments."""
+    """Decodes a launcher's `raw` arguments: the grid, the stream, five handles and hooks, then the kernel's own."""
 
     def flatten(name: str, kind: Any, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(kind, tuple):
@@ -271,7 +271,7 @@ def steer_autotuners(pause: Pause) -> SimpleNamespace:
 
 
 def explain(error: BaseException, source: str) -> tuple[str, int] | None:
-    """The compiler's message and the candidate's line, or None if the error is not the compiler's."""
+    """Returns the compiler's message and the candidate's line, or None if the error is not the compiler's."""
     if isinstance(error, OutOfResources):
         unit = " bytes of" if error.name == "shared memory" else ""
         need = f"the kernel needs {error.required}{unit} {error.name} and the GPU allows {error.limit}"

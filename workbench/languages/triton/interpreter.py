@@ -19,7 +19,7 @@ from workbench.languages.triton.control import Machine, Scope, Values
 from workbench.languages.triton.ir import IrModule, Op
 from workbench.languages.triton.memory import Memory, as_array
 
-BATCH_ELEMENTS = 2**16  # Enough to hide Python's overhead, and small enough to stay in the CPU's cache.
+BATCH_ELEMENTS = 2**16  # A batch this large hides Python's overhead and still fits in the CPU's cache.
 MAX_SPINS = 20_000
 _ATOMICS: dict[str, Any] = {
     **dict.fromkeys(["add", "fadd"], np.add),
@@ -47,7 +47,7 @@ class Bound:
 
 
 def pointer_function(op: Op, memory: Memory) -> Function | None:
-    """The operations that make pointers and descriptors."""
+    """Returns the function for an op that makes a pointer, an address or a descriptor, or None for any other op."""
     if op.name == "tt.make_tensor_descriptor":
         nan = "nan" in op.text.rpartition("]")[2] or op.attribute("padding") == "2"
         return lambda base, *geometry: access.make_descriptor(base, list(geometry), pads_with_nan=nan)
@@ -154,7 +154,7 @@ class Interpreter(Machine):
 
         def combine(left: slice, right: slice) -> list[np.ndarray]:
             operands = [part[..., side] for side in (left, right) for part in parts]
-            # Scalars inside the region have the programs' axis alone, so it must be the one that NumPy aligns.
+            # Scalars in the region have only the program axis, so move that axis last, where NumPy broadcasts it.
             results = self.block(op.body, [np.moveaxis(x, 0, -1) for x in operands], scope)
             like = np.moveaxis(operands[0], 0, -1)
             return [np.moveaxis(np.broadcast_arrays(x, like)[0], -1, 0) for x in results]
@@ -173,7 +173,7 @@ class Interpreter(Machine):
 
 @functools.cache
 def coarse_arithmetic(module: IrModule) -> list[str]:
-    """The usual causes of a small error, for the reason that a wrong kernel is given."""
+    """Describes the lines that compute in low precision, the usual cause of a small error in a wrong kernel."""
     places = []
     for op in module.walk():
         if op.name == "tt.dot" and op.types[0].element == "f32" and op.attribute("inputPrecision") == "tf32":

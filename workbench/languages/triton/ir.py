@@ -18,7 +18,7 @@ _TYPE = re.compile(r"(!tt\.tensordesc<)?((?:\d+x)*)(!tt\.ptr<)?(?<![A-Za-wyz_.])
 class Type:
     shape: tuple[int, ...]
     element: str
-    """For a pointer, the type pointed to."""
+    """The element type, such as `f32`. For a pointer, it is the type pointed to."""
     pointer: bool = False
     descriptor: bool = False
 
@@ -33,7 +33,7 @@ class Op:
     results: list[str]
     operands: list[str]
     text: str
-    """What follows the name. Attributes are read from it."""
+    """The text after the op's name, from which attributes are read."""
     types: list[Type]
     regions: list[list["Block"]] = field(default_factory=list)
     line: int = 0
@@ -110,7 +110,7 @@ def parse(text: str) -> IrModule:
 
 
 def symbol(op: Op) -> str:
-    """The name of the function that an op defines or calls."""
+    """Returns the name of the function that an op defines or calls."""
     return re.findall(r'@("[^"]+"|[^\s(]+)', op.text)[0]
 
 
@@ -141,7 +141,7 @@ def _parse_op(line: str) -> Op:
 
 
 def _types(text: str) -> list[Type]:
-    """The types of an op's signature, which follows its last colon."""
+    """Returns the types of an op's signature, which follows its last colon."""
     signature = re.sub(r"\{[^{}]*\}", "", text).rpartition(": ")[2] if ": " in text else ""
     signature = signature.replace("tensordesc<tensor<", "tensordesc<")
     return [
@@ -158,7 +158,7 @@ class _Locations:
         self._file = own[1] if own else None
 
     def line(self, location: str) -> int:
-        """A call site lists the callee first, so the first match is the innermost."""
+        """Returns the innermost line in the candidate's file, or 0. A call site lists the callee first."""
         for alias, file, line in re.findall(r'(#loc\d*)|"([^"]*)":(\d+)', location):
             if alias and alias not in self._lines:
                 self._lines[alias] = self.line(self._aliases.get(alias, ""))

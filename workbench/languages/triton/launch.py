@@ -1,4 +1,4 @@
-"""A Triton launch, as the workers see it."""
+"""Implements the Launch protocol for Triton kernels, so that a child process can start, simulate or inspect them."""
 
 from dataclasses import dataclass
 
@@ -38,7 +38,7 @@ class TritonLaunch:
 
     @property
     def tensors(self) -> list[tuple[str, torch.Tensor]]:
-        # Descriptors and reinterpreted tensors keep theirs in `base`.
+        # Descriptors and reinterpreted tensors keep the underlying tensor in `base`.
         unwrapped = ((name, getattr(value, "base", value)) for name, value in self.request.arguments)
         return [(name, value) for name, value in unwrapped if isinstance(value, torch.Tensor)]
 

@@ -1,4 +1,4 @@
-"""NVIDIA's libdevice functions, and the single PTX instructions that kernels often write inline."""
+"""Implements NVIDIA's libdevice functions in NumPy, and the single PTX instructions that kernels often inline."""
 
 import re
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from workbench.languages.triton import formats
 
 def _special(name: str) -> Callable[..., np.ndarray]:
     def function(x: np.ndarray) -> np.ndarray:
-        from scipy import special  # A quarter of a second that most kernels do not need.
+        from scipy import special  # The import takes a quarter of a second, and most kernels do not need it.
 
         return getattr(special, name)(x)
 
@@ -66,7 +66,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def function(name: str, result: np.dtype) -> Callable[..., np.ndarray]:
-    """Computes in float64 and rounds once. A symbol such as `__nv_fast_expf` or `__nv_fadd_rn` is found by its stem."""
+    """Returns a NumPy version of a symbol such as `__nv_fast_expf`, which computes in float64 and rounds once."""
     stem = name.removeprefix("__nv_").removeprefix("fast_").removesuffix("_rn")
     if "_as_" in stem:
         return lambda x: x.view(result)

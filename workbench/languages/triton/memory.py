@@ -28,7 +28,7 @@ class Memory:
         """The addresses of the buffers that were read."""
 
     def add(self, buffer: Buffer) -> int:
-        """The pointer to a buffer's first byte."""
+        """Registers a buffer, and returns the interpreter's pointer to its first byte."""
         known = (number for number, other in self.buffers.items() if other.address == buffer.address)
         number = next(known, len(self.buffers) + 1)
         self.buffers.setdefault(number, buffer)
@@ -50,7 +50,7 @@ class Memory:
     def locate(
         self, pointers: np.ndarray, mask: np.ndarray | None, dtype: np.dtype, verb: str
     ) -> Iterator[tuple[Buffer, np.ndarray, np.ndarray | None]]:
-        """For each buffer touched: the buffer, the indices of the live lanes in it, and which lanes those are."""
+        """Checks bounds, and yields each buffer touched, the active lanes' indices in it, and those lanes' mask."""
         live = pointers if mask is None else pointers[mask]
         if not live.size:
             return

@@ -1,4 +1,4 @@
-"""Follows a launch at its full shape without its floating-point data: where it loops, and what it touches."""
+"""Traces a launch at its full shape without floating-point data, to find its trip counts and memory accesses."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -47,7 +47,7 @@ class Tracer(Machine):
         return lambda *values: None if any(value is None for value in values) else known(*values)
 
     def check_access(self, op: Op, values: tuple[Any, ...]) -> np.ndarray | None:
-        """Checks an access, and gives the values of a load from an integer tensor that has some."""
+        """Checks an access's bounds. Returns the loaded values if it reads an integer tensor that has data."""
         if any(values[position] is None for position in access.address_operands(op)):
             return None
         at = access.resolve(op, values, self.active, len(self.programs))
@@ -85,7 +85,7 @@ class Tracer(Machine):
         return super().goes_on(op, condition, trip)
 
     def guess(self, *paths: Function) -> Values:
-        """Code behind a condition that is unknown: its accesses may never happen, so they are not checked."""
+        """Skips code behind an unknown condition. Its accesses may never happen, so they are not checked."""
         self.guessed = True
         return []
 
@@ -122,7 +122,7 @@ class Counter(Tracer):
         return [None] * len(op.results)
 
     def guess(self, *paths: Function) -> Values:
-        """Each path is counted once."""
+        """Counts each path behind an unknown condition once, without checking its accesses."""
         self.guessed, before = True, self._guessing
         self._guessing = True
         results = [path() for path in paths]
@@ -137,9 +137,9 @@ class Probe(Tracer):
         super().__init__(launch)
         self._max_trips = max_trips
         self.moved: dict[Op, list[tuple[int, int, int]]] = defaultdict(list)
-        """For each time that a program ran an access: the buffer's address, the bytes asked for, the bytes moved."""
+        """Samples of each access, as (the buffer's address, the bytes requested, the bytes moved in whole sectors)."""
         self._follow(sorted({0, launch.programs // 2, launch.programs - 1}) if launch.programs else [], SAMPLES)
-        # With no loop, those three are all the samples that an access has, and a ragged last block would be a third.
+        # Without a loop an access has only those three samples, and a partial last block would weigh a third.
         loops = any(op.name in ("scf.for", "scf.while") for op in self.module.walk())
         if not loops and any(len(set(samples)) > 1 for samples in self.moved.values()):
             self.moved.clear()
@@ -188,5 +188,5 @@ class _Enough(Exception):
 
 
 def _sample(programs: int) -> np.ndarray:
-    """At random, because a stride could fall in step with the tiles."""
+    """Picks the programs to count at random, because a fixed stride could alias with the tiling."""
     return np.sort(np.random.default_rng(0).integers(programs, size=MAX_COUNTED_PROGRAMS))

@@ -1,4 +1,4 @@
-"""Joins a launch's machine code to its counted work, giving what the cost model needs."""
+"""Combines a launch's machine code with its traced counts into the cost model's Workload."""
 
 from collections import Counter as Tally
 from collections import defaultdict
@@ -23,7 +23,7 @@ class _Scope:
     trips: np.ndarray
     parent: "_Scope | None" = None
     ops: dict[Op, float] = field(default_factory=dict)
-    """Its own ops, and how often each runs in the whole launch."""
+    """The ops of this scope outside its inner loops, and how often each runs in the whole launch."""
     code: list[Instruction] = field(default_factory=list)
 
     @property
@@ -50,7 +50,7 @@ def build(
                 traffic[address, op.name in access.LOADS] += count * per_program * moved
                 wasted_bytes += count * per_program * (moved - asked)
     sizes = {buffer.address: buffer.size_bytes for buffer in launch.memory.buffers.values()}
-    # Accesses whose buffer is unknown are held to the buffers that no other access is known to touch.
+    # Traffic to an unknown buffer is capped at the size of the buffers that no other access is known to touch.
     unclaimed = sum(size for address, size in sizes.items() if address not in {each for each, _ in traffic})
     dram_bytes = sum(min(moved, sizes.get(address, unclaimed)) for (address, _), moved in traffic.items())
     sections = [_section(scope, probe, warps, lanes, stages) for scope in live]
@@ -58,7 +58,7 @@ def build(
 
 
 def most_bytes_written(counter: Counter) -> float:
-    """If every lane of every store were live. A grid that was counted on a sample gets a margin."""
+    """Returns the bytes written if no lane of any store is masked, plus a margin if the grid was only sampled."""
     per_program = counter.launch.programs / max(len(counter.programs), 1)
     per_program *= 1.1 if per_program > 1 else 1
     stores = [
@@ -83,7 +83,7 @@ def _gather(parent: Op, scope: _Scope, scopes: list[_Scope], counter: Counter) -
 def _assign(code: MachineCode, scopes: list[_Scope]) -> None:
     """Gives each loop of the machine code to the loop of the IR whose source lines it shares."""
     scopes[0].code = code.straight
-    # Longest first, so that an unrolled loop wins over the short one that takes its remainder. Waits are shorter still.
+    # Go longest first, so that an unrolled loop wins over its remainder loop. Spin-wait loops are shorter still.
     for loop in sorted(code.loops, key=len, reverse=True):
         lines = {instruction.line for instruction in loop} - {0}
         likeness = {scope: len(lines & scope.lines) / len(lines | scope.lines or {0}) for scope in scopes[1:]}
@@ -110,7 +110,7 @@ def _tile_bytes(op: Op) -> int:
 
 
 def _moved(op: Op, probe: Probe) -> tuple[int, float, float]:
-    """The buffer that an access goes to, and the mean bytes that it asks for and moves."""
+    """Returns the address of the buffer that an access touches, and the mean bytes that it requests and moves."""
     samples = probe.moved.get(op)
     if not samples:
         return 0, _tile_bytes(op), _tile_bytes(op)
@@ -119,7 +119,7 @@ def _moved(op: Op, probe: Probe) -> tuple[int, float, float]:
 
 
 def _unrolling(scope: _Scope, threads: int) -> int:
-    """How many trips of the IR's loop one trip of the machine's makes, judged by the bytes that each accesses."""
+    """Returns a loop's unroll factor, from the bytes that one trip accesses in the machine code and in the IR."""
     accesses = [op for op in scope.ops if op.name in ("tt.load", "tt.store")]
     if scope.parent is None or not accesses:
         return 1

@@ -1,4 +1,4 @@
-"""Whether the judge's verdict covers a call: it does if the problem's own `inputs` could have made the arguments."""
+"""Decides whether the judge's verdict covers a call: it does if the problem's `inputs` could make the arguments."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,12 +9,12 @@ import torch
 from .problem import Problem, Shape
 
 ALIGNMENT_BYTES = 16
-"""The widest load. A kernel may count on as much of it as the judged tensors had."""
+"""The width of the widest vector load. A kernel may rely on as much of this alignment as the judged tensors had."""
 INT32_ELEMENTS = 2**31
 
 
 def numbers_of(args: Sequence[Any]) -> dict[str, Any]:
-    """Every size and Python value. "2.0" is the first size, or the first item, of argument 2."""
+    """Returns every tensor size and Python value by key. "2.0" is the first size, or the first item, of argument 2."""
     found: dict[str, Any] = {}
     for position, value in enumerate(args):
         parts = value.shape if isinstance(value, torch.Tensor) else value if isinstance(value, tuple | list) else None
@@ -26,7 +26,7 @@ def numbers_of(args: Sequence[Any]) -> dict[str, Any]:
 
 
 def span(tensor: torch.Tensor) -> int:
-    """In elements, from the first to the last."""
+    """Returns the number of elements of storage from a tensor's first element to its last."""
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
@@ -59,7 +59,7 @@ def why_not(problem: Problem, spec: dict[str, Any], args: Sequence[Any]) -> str 
 
 
 def _shapes(spec: dict[str, Any], numbers: dict[str, Any]) -> list[Shape]:
-    """What the axes might be. Fixed axes, and those that no size gives away, are as in a timed shape."""
+    """Returns the shapes that the arguments might have. Axes that are fixed or cannot be read keep a timed size."""
     shapes: list[Shape] = []
     for timed in spec["shapes"]:
         shape = dict(timed["shape"])
@@ -72,7 +72,7 @@ def _shapes(spec: dict[str, Any], numbers: dict[str, Any]) -> list[Shape]:
 
 
 def _difference(name: str, position: int, given: Any, wanted: Any, drawn: list[str]) -> str | None:
-    """What `inputs` draws at random may have any value."""
+    """Returns how an argument differs from what `inputs` makes, or None. Values that it draws at random may differ."""
     ours, theirs = (numbers_of([None] * position + [value]) for value in (given, wanted))
     same = ours.keys() == theirs.keys() and all(ours[key] == theirs[key] or key in drawn for key in ours)
     if not isinstance(wanted, torch.Tensor):
@@ -89,7 +89,7 @@ def _difference(name: str, position: int, given: Any, wanted: Any, drawn: list[s
 
 
 def overlap(args: Sequence[Any], written: Sequence[int]) -> bool:
-    """Whether an argument that is written in place may share memory with another. None did when it was judged."""
+    """Returns whether an argument that is written in place may alias another. None did when the kernel was judged."""
     extents = {
         position: (value.data_ptr(), value.data_ptr() + span(value) * value.element_size())
         for position, value in enumerate(args)

@@ -23,7 +23,7 @@ Call = Callable[[], object]
 
 
 def block_us(call: Call, calls: int) -> float:
-    """Calls follow each other with no wait, as in a model, so the slower of the host and the GPU sets the time."""
+    """Returns the mean time of back-to-back calls. As in a model, the slower of the host and the GPU sets it."""
     torch.cuda.synchronize()
     began = time.perf_counter()
     for _ in range(calls):
@@ -33,7 +33,7 @@ def block_us(call: Call, calls: int) -> float:
 
 
 def compare(ours: Call, theirs: Call) -> dict[str, Any]:
-    """In alternating blocks, so that a drift in the clocks meets both."""
+    """Times two calls in alternating blocks, so that clock drift affects both alike."""
     calls = []
     for call in (ours, theirs):
         block_us(call, 2)
@@ -52,7 +52,7 @@ def compare(ours: Call, theirs: Call) -> dict[str, Any]:
 
 
 def _caller(function: Callable[..., Any], args: list[Any], learned: list[int]) -> Call:
-    """It has been called once, so what cannot be compiled, or does not fit in memory, raises here."""
+    """Returns the call to time. It runs `function` once, so that compile and out-of-memory errors are raised here."""
     args = [each.detach().requires_grad_() if at in learned else each for at, each in enumerate(args)]
 
     def differentiable() -> list[torch.Tensor]:

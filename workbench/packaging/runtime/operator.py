@@ -21,12 +21,12 @@ _slower: dict[tuple[str, int | None, str], tuple] = {}
 
 
 class KernelFailed(UserWarning):
-    """The kernel raised, and the reference took its place."""
+    """Warns that the kernel raised an exception, and that the reference ran in its place."""
 
 
 @torch.compiler.assume_constant_result
 def _slower_sizes(measured_file: str, device: int | None, mode: str) -> tuple:
-    """The sizes at which the reference was measured to be faster: on this kind of GPU, or else in the run."""
+    """Returns the sizes at which the reference was measured to be faster, on this GPU model or else in the run."""
     key = (measured_file, device, mode)
     if key not in _slower:
         measured = json.loads(Path(measured_file).read_text())
@@ -45,7 +45,7 @@ class Operator:
     def __init__(self, folder: Path, problem: Problem, load_kernel: Callable[[], Callable[..., Any]]) -> None:
         self.spec = spec = json.loads((folder / "operator.json").read_text())
         self.measured_file = str(folder / "measured.json")
-        problem.dtype = getattr(torch, spec["dtype"])  # The run may have been given another than the file's.
+        problem.dtype = getattr(torch, spec["dtype"])  # The run's --dtype may differ from the file's.
         self.problem, self.reference = problem, problem.reference
         self.device_type = "cuda"
         self.heeds_measurements = True
@@ -57,9 +57,9 @@ class Operator:
         self._register()
 
     def __call__(self, *args: Any) -> Any:
-        """The choice is made outside the op, so that torch.compile can fuse a fall-back.
+        """Runs the kernel or the reference. It chooses outside the custom op, so torch.compile can fuse a fall-back.
 
-        An eager call that nothing traces goes round the op too, whose dispatch takes longer than a short kernel.
+        An eager call that nothing traces also bypasses the op, whose dispatch takes longer than a short kernel.
         """
         needs = self._needs_gradients(args)
         if torch.compiler.is_compiling():
@@ -82,7 +82,7 @@ class Operator:
         return None if returns == "none" else outputs[0] if returns == "tensor" else tuple(outputs)
 
     def explain(self, *args: Any) -> str | None:
-        """Why an eager call with these arguments goes to the reference, or None if it goes to the kernel."""
+        """Returns why an eager call with these arguments goes to the reference, or None if it goes to the kernel."""
         return self._why_not(args, self._needs_gradients(args))
 
     def _why_not(self, args: Sequence[Any], needs: list[int]) -> str | None:
@@ -105,7 +105,7 @@ class Operator:
         return None
 
     def _misfit(self, args: Sequence[Any]) -> str | None:
-        """The checks that torch.compile can trace."""
+        """Returns why a type, dtype or device does not suit the kernel, or None. torch.compile can trace this."""
         device = None
         for argument, dtype, value in zip(self.spec["arguments"], self._dtypes, args, strict=True):
             if isinstance(value, torch.Tensor) != (dtype is not None):
@@ -133,7 +133,7 @@ class Operator:
             return "an argument is a subclass of Tensor"
         try:
             key = self._key(args)
-        except RuntimeError:  # Sparse and nested tensors, and those inside torch.func's transforms.
+        except RuntimeError:  # Sparse and nested tensors raise this, as do those inside torch.func's transforms.
             return "a tensor has no plain memory"
         reason = self._reasons.get(key, "")
         if reason == "":
@@ -147,7 +147,7 @@ class Operator:
         return reason
 
     def _attempt(self, args: Sequence[Any], run: Callable[[Sequence[Any]], Any]) -> Any:
-        """A kernel may not compile for another GPU, or not fit it at a size far from those that were timed."""
+        """Runs the kernel, and falls back to the reference if it fails, as it may on another GPU or at a new size."""
         try:
             return run(args)
         except Exception as error:
@@ -166,12 +166,12 @@ class Operator:
                 return self._run_kernel(args)
         if not self.spec["allocator"]:
             return run(*args)
-        context = contextvars.copy_context()  # Triton keeps its allocator there, so the caller's own is left alone.
+        context = contextvars.copy_context()  # Triton's allocator is a context variable; keep the caller's own.
         context.run(_set_allocator, device)
         return context.run(run, *args)
 
     def _run_with_autograd(self, args: Sequence[Any]) -> Any:
-        """The kernel's own autograd function, which keeps what its backward pass needs."""
+        """Runs the kernel through its own autograd function, which saves what its backward pass needs."""
         result = self._run_kernel(args)
         for output in as_list(result):
             if output.grad_fn is not None:
@@ -210,7 +210,7 @@ class Operator:
             self.op.register_autograd(self._gradients, setup_context=_save_arguments)
 
     def _as_given(self, args: Sequence[Any]) -> list[Any]:
-        """The dispatcher turns tuples into lists."""
+        """Restores the tuple arguments, which PyTorch's dispatcher turns into lists."""
         return [tuple(each) if at in self.spec["tuples"] else each for at, each in enumerate(args)]
 
     def _returned(self, outputs: list[torch.Tensor]) -> Any:
@@ -225,7 +225,7 @@ class Operator:
     def _fake(self, *given: Any) -> Any:
         args = self._as_given(given)
         if self.spec["traceable"]:
-            # On copies, because a fake implementation may not write to its arguments.
+            # Run on copies, because a fake implementation may not write to its arguments.
             copies = [each.clone() if at in self.spec["mutates"] else each for at, each in enumerate(args)]
             outputs = as_list(self.reference(*copies))
             return self._returned([outputs[place].new_empty(outputs[place].shape) for place in self._fresh])
@@ -250,7 +250,7 @@ class Operator:
         return tuple(found.get(position) for position in range(len(args)))
 
     def _backward(self, gradients: list[torch.Tensor], needs: list[int], *given: Any) -> list[torch.Tensor]:
-        """An op cannot hand on what the kernel's autograd function saved, so the forward pass runs again."""
+        """Computes gradients by rerunning the forward pass, since an op cannot pass on the kernel's saved tensors."""
         # Inside an op the dispatcher has switched autograd off, and this is the public way to switch it on.
         with torch.inference_mode(False), torch.enable_grad():
             args = [
@@ -278,7 +278,7 @@ def _save_arguments(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
 
 
 def _owned(outputs: list[torch.Tensor], args: Sequence[Any]) -> list[torch.Tensor]:
-    """An op's outputs must share no memory, and have the layout that the fake implementation promised."""
+    """Clones the outputs that alias another tensor or lack the contiguous layout of the fake implementation."""
     taken = {each.untyped_storage().data_ptr() for each in args if isinstance(each, torch.Tensor)}
     owned = []
     for output in outputs:
@@ -291,7 +291,7 @@ def _owned(outputs: list[torch.Tensor], args: Sequence[Any]) -> list[torch.Tenso
 
 
 def _set_allocator(device: torch.device) -> None:
-    """Tensor descriptors that are made inside a kernel need scratch memory."""
+    """Sets Triton's allocator, because tensor descriptors that are made inside a kernel need scratch memory."""
     import triton
 
     triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=device))

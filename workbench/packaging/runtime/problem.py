@@ -1,4 +1,4 @@
-"""The fields of a problem file that an exported operator reads, and its inputs at any shape."""
+"""A minimal `Problem` for exported packages, which keeps a problem file's fields and makes inputs at any shape."""
 
 import contextlib
 import random
@@ -38,7 +38,7 @@ class Problem:
         return [_placed(value, device) for value in (made if isinstance(made, tuple | list) else [made])]
 
     def sketch(self, shape: Shape) -> list[Any]:
-        """The inputs, for their layouts only: with as little memory as `inputs` allows, and no trace in any seed."""
+        """Returns inputs for their layouts only, with as little memory as possible and the RNG states unchanged."""
         state = random.getstate()
         live = torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing()
         try:
@@ -59,7 +59,7 @@ def _placed(value: Any, device: str) -> Any:
 
 
 class _LargeFloatsOnMeta(TorchDispatchMode):
-    """For an `inputs` that reads its own small tensors, such as lengths."""
+    """Puts only large float tensors on the meta device, for an `inputs` that reads small tensors such as lengths."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -1,4 +1,4 @@
-"""Finds a function's axes from one example, by trying other sizes on tensors without memory."""
+"""Finds a function's axes from one example, by trying other sizes on meta tensors."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -19,7 +19,7 @@ _PRIMES = (37, 41, 43, 47, 53, 59, 61, 67)
 @dataclass
 class InferredAxes:
     of_slot: dict[Slot, str]
-    """Dimensions of size 1 have none."""
+    """The axis of each (argument, dimension). A dimension of size 1 has none."""
     sizes: Shape
     fixed: list[str] = field(default_factory=list)
     multiple_of: Shape = field(default_factory=dict)
@@ -42,7 +42,7 @@ def find_axes(reference: Callable[..., Any], examples: dict[str, Any]) -> Inferr
             return False
         return True
 
-    probed = runs({})  # One that needs values is taken to allow any size.
+    probed = runs({})  # A function that needs real values is assumed to allow any size.
     alike = [[slot for slot in slots if slots[slot] == size] for size in dict.fromkeys(slots.values())]
     parts = [part for group in alike for part in (_split(group, slots[group[0]], runs) if probed else [group])]
     groups = {
@@ -51,7 +51,7 @@ def find_axes(reference: Callable[..., Any], examples: dict[str, Any]) -> Inferr
     axes = InferredAxes({slot: axis for axis, group in groups.items() for slot in group}, {})
     axes.sizes = {axis: slots[group[0]] for axis, group in groups.items()}
 
-    # Earlier axes stay odd while later ones are tried, so that a product does not hide what one factor needs.
+    # Earlier axes keep odd sizes while later ones are tried, so that a product does not hide one axis's `multiple_of`.
     changed: dict[Slot, int] = {}
 
     def takes(group: list[Slot], other: int) -> bool:
@@ -72,7 +72,7 @@ def find_axes(reference: Callable[..., Any], examples: dict[str, Any]) -> Inferr
 
 
 def _split(group: list[Slot], size: int, runs: Callable[[dict[Slot, int]], bool]) -> Iterator[list[Slot]]:
-    """Equal sizes are one axis, unless a tensor has that size twice: a square example need not mean squares only."""
+    """Splits equal sizes into several axes if a tensor has that size twice: a square example need not stay square."""
     while len({name for name, _ in group}) < len(group) <= MAX_SLOTS_TO_SPLIT:
         subsets = (each for count in range(1, len(group)) for each in itertools.combinations(group, count))
         part = next((each for each in subsets if runs(dict.fromkeys(each, 2 * size))), None)

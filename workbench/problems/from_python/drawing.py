@@ -1,4 +1,4 @@
-"""The source of an `inputs` that draws tensors like the examples: in dtype, layout and range, at any size."""
+"""Writes an `inputs` function that draws tensors of any size with the examples' dtypes, layouts and ranges."""
 
 from typing import Any
 
@@ -11,11 +11,11 @@ from workbench.problems.from_python.source import FunctionSource
 MAX_WRITTEN_VALUES = 4096
 SAMPLE = 2**22
 MASKED = -1e4
-"""A value this low that repeats stands for minus infinity."""
+"""The threshold at or below which a repeated value is taken for a mask's minus infinity."""
 
 
 class Drawing:
-    """It fixes the axes that a layout or written-out values tie down, and adds masks to `keep`."""
+    """The source of `inputs`. It adds masks to `keep`, and marks axes `fixed` where a layout or literal needs it."""
 
     def __init__(self, examples: dict[str, Any], axes: InferredAxes, keep: list[str], source: FunctionSource) -> None:
         self._axes, self._source, self.keep = axes, source, list(keep)
@@ -48,7 +48,7 @@ class Drawing:
         sizes = [axis or "1" for axis in axes]
         if example.is_contiguous():
             return self._values(name, example, sizes, dtype)
-        # Draw it in the order of its memory, as wide as its strides say, and take the same view.
+        # Draw the tensor in memory order, padded as its strides say, and take the same view of it.
         order = sorted(range(example.dim()), key=lambda dim: -example.stride()[dim])
         stored = [dim for dim in order if example.stride(dim) and example.shape[dim] > 1]
         whole, cuts = [sizes[dim] if dim in stored else "1" for dim in range(example.dim())], ""
@@ -73,7 +73,7 @@ class Drawing:
             return f"torch.rand({shape}, device=device) < {example.sum().item() / example.numel():.2g}"
         values = torch.empty(0) if example.is_meta else example.flatten()[:: example.numel() // SAMPLE | 1].double()
         lowest = values.min().item() if values.numel() else 0
-        # A mask's minus infinity, or a label that means "ignore".
+        # Look for a marker value: a mask's minus infinity, or a negative label that means "ignore".
         marked = values == lowest if _is_float(example) else values < 0
         is_marker = (
             (lowest <= MASKED and marked.sum() > 1) if _is_float(example) else _has_one_negative(example, values)
@@ -91,7 +91,7 @@ class Drawing:
         return f"({text}).masked_fill(torch.rand({shape}, device=device) < {marked.double().mean():.2g}, {marker})"
 
     def _indexed_axis(self, name: str, example: torch.Tensor, *, ends: bool) -> str | None:
-        """The shortest axis that its values could index, or with `ends`, cut. Its own axes come last."""
+        """Returns the shortest axis that the values could index (or slice, if `ends`), preferring other tensors'."""
         if example.dtype not in (torch.int32, torch.int64):
             return None
         own = {axis for (owner, _), axis in self._axes.of_slot.items() if owner == name}
@@ -105,7 +105,7 @@ def _is_float(tensor: torch.Tensor) -> bool:
 
 
 def _is_offsets(example: torch.Tensor) -> bool:
-    """Such as the ends of packed sequences, which random numbers cannot stand in for."""
+    """Returns whether a tensor looks like offsets, as of packed sequences, which random numbers cannot replace."""
     if example.dtype not in (torch.int32, torch.int64) or example.dim() != 1 or example.is_meta:
         return False
     return (
@@ -120,7 +120,7 @@ def _has_one_negative(example: torch.Tensor, values: torch.Tensor) -> bool:
 
 
 def _floats(values: torch.Tensor, shape: str, actual: torch.dtype, dtype: str) -> str:
-    values = values[values.abs() < 1e30]  # torch.empty gives anything.
+    values = values[values.abs() < 1e30]  # An example from torch.empty may hold huge values or NaN.
     kind, scale, offset = "randn", 1.0, 0.0
     if len(values) and values.min() >= 0:  # It may be a variance or a probability.
         kind, low, high = "rand", values.min().item(), values.max().item()

@@ -1,4 +1,4 @@
-"""Python objects as source text: a function as it was written, with all that it refers to."""
+"""Turns Python objects into source text: a function as it was written, with all that it refers to."""
 
 import ast
 import inspect
@@ -20,7 +20,7 @@ _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getuse
 
 
 class NoSource(Exception):
-    """Says what cannot be written down."""
+    """An object cannot be written as source text. The message says which, and why."""
 
 
 class FunctionSource:
@@ -96,7 +96,7 @@ class FunctionSource:
 
 
 def _is_library(module: str) -> bool:
-    """Whether it can be imported wherever the same packages are installed."""
+    """Returns whether a module can be imported wherever the same packages are installed."""
     top = module.partition(".")[0]
     if module not in sys.modules or top == "__main__":
         return False
@@ -121,7 +121,7 @@ def _outer_names(scope: symtable.SymbolTable) -> Iterator[str]:
 
 
 def _text_of(function: types.FunctionType) -> str:
-    """The text must compile to the function's own code: a file may have been edited since it was imported."""
+    """Returns a function's source, after checking it against the code object: the file may have been edited since."""
     code = function.__code__
     try:
         whole = "".join(inspect.findsource(code)[0])
@@ -131,7 +131,7 @@ def _text_of(function: types.FunctionType) -> str:
         raise NoSource(f"the source of `{function.__name__}` is not to be found") from None
     places = [(line, column) for line, _, column, end in code.co_positions() if line and column is not None and end]
     nodes = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.Lambda)]
-    nodes = [node for node in nodes if node.lineno == code.co_firstlineno]  # A decorated one starts earlier.
+    nodes = [node for node in nodes if node.lineno == code.co_firstlineno]  # Decorated functions start earlier.
     if len(nodes) > 1:
         nodes = [node for node in nodes if places and all(_holds(node, place) for place in places)][-1:]
     if not nodes or hasattr(function, "__wrapped__") or _essence(code) not in map(_essence, _codes_in(compiled)):
@@ -153,6 +153,6 @@ def _codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def _essence(code: types.CodeType) -> tuple:
-    """Not the instructions, which differ when a notebook compiles its statements one by one."""
+    """Returns what identifies a code object, without bytecode, which differs when a notebook compiles by statement."""
     constants = [_essence(each) if isinstance(each, types.CodeType) else each for each in code.co_consts]
     return code.co_name, code.co_firstlineno, code.co_names, code.co_varnames, constants

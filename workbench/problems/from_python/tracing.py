@@ -1,4 +1,4 @@
-"""Writes down what a callable does, for one whose source is missing or is a module's.
+"""Writes source text for an nn.Module, or for a callable that has no source, by tracing it with torch.fx.
 
 torch.fx records calls as they were written, with sizes and dtypes left symbolic, so the text also holds for the other
 inputs that an export falls back on. Where the code branches on a size, the text asserts the branch that it took.
@@ -101,7 +101,7 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
         return self.record(function, *args, **kwargs) if symbolic else function(*args, **kwargs)
 
     def pin(self, proxy: Any, convert: Callable[[Any], Any]) -> Any:
-        """Python wants a real value. It gets the example's, and the text demands the same from then on."""
+        """Returns the example's value where Python needs a concrete one, and records an assertion that it holds."""
         node, interpreter = proxy.node, fx.Interpreter(torch.nn.Module(), False, self.graph)
         interpreter.extra_traceback = False
         with self.switched(on=False), torch.device("meta"), torch.no_grad():
@@ -117,7 +117,7 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
 
 
 class _Recording(TorchFunctionMode):
-    """Also records the calls that have no argument from the inputs, such as torch.arange(64)."""
+    """Records the PyTorch calls that torch.fx would miss because no argument is a proxy, such as torch.arange(64)."""
 
     def __init__(self, tracer: _Tracer) -> None:
         super().__init__()
@@ -130,7 +130,7 @@ class _Recording(TorchFunctionMode):
 
 
 def trace(call: Callable[..., Any], examples: dict[str, Any], optional: list[str], source: FunctionSource) -> list[str]:
-    """Adds the function `reference` to the source. Gives its arguments: the examples, less unused `optional` ones."""
+    """Adds the function `reference` to `source`. Returns its argument names: the examples less unused `optional`."""
     tracer = _Tracer(list(examples.values()))
     proxies = {name: tracer.create_proxy("placeholder", name, (), {}) for name in examples}
     arguments = []
@@ -141,7 +141,7 @@ def trace(call: Callable[..., Any], examples: dict[str, Any], optional: list[str
         arguments.append(proxies[name] if symbolic else value)
 
     eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
-    is_tensor_method_or_property(torch.add)  # It fills a cache, which must hold the real functions.
+    is_tensor_method_or_property(torch.add)  # This call fills a cache, which must hold the unpatched functions.
     with eager, _Recording(tracer), tracer.switched(on=True):
         result = call(*arguments)
     tracer.graph.output(tracer.create_arg(result))

@@ -1,4 +1,4 @@
-"""`workbench.write_problem`."""
+"""`workbench.write_problem` writes a self-contained problem file for a function, a module or a Problem."""
 
 import copy
 import dataclasses
@@ -22,13 +22,17 @@ from workbench.problems.problem import Problem, as_outputs
 from workbench.text import one_line
 
 FIELDS = ("backward", "baselines", "cache", "fixed", "keep", "tf32", "tolerance")
-"""Those of a Problem that examples cannot tell."""
+"""The fields of a Problem that cannot be inferred from example inputs, and that the caller may give."""
 
 
 def write_problem(function: Any, example_inputs: Any = None, folder: str | Path | None = None, **fields: Any) -> Path:
-    """Writes a problem.py that needs nothing outside itself to `folder`, by default one named after the function.
+    """Writes a self-contained problem.py, and returns its path.
 
-    A module's parameters and buffers become arguments, after the example inputs.
+    Args:
+        function: A function, a module or a Problem. A module's parameters and buffers become the last arguments.
+        example_inputs: A tensor or a tuple of arguments, which give the timed shape. A Problem takes none.
+        folder: The folder to write to, which must not hold a problem.py. By default it is named after the function.
+        **fields: Any of the Problem fields `backward`, `baselines`, `cache`, `fixed`, `keep`, `tf32` and `tolerance`.
     """
     if unknown := sorted(fields.keys() - set(FIELDS)):
         raise UserError(f"Unknown field {unknown[0]!r}. With example inputs, the fields are: {', '.join(FIELDS)}.")
@@ -197,7 +201,7 @@ def _small(axes: InferredAxes) -> dict[str, int]:
 def _compare(
     original: Callable[..., Any], written: Callable[..., Any], drawn: Sequence[Any], *, backward: bool
 ) -> list[int]:
-    """Checks the text against the function itself. Gives the positions of the arguments that they write to."""
+    """Checks the written reference against the original. Returns the positions of the arguments that they mutate."""
 
     def results(function: Callable[..., Any]) -> tuple[list[Any], list[torch.Tensor]]:
         arguments = copy.deepcopy(list(drawn))

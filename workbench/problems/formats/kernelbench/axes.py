@@ -1,4 +1,4 @@
-"""Finds which of a task's numbers are sizes that may change, by changing each on tensors that have no memory."""
+"""Finds which of a task's integers are sizes that may vary, by changing each one on meta tensors."""
 
 import warnings
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ class TaskAxes:
     multiple_of: Shape = field(default_factory=dict)
     at_least: Shape = field(default_factory=dict)
     places: dict[str, tuple[int, int]] = field(default_factory=dict)
-    """The argument and the dimension whose size is the axis. Every axis that the constructor sees has one."""
+    """The (argument, dimension) that gives each axis's size. Every axis that the model's constructor sees has one."""
 
 
 class _Recorder(TorchFunctionMode):
@@ -34,7 +34,7 @@ class _Recorder(TorchFunctionMode):
 
 
 def _trace(model: torch.nn.Module, built: Built) -> tuple[list[str], bool]:
-    """What the model asks of PyTorch on these tensors, and whether it gets to the end without their values."""
+    """Returns the PyTorch calls that the model makes on meta tensors, and whether it finishes without real values."""
     with torch.no_grad(), torch.device("meta"), _Recorder() as recorder, warnings.catch_warnings(action="ignore"):
         try:
             call(model, list(built.state), built.arguments)
@@ -44,8 +44,8 @@ def _trace(model: torch.nn.Module, built: Built) -> tuple[list[str], bool]:
 
 
 def find_axes(script: TaskScript, timed: Built) -> TaskAxes:
-    """The reference is one model, built at the timed sizes. So an axis is a number that changes the size of a
-    tensor, and after whose change that model does just what a new one would."""
+    """Finds the integers that resize a tensor, and after whose change the model acts just as a rebuilt one would.
+    The second condition is needed because the reference is a single model, built at the timed sizes."""
     axes, finishes = TaskAxes(), _trace(timed.model, timed)[1]
 
     def attempt(name: str, size: int) -> Built | None:
@@ -61,7 +61,7 @@ def find_axes(script: TaskScript, timed: Built) -> TaskAxes:
         return built if trace[1] == finishes and trace == _trace(built.model, built) else None
 
     def tie(name: str, size: int) -> None:
-        """If it cannot change alone, it may have to match a later number of the same value."""
+        """Ties a number that cannot change alone to a later one of the same value, if they can change together."""
         for other in [each for each, value in script.numbers.items() if value == size and each != name]:
             if other not in axes.sizes and other not in script.ties and not attempt(name, 2 * size):
                 script.ties[other] = name

@@ -12,13 +12,13 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 RUNNING_STATISTICS = {"running_mean": 0, "running_var": 1, "num_batches_tracked": 0}
-"""With the values that they start from."""
+"""The names of a norm layer's running statistics, with their initial values."""
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _INSTANCE_NORMS = {nn.InstanceNorm1d: 1, nn.InstanceNorm2d: 2, nn.InstanceNorm3d: 3}
 
 
 class _Redirected(TorchFunctionMode):
-    """Some tasks name a device themselves."""
+    """Redirects tensors to one device, because some tasks name a device themselves."""
 
     def __init__(self, device: str) -> None:
         super().__init__()
@@ -50,7 +50,7 @@ class Built:
 
 
 def build(run_file: Callable[[], dict[str, Any]], device: str) -> Built:
-    """`run_file` gives the names that the task defines."""
+    """Builds the task's model and inputs on `device`. `run_file` returns the names that the task defines."""
     with torch.device(device), _Redirected(device):
         names = run_file()
         init_inputs, inputs = _listed(names, "get_init_inputs"), _listed(names, "get_inputs")
@@ -84,7 +84,7 @@ def without_dropout(model: nn.Module) -> None:
 
 
 def state_of(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Parameters, then buffers, then tensors that are plain attributes."""
+    """Returns a model's tensors by name: parameters, then buffers, then tensors that are plain attributes."""
     plain = {
         f"{prefix}.{name}".lstrip("."): value
         for prefix, module in model.named_modules()
@@ -95,7 +95,7 @@ def state_of(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def at_any_size(model: nn.Module) -> nn.Module:
-    """Most layers take their sizes from their tensors. These remember those that they were built with."""
+    """Makes the norm layers that remember their constructor's sizes take them from their inputs, as others do."""
     for module in model.modules():
         if isinstance(module, nn.LayerNorm | nn.RMSNorm) or type(module) in _INSTANCE_NORMS:
             module.register_forward_pre_hook(_follow_the_input)
@@ -110,7 +110,7 @@ def _follow_the_input(module: Any, inputs: tuple) -> None:
 
 
 def call(model: nn.Module, state_names: list[str], arguments: Any) -> Any:
-    """`arguments` are the inputs, then the state."""
+    """Calls the model as a function. `arguments` are its inputs, then the tensors that `state_names` lists."""
     count = len(arguments) - len(state_names)
     state = {name: arguments[count + place] for place, name in enumerate(state_names)}
     return torch.func.functional_call(model, state, tuple(arguments[:count]))

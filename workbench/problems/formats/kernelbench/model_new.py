@@ -1,4 +1,4 @@
-"""A winner in KernelBench's own form: one file with a class `ModelNew`."""
+"""Writes a kernel as a KernelBench solution: one file with a class `ModelNew`."""
 
 import ast
 import functools
@@ -20,7 +20,7 @@ def solution(kernel: str, task: str, input_count: int, state_names: list[str]) -
 
 
 def _model_new(task: str, input_count: int, state_names: list[str]) -> str:
-    """It keeps the constructor, so that the same seed gives it the same weights, and what the constructor needs."""
+    """Returns `ModelNew` and all it needs. It keeps the task's constructor, so that a seed gives the same weights."""
     statements = ast.parse(task).body
     model = next((each for each in statements if isinstance(each, ast.ClassDef) and each.name == "Model"), None)
     if model is None:

@@ -1,4 +1,4 @@
-"""A task's file, which can be run again with other values for the whole numbers that are written in it."""
+"""Runs a KernelBench task's file with other values in place of its integer constants."""
 
 import ast
 from typing import Any
@@ -7,7 +7,7 @@ from workbench.problems.formats.kernelbench import model
 from workbench.records import Shape
 
 LARGEST_SETTING = 16
-"""Windows, strides and counts of heads are small. A number above this is taken for a size."""
+"""The largest integer that is taken for a setting, such as a window, stride or head count. Larger ones are sizes."""
 _MAKERS = ("get_inputs", "get_init_inputs")
 _TABLE = "__sizes__"
 
@@ -16,7 +16,7 @@ class TaskScript:
     def __init__(self, source: str, file_name: str) -> None:
         self._file_name = file_name
         tree, lifter = ast.parse(source, file_name), _Lifter()
-        # Backwards, so that of two assignments to a name, the one that counts keeps the name.
+        # Go backwards, so that of two assignments to a name, the last one keeps the name.
         for statement in reversed(tree.body):
             if isinstance(statement, ast.Assign | ast.AnnAssign) or getattr(statement, "name", "") in _MAKERS:
                 lifter.visit(statement)
@@ -24,11 +24,11 @@ class TaskScript:
             name: lifter.numbers[name] for name in sorted(lifter.numbers, key=lifter.places.__getitem__)
         }
         self.ties: dict[str, str] = {}
-        """A number that follows another, because the two have to be equal."""
+        """Maps a number's name to the name of another that it follows, because the two have to be equal."""
         self._code = compile(ast.fix_missing_locations(tree), file_name, "exec")
 
     def run(self, numbers: Shape) -> dict[str, Any]:
-        """The names that the file defines."""
+        """Runs the file with these values for its constants, and returns the names that it defines."""
         numbers = numbers | {each: numbers[leader] for each, leader in self.ties.items() if leader in numbers}
         names = {"__name__": "workbench_problem", "__file__": self._file_name, _TABLE: self.numbers | numbers}
         exec(self._code, names)
@@ -76,7 +76,7 @@ class _Lifter(ast.NodeTransformer):
         return self.visit(value)
 
     def _unnamed(self, value: ast.expr) -> ast.expr:
-        """Equal numbers change together, since they often have to match."""
+        """Replaces literals that have no name. Equal ones share a table entry, since they often have to match."""
         if (number := _whole_number(value)) > LARGEST_SETTING:
             return self._lift(value, f"size_{number}", number)
         if isinstance(value, ast.Tuple | ast.List):
@@ -90,7 +90,7 @@ class _Lifter(ast.NodeTransformer):
 
 
 def _whole_number(node: ast.expr) -> int:
-    """The value of an expression such as `2048 * 2`, or 0 if it is not a positive whole number."""
+    """Returns the value of an expression such as `2048 * 2`, or 0 if it is not a positive whole number."""
     if not all(isinstance(each, ast.Constant | ast.BinOp | ast.operator) for each in ast.walk(node)):
         return 0
     value = eval(compile(ast.Expression(node), "", "eval"))

@@ -17,7 +17,7 @@ from workbench.problems.task_format import Misfit
 
 
 class _WithoutValues(Mode):
-    """A constructor may initialise its parameters in any way, since it only ever has tensors without memory."""
+    """Runs every op on meta tensors, so that a solution's constructor may initialise its parameters in any way."""
 
     def __init__(self, pause: Callable[[], Any]) -> None:
         super().__init__()
@@ -62,9 +62,9 @@ class Solution:
 
 
 def _pair(own: dict[str, torch.Tensor], given: dict[str, torch.Tensor]) -> dict[str, int]:
-    """Which of the task's tensors takes the place of each of the solution's.
+    """Returns the position of the task's tensor that takes the place of each of the solution's.
 
-    By name, and the rest in order: KernelBench gives both models the same weights only through the same seed.
+    They are matched by name, and the rest in order: KernelBench gives both models equal weights only through the seed.
     """
     places = {name: list(given).index(name) for name in own if name in given}
     spare = (place for place, name in enumerate(given) if name not in own)

@@ -1,4 +1,4 @@
-"""A KernelBench task as a Problem.
+"""Turns a KernelBench task into a Problem.
 
 The arguments of the reference, and of a candidate's `run`, are what `get_inputs()` returns and then the model's
 tensors, in the order of `state_names`: parameters, buffers, and tensors that are plain attributes. Parameters
@@ -34,11 +34,11 @@ from workbench.records import Record
 from workbench.templates import environment
 
 MAX_SMALLEST_ELEMENTS = 2**22
-"""The judge keeps about a hundred small cases in memory."""
+"""The limit on the elements of a task's smallest case, because the judge keeps about a hundred cases in memory."""
 
 
 class ModelRecipe(Record):
-    """What a worker needs to build a solution's `ModelNew` for the arguments that it is given."""
+    """What a child process needs to build a solution's `ModelNew` for the arguments that it is given."""
 
     source: str
     state_names: list[str]
@@ -66,7 +66,7 @@ class KernelBenchTask(Task):
         native = floats[0].dtype if floats else torch.float32
 
         def reference(*arguments: Any) -> Any:
-            # The tensors are put into the one model for the length of a call.
+            # functional_call swaps the tensors into the one shared model during a call, hence the lock.
             with contextlib.nullcontext() if torch.compiler.is_compiling() else lock:
                 return call(model, state_names, arguments)
 
@@ -93,7 +93,7 @@ class KernelBenchTask(Task):
 
     @property
     def note(self) -> str:
-        """For whoever reads the task in a run's folder or in a prompt, and has to write `run`."""
+        """A comment that gives `run`'s arguments and axes to whoever reads the task in a run's folder or a prompt."""
         axes = self._axes
         rules = [f"{axis} >= {least}" for axis, least in axes.at_least.items()]
         rules += [f"{axis} % {unit} == 0" for axis, unit in axes.multiple_of.items()]
