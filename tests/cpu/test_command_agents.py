@@ -137,9 +137,9 @@ def test_a_hung_program_is_stopped_with_its_children(agent, tmp_path, monkeypatc
 
 def test_a_program_does_not_outlive_a_killed_workbench(tmp_path):
     script = (
-        "from workbench.agents.choose import make_proposer\nfrom workbench.agents.protocol import Request\n"
-        "agent = make_proposer('command:sh -c \"kill -9 $PPID; exec sleep 600\"', base_url=None, variants=[])\n"
-        "agent.propose(Request(system='', prompt=''), print)"
+        "from workbench.agents.choose import make_agent\nfrom workbench.agents.protocol import Prompt\n"
+        "agent = make_agent('command:sh -c \"kill -9 $PPID; exec sleep 600\"', base_url=None, variants=[])\n"
+        "agent.propose(Prompt(system='', prompt=''), print)"
     )
     killed = subprocess.run([sys.executable, "-c", script], env=environment(MARK=str(tmp_path)), capture_output=True)
     assert killed.returncode == -9 and gone(str(tmp_path))

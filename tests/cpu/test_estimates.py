@@ -127,7 +127,12 @@ def test_a_return_from_code_out_of_line_is_not_a_loop():
 
 
 def test_a_device_is_described_by_its_own_answers():
-    answers = {"multi_processor_count": 304, "max_threads_per_multi_processor": 2048, "warp_size": 64}
+    answers = {
+        "multi_processor_count": 304,
+        "max_threads_per_multi_processor": 2048,
+        "warp_size": 64,
+        "total_memory": 192 * 2**30,
+    }
     amd = describe(
         SimpleNamespace(name="AMD Instinct MI300X", gcnArchName="gfx942:sramecc+:xnack-", **answers), rocm=True
     )
@@ -139,7 +144,7 @@ def test_a_device_is_described_by_its_own_answers():
         "major": 8,
         "minor": 9,
     }
-    memory = {"L2_cache_size": 2**25, "memory_clock_rate": 10_000_000, "memory_bus_width": 256}
+    memory = {"L2_cache_size": 2**25, "total_memory": 2**34, "memory_clock_rate": 10_000_000, "memory_bus_width": 256}
     shared = {"shared_memory_per_multiprocessor": 102400, "shared_memory_per_block_optin": 101376}
     unknown = describe(SimpleNamespace(name="NVIDIA New", **answers, **memory, **shared), rocm=False)
     assert (unknown.name, unknown.sms, unknown.bandwidth_gbps, unknown.arch) == ("NVIDIA New", 64, 640, 89)

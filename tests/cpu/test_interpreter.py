@@ -8,8 +8,7 @@ from support import IMPORTS
 
 from workbench.hardware.gpus import GPUS
 from workbench.harness.child_process import Failed
-from workbench.harness.replies import Called
-from workbench.languages.schedule import Schedule
+from workbench.harness.requests import Call
 
 X = torch.randn(16, 16, generator=torch.Generator().manual_seed(0))
 
@@ -33,12 +32,11 @@ def run(x):
     kernel[({grid},)](x, y, {launch}, 5)
     return y
 """
-        request = {"do": "call", "config": {}, "schedule": Schedule().model_dump(), "mutates": []}
         with (
             softmax.context.processes(source, softmax.timeout_s, GPUS[gpu]) as processes,
-            processes.borrow("interpreter") as worker,
+            processes.borrow("interpreter") as child,
         ):
-            return worker.ask(Called, request, [x])[1][0]
+            return child.ask(Call(), [x])[1][0]
 
     return compute
 

@@ -124,7 +124,7 @@ def test_an_accumulator_that_is_rounded_once_a_tile_is_refused(open_evaluator):
         (case for case in evaluator.context.cases.long if case.values == "alike"), key=lambda case: case.shape["seq"]
     )
     with evaluator.context.processes(
-        changed, evaluator.timeout_s(source, product, f"{product}.to(tl.bfloat16).to(tl.float32)")
+        changed(source, product, f"{product}.to(tl.bfloat16).to(tl.float32)"), evaluator.timeout_s
     ) as processes:
         (outcome,) = CaseRunner(processes, evaluator.context.oracle, "interpreter", {}).run([case])
     assert outcome.failure.verdict == "wrong"

@@ -219,7 +219,7 @@ def test_an_exception_of_the_workbench_is_an_error_that_costs_one_round(softmax,
     run = workbench.tune(tmp_path / "softmax", out=tmp_path, server=softmax.server)
     assert [each.outcome for each in run.rounds] == ["error", "pass"]
     reason = run.evaluation(0).reason
-    assert "bug in the workbench" in reason and "TypeError in watch.py" in reason and "empty_like" in reason
+    assert "bug in the workbench" in reason and "TypeError in op_guard.py" in reason and "empty_like" in reason
 
 
 def test_a_config_that_wins_is_judged_itself(softmax):

@@ -37,7 +37,7 @@ def test_every_kernel_is_right_on_a_ragged_shape(evaluator):
         registry.start_of(evaluator.context.problem.file),
         *registry.variants_of(evaluator.context.problem.file, "triton"),
     ]:
-        with evaluator.context.processes(kernel, evaluator.timeout_s.read_text()) as processes:
+        with evaluator.context.processes(kernel.read_text(), evaluator.timeout_s) as processes:
             (outcomes[kernel.name],) = CaseRunner(processes, evaluator.context.oracle, "interpreter", {}).run([case])
     assert len(outcomes) > 1
     assert {name: each.failure for name, each in outcomes.items() if each.failure} == {}
@@ -46,7 +46,7 @@ def test_every_kernel_is_right_on_a_ragged_shape(evaluator):
 def test_the_last_variant_compiles_as_it_was_meant_to(evaluator):
     shape = evaluator.context.problem.shapes[0]
     with evaluator.context.processes(
-        locate, evaluator.timeout_s.variants_of(evaluator.context.problem.file, "triton")[-1].read_text()
+        registry.variants_of(evaluator.context.problem.file, "triton")[-1].read_text(), evaluator.timeout_s
     ) as processes:
         inspected = InspectionCache(processes, evaluator.context.cases).inspect(shape, {})
     work = evaluator.context.cases.outline(shape).work

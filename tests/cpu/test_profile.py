@@ -56,10 +56,10 @@ def test_a_slow_loader_and_an_item_are_named_with_their_lines_until_they_are_men
     assert {"[memory]", "ProfilerStep#9"} <= {each["name"] for each in events}
     assert any([8, 64, 128] in each.get("args", {}).get("Input Dims", []) for each in events)
 
-    mended = tmp_path / "mended.py"
-    mended.write_text(changed(TRAIN.read_text(), "time.sleep(0.02)", "", ".item()", ".detach()", "4000", "96"))
+    repaired = tmp_path / "repaired.py"
+    repaired.write_text(changed(TRAIN.read_text(), "time.sleep(0.02)", "", ".item()", ".detach()", "4000", "96"))
     arguments = ["--no-stop", "--nsys", "--against", tmp_path / "slow", "--html", "page.html", "--json"]
-    fast = cli("profile", mended, *arguments, cwd=tmp_path)
+    fast = cli("profile", repaired, *arguments, cwd=tmp_path)
     assert fast.data["findings"] == [] and "The losses add up" in fast.stderr and "No NVIDIA GPU" in fast.stderr
     assert [each["status"] for each in fast.data["against"]["findings"]] == ["gone", "gone"]
     assert "Before and after" in (tmp_path / "page.html").read_text()

@@ -180,7 +180,7 @@ def test_a_kill_under_ncu_keeps_the_time_of_the_round(gpu, tmp_path):
 
 def test_a_tool_that_hangs_is_waited_for_once(softmax, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(under_tool, "PATIENCE_S", 0.5)
+    monkeypatch.setattr(under_tool, "TIMEOUT_S", 0.5)
     (tmp_path / "ncu").write_text(f"#!/bin/sh\necho started | tee -a '{tmp_path}/starts'\nsleep 60")
     (tmp_path / "ncu").chmod(0o755)
 

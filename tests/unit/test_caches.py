@@ -5,7 +5,7 @@ import pytest
 
 from workbench import caches
 from workbench.errors import UserError
-from workbench.harness.fork_server import worker_environment
+from workbench.harness.fork_server import child_environment
 
 
 @pytest.fixture
@@ -40,9 +40,9 @@ def test_the_longest_unused_go_first_and_what_may_be_in_use_stays(root, monkeypa
 
 
 def test_workers_compile_into_the_cache_folder_unless_the_user_names_another(root, monkeypatch):
-    assert worker_environment()["TRITON_CACHE_DIR"] == str(root / "triton")
+    assert child_environment()["TRITON_CACHE_DIR"] == str(root / "triton")
     monkeypatch.setenv("TRITON_CACHE_DIR", "/mine")
-    assert worker_environment()["TRITON_CACHE_DIR"] == "/mine"
+    assert child_environment()["TRITON_CACHE_DIR"] == "/mine"
 
 
 def test_without_a_home_to_write_to_a_temporary_folder_serves(monkeypatch):

@@ -16,7 +16,9 @@ def test_all_that_was_released_is_still_there_and_nothing_new_is_required():
     import surface
 
     released, today = set(surface.RELEASED.read_text().splitlines()), surface.today()
-    assert sorted(released - today) == []
+    listed = {line.partition(" may be ")[0] for line in today if " may be " in line}
+    open_ended = {line for line in released if " may be " in line and line.partition(" may be ")[0] in today - listed}
+    assert sorted(released - today - open_ended) == []
     owners = {re.split(r"\(| requires | --", line)[0] for line in released}
     required = [line for line in today - released if re.fullmatch(r".* requires .*|python [\w.]+\([^=*]*\)", line)]
     assert [line for line in required if re.split(r"\(| requires ", line)[0] in owners] == []

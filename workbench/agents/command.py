@@ -54,7 +54,7 @@ class CommandAgent:
             )
             raise AgentError(
                 f"{self._name} failed: {one_line(publishable(printed.failure), 400).rstrip('.')}."
-                f"{spent if usage.output_tokens else ''} Mend that, then go on with --resume."
+                f"{spent if usage.output_tokens else ''} Fix that, then go on with --resume."
             )
         note = publishable(shorten(printed.note, MAX_NOTE_CHARACTERS) + complaint)
         is_new = kernel is not None and kernel.strip() not in ("", request.kernel.strip())

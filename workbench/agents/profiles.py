@@ -96,7 +96,7 @@ def load_profile(path: Path) -> ModelProfile | CommandProfile:
         cause = f"is not valid TOML: {error}"
     except ValidationError as error:
         cause = f"is not valid: {_mistakes(error, kind)}"
-    raise UserError(f"The agent profile {path} {cause}. Mend the file; docs/agents.md describes its keys.")
+    raise UserError(f"The agent profile {path} {cause}. Fix the file; docs/agents.md describes its keys.")
 
 
 def _mistakes(error: ValidationError, kind: type[Record]) -> str:

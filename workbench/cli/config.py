@@ -56,7 +56,7 @@ def settings_of(context: typer.Context) -> dict[str, Any]:
     """Returns the fields of `Settings` that this command has flags for."""
     from workbench.problems.overrides import parse_shape
 
-    given = context.params | {"shapes": [parse_shape(each) for each in context.params["shape"] or []]}
+    given = context.params | {"shapes": [parse_shape(each) for each in context.params["shape"] or []] or None}
     return {name: given[flag] for flag, name in _settings().items() if flag in given}
 
 

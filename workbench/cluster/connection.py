@@ -8,7 +8,7 @@ import sys
 import tempfile
 from typing import Any
 
-from workbench.harness.fork_server import worker_environment
+from workbench.harness.fork_server import child_environment
 from workbench.text import SECRET_NAME, last_line
 
 CLOSING_S = 20
@@ -36,7 +36,7 @@ class Connection:
     def to_a_worker(cls, arguments: dict[str, Any], **variables: str) -> "Connection":
         """A worker runs the user's problem, which may need any variable but a key."""
         kept = {name: value for name, value in os.environ.items() if not SECRET_NAME.search(name)}
-        return cls("worker", arguments, kept | {"PYTHONPATH": worker_environment()["PYTHONPATH"]} | variables)
+        return cls("worker", arguments, kept | {"PYTHONPATH": child_environment()["PYTHONPATH"]} | variables)
 
     def send(self, line: str) -> None:
         with contextlib.suppress(BrokenPipeError, ValueError):  # `receive` will tell.

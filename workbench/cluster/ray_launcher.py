@@ -10,7 +10,7 @@ import socket
 from workbench.cluster.connection import Connection, ConnectionLost
 from workbench.errors import UserError
 from workbench.evaluation.jobs import WorkerInfo
-from workbench.harness.fork_server import worker_environment
+from workbench.harness.fork_server import child_environment
 
 CONNECT_S = 10
 
@@ -19,7 +19,7 @@ class LocalCluster:
     """A cluster of this one machine, on loopback and behind a token of its own."""
 
     def __init__(self) -> None:
-        environment = worker_environment()
+        environment = child_environment()
         self._connection = Connection("ray_head", {}, environment)
         try:
             started = json.loads(self._connection.receive())
@@ -48,7 +48,7 @@ class RayLauncher:
         self._local = LocalCluster() if address == "local" else None
         self._address = self._local.address if self._local else address
         theirs = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
-        self._environment = self._local.environment if self._local else worker_environment() | theirs
+        self._environment = self._local.environment if self._local else child_environment() | theirs
 
     def open(self, slot: int, like: WorkerInfo | None) -> Connection:
         on_gpu = None if like is None else like.target.evidence == "measured"

@@ -22,8 +22,8 @@ def judge(result: ShapeResult) -> list[dict]:
     return rows
 
 
-def _row(rival: str, least: float, share: float | None) -> dict:
-    row = {"target": f"{least:.0%} of {rival}"}
+def _row(baseline: str, least: float, share: float | None) -> dict:
+    row = {"target": f"{least:.0%} of {baseline}"}
     if share is None:
         return row | {"outcome": "not measured"}
     # Rounded down, so that a miss never reads as the target itself.

@@ -12,7 +12,7 @@ from typing import Any
 from workbench import caches
 from workbench.harness import wire
 from workbench.harness.candidate_processes import CandidateProcesses
-from workbench.harness.fork_server import SERVER_COMMAND, worker_environment
+from workbench.harness.fork_server import SERVER_COMMAND, child_environment
 from workbench.harness.requests import Request
 from workbench.processes import run
 
@@ -55,7 +55,7 @@ def run_under(
         for request, values in [*opening, *requests]:
             file.writelines(wire.encode(request.message, values))
     command = [*tool, *SERVER_COMMAND, "--once", asked, replies]
-    done = run(command, TIMEOUT_S, env=worker_environment() | environment, stderr=subprocess.STDOUT)
+    done = run(command, TIMEOUT_S, env=child_environment() | environment, stderr=subprocess.STDOUT)
     printed = done.stdout[: 2**20].strip()
     if done.status is None:
         with contextlib.suppress(OSError):

@@ -32,7 +32,7 @@ _SET = {
 }
 
 
-def worker_environment() -> dict[str, str]:
+def child_environment() -> dict[str, str]:
     """Only what compilers and drivers need. A list of what to keep cannot miss a key with an unusual name."""
     kept = {
         name: value for name, value in os.environ.items() if name.startswith(_KEPT) and not SECRET_NAME.search(name)
@@ -62,7 +62,7 @@ class ForkServer:
                 stdin=theirs.fileno(),
                 stdout=self._log,
                 stderr=self._log,
-                env=worker_environment(),
+                env=child_environment(),
                 start_new_session=True,
             )
 

@@ -10,7 +10,7 @@ from typing import Any
 from workbench import processes
 from workbench.errors import UserError
 from workbench.hardware.detect import device_uuid
-from workbench.harness.fork_server import worker_environment
+from workbench.harness.fork_server import child_environment
 from workbench.harness.gpu_lock import GpuLock
 from workbench.packaging.winner import Winner, winner_of
 from workbench.problems.task_format import formats
@@ -138,7 +138,7 @@ def _measure(draft: Path, package: str, progress: Progress) -> str:
 def _python(folder: Path, statement: str) -> str:
     """Runs a statement in a process without API keys, as the judge does. Returns its error, or an empty string."""
     command = [sys.executable, "-B", "-c", _WITHOUT_WORKBENCH + statement]
-    done = processes.run(command, MEASURING_S, cwd=folder, env=worker_environment())
+    done = processes.run(command, MEASURING_S, cwd=folder, env=child_environment())
     if done.status is None:
         return f"it took over {MEASURING_S} seconds"
     lines = done.stderr.strip().split("\n")

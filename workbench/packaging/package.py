@@ -83,10 +83,13 @@ class Package:
         """The shapes and modes where a measured run's PyTorch baseline beat the kernel even without host overhead."""
         return [
             {"shape": each.shape, "sizes": each.sizes, "mode": mode_name(compiled, self.problem.backward)}
-            | {"speedup": rival.time_us / each.time_us}
+            | {"speedup": baseline.time_us / each.time_us}
             for each in self.winner.result.shapes
-            for compiled, rival in ((False, each.baselines.get("eager")), (True, each.baselines.get("torch.compile")))
-            if rival and rival.time_us < each.time_us
+            for compiled, baseline in (
+                (False, each.baselines.get("eager")),
+                (True, each.baselines.get("torch.compile")),
+            )
+            if baseline and baseline.time_us < each.time_us
         ]
 
     def files(self) -> dict[str, str]:

@@ -38,7 +38,7 @@ def check_writable(folder: Path) -> None:
             file.write(b"?")
     except OSError as error:
         other = "copy the run elsewhere" if (folder / "run.json").exists() else "name another folder, as with --out DIR"
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Mend that, or {other}.") from None
+        raise UserError(f"Cannot write to {folder}: {error.strerror}. Fix that, or {other}.") from None
 
 
 def write_file(path: Path, text: str) -> None:

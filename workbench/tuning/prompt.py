@@ -90,5 +90,5 @@ def _render(name: str, values: dict[str, Any]) -> str:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(".j2")]
         place = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else name
         raise UserError(
-            f"The prompt template {place} fails: {error}. Mend it, or remove it to use the shipped one."
+            f"The prompt template {place} fails: {error}. Fix it, or remove it to use the shipped one."
         ) from None

@@ -59,7 +59,8 @@ class Candidate:
         self.arguments: list[Any] = []
         self._run: Callable[..., Any] | None = None
         self._fault: Exception | None = None
-        self._rehearsing = False
+        self._rehearsing = self.is_dry = False
+        """While it is dry, launches are not run, so there is nothing to audit."""
         self._held: dict[str, list[Any]] = {}
         self._stream = torch.cuda.current_stream().cuda_stream
         self._folder = folder
@@ -98,7 +99,7 @@ class Candidate:
                 self._run = task_format.as_run(solution, request.task, self.guard.paused)
                 return Loaded(space={}, defaults={}, winners=[])
             if not hasattr(module, "run"):
-                raise Invalid(f"the file defines no `{name}` and no function `run`. A solution needs one of them")
+                raise Invalid(f"the file defines no class `{name}` and no function `run`. A solution needs one of them")
         loaded = _describe(vars(module))
         self._run = gradients.forward_and_backward(module.run) if request.backward else module.run
         return loaded
@@ -202,7 +203,7 @@ class Candidate:
                 self.allocations.accept(entry)
 
     def _on_launch(self, launch: Launch) -> None:
-        with self.guard.paused():
+        with self.guard.paused(), torch._C.DisableTorchFunction():
             try:
                 self._launch(launch)
             except Exception as error:
@@ -217,7 +218,9 @@ class Candidate:
                 entry = self._entry(tensor, f"the argument `{name}`")
                 entry.name = f"`{name}`"
                 entry.role = "input" if entry.role == "input" else "allocated"
-        audited = [] if self.guard.timing or self._rehearsing else list(self.allocations.entries.values())
+        audited = (
+            [] if self.guard.timing or self._rehearsing or self.is_dry else list(self.allocations.entries.values())
+        )
         for entry in audited:
             self.allocations.audit(entry)
         self.execute(launch)

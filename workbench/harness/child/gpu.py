@@ -1,4 +1,4 @@
-"""A candidate, and its rivals, on a real GPU."""
+"""A candidate, and its baselines, on a real GPU."""
 
 import contextlib
 from collections.abc import Iterator

@@ -24,11 +24,10 @@ class InterpretedCandidate(Candidate):
     def __init__(self, request: Become, folder: Path) -> None:
         absent_cuda.install(request.gpu)
         self._ran: list[Simulated] = []
-        self._dry = False
         super().__init__(AllocationTracker("cpu", holds_data=True), request.gpu, "simulate", folder)
 
     def execute(self, launch: Launch) -> None:
-        if not self._dry:
+        if not self.is_dry:
             with not_the_kernels_fault():
                 self._ran.append(launch.simulate(self.allocations.buffers(), self.schedule))
 
@@ -46,11 +45,11 @@ class InterpretedCandidate(Candidate):
         return reply.model_copy(update=seen), outputs
 
     def age(self, request: Age, values: list[Any]) -> None:
-        self._dry = True
+        self.is_dry = True
         try:
             super().age(request, values)
         finally:
-            self._dry = False
+            self.is_dry = False
 
 
 class InspectedCandidate(Candidate):

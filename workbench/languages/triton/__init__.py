@@ -11,9 +11,9 @@ class Triton(Language):
     export_tests = ("conftest.py",)
 
     def warm_up(self) -> None:
-        from workbench.languages.triton import launch
+        from workbench.languages.triton import hooks, launch  # noqa: F401
 
-        launch.hooks.warm_up()
+        hooks.warm_up()
 
     def intercept(self, on_launch: Any, pause: Any, gpu: Any, purpose: Purpose) -> None:
         from workbench.languages.triton import hooks, launch

@@ -15,6 +15,8 @@ from workbench.languages.triton.ir import IrModule, Op
 from workbench.languages.triton.tracing import Tracer, unknown
 
 WRITES = access.STORES + access.ATOMICS
+LONG_ROW = 512
+"""Consecutive elements are marked as a slice, several times as fast, if there are at least this many."""
 
 
 def bytes_written(launch: Bound) -> float:
@@ -50,7 +52,12 @@ class _Footprint(Tracer):
         for buffer, indices, _ in touched if op.name in WRITES else []:
             if (buffer.address, item_bytes) not in self.marks:
                 self.marks[buffer.address, item_bytes] = np.zeros(buffer.size_bytes // item_bytes, np.bool_)
-            self.marks[buffer.address, item_bytes][indices] = True
+            marks, rows = self.marks[buffer.address, item_bytes], indices.reshape(-1, (indices.shape or (1,))[-1])
+            if rows.shape[1] >= LONG_ROW and (rows[:, 1:] - rows[:, :-1] == 1).all():
+                for first in rows[:, 0].tolist():
+                    marks[first : first + rows.shape[1]] = True
+            else:
+                marks[indices] = True
 
 
 def _deciding_ops(module: IrModule) -> set[Op]:

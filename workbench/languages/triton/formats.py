@@ -52,6 +52,8 @@ def constant(literal: str, to: np.dtype) -> np.ndarray:
 
 
 def to_float(x: np.ndarray, to: np.dtype, *, toward_zero: bool = False) -> np.ndarray:
+    if x.dtype == ml_dtypes.bfloat16 and to == np.float32:  # A shift is several times as fast as ml_dtypes' cast.
+        return np.left_shift(unsigned(x), 16, dtype=np.uint32).view(to)
     if to.itemsize == 1:  # Conversions to 8 bits saturate.
         largest = np.float32(ml_dtypes.finfo(to).max)
         x = np.clip(x.astype(np.float32), -largest, largest)

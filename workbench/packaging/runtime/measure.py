@@ -81,11 +81,11 @@ def rows(operator: Operator, function: Callable[..., Any]) -> Iterator[dict[str,
                 )
                 mode, call = mode_name(compiled, bool(learned)), _caller(ours, args, learned)
                 try:
-                    rival = _caller(theirs, args, learned)
+                    baseline = _caller(theirs, args, learned)
                 except Exception as error:
                     print(f"{timed['shape']}, {mode}: the reference fails ({type(error).__name__})", flush=True)
                     continue
-                yield {"shape": timed["shape"], "sizes": sizes, "mode": mode, **compare(call, rival)}
+                yield {"shape": timed["shape"], "sizes": sizes, "mode": mode, **compare(call, baseline)}
 
 
 def main(operator: Operator, function: Callable[..., Any]) -> None:

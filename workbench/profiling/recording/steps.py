@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from workbench.profiling.recording import private
 
-RIVAL_CALLS = 3
+COMPETING_CALLS = 3
 
 
 class StepFinder:
@@ -27,7 +27,7 @@ class StepFinder:
         self._on_step, self._on_new_guess = on_step, on_new_guess
         self._home = (os.getpid(), threading.get_ident())
         self._leader: Callable[[], Any] = lambda: None
-        self._steps, self._rivals = 0, Counter[int]()
+        self._steps, self._competitors = 0, Counter[int]()
         self._inner = weakref.WeakSet[torch.nn.Module]()
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
         self._module_hook = register_module_forward_hook(self._after_module)
@@ -76,12 +76,14 @@ class StepFinder:
     def _count(self, who: object, description: str) -> None:
         """Counts a step. If several callers alternate (a GAN), the first defines steps, unless it was only set-up."""
         if who is not self._leader():
-            self._rivals[id(who)] += 1
-            if self._leader() is not None and (self._rivals[id(who)] < RIVAL_CALLS or self._steps >= RIVAL_CALLS):
+            self._competitors[id(who)] += 1
+            if self._leader() is not None and (
+                self._competitors[id(who)] < COMPETING_CALLS or self._steps >= COMPETING_CALLS
+            ):
                 return
             self._leader, self._steps, self.description = weakref.ref(who), 0, description
             self._on_new_guess()
-        self._rivals.clear()
+        self._competitors.clear()
         self._steps += 1
         self._on_step()
 

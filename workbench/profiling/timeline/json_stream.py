@@ -77,7 +77,7 @@ class TraceStream:
                 if cut_off and not self._grow():
                     raise UserError(TRUNCATED) from None
                 if not cut_off:
-                    self._mend(error)
+                    self._repair(error)
             except ValueError:
                 raise self._damaged("a number is too long", self._at) from None
             else:
@@ -86,13 +86,13 @@ class TraceStream:
                     self._at = end
                     return value
 
-    def _mend(self, error: json.JSONDecodeError) -> None:
+    def _repair(self, error: json.JSONDecodeError) -> None:
         """Fixes invalid escapes, which come from Kineto writing Windows paths with single backslashes."""
         if "escape" not in error.msg:
             raise self._damaged(error.msg, error.pos) from None
         end = max(error.pos + 1, self._text.rfind('"') + 1)
-        mended = _ESCAPE.sub(lambda found: found[1] or "/", self._text[self._at : end])
-        self._text = self._text[: self._at] + mended + self._text[end:]
+        repaired = _ESCAPE.sub(lambda found: found[1] or "/", self._text[self._at : end])
+        self._text = self._text[: self._at] + repaired + self._text[end:]
 
     def _grow(self) -> bool:
         held = len(self._text) - self._at
