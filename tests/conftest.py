@@ -38,7 +38,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def softmax():
-    """A evaluator on the small softmax problem."""
+    """An Evaluator of the small softmax problem."""
     with Evaluator(SOFTMAX) as evaluator:
         evaluator.prepare(timed=False)
         yield evaluator
@@ -46,5 +46,5 @@ def softmax():
 
 @pytest.fixture
 def open_evaluator(softmax):
-    """Opens sessions on other problems. They share one fork server, which takes seconds to start."""
+    """Opens Evaluators of other problems. They share one fork server, which takes seconds to start."""
     return functools.partial(Evaluator, server=softmax.server)

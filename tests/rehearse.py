@@ -1,7 +1,6 @@
 """Runs `gpu-check` against the stand-in GPU, with Triton's real launcher. Its times mean nothing.
 
-`make rehearse` runs it in the oldest supported environment. Arguments are passed on to `gpu-check`; without any,
-every step is run afresh.
+`make rehearse` runs it in the oldest supported environment. Arguments are passed on to `gpu-check`.
 """
 
 import os
@@ -54,16 +53,27 @@ def set_up():
         "WORKBENCH_LOCK_DIR": str(FOLDER),
         "XDG_CACHE_HOME": str(FOLDER / "cache"),
         "OMP_NUM_THREADS": "1",
+        "PYTHONWARNINGS": "ignore:CUDA initialization",  # PyTorch finds that the stand-in libcuda has no device.
     }
 
 
 if __name__ == "__main__":
     sys.path.insert(0, str(ROOT))
-    if not sys.argv[1:]:
-        shutil.rmtree(FOLDER, ignore_errors=True)
     variables = os.environ | set_up()
     print(f"A rehearsal in {FOLDER.relative_to(ROOT)}/. The GPU is a stand-in, so its times mean nothing.", flush=True)
     os.chdir(FOLDER)
     os.execve(
-        sys.executable, [sys.executable, "-m", "workbench", "gpu-check", "--minutes", "90", *sys.argv[1:]], variables
+        sys.executable,
+        [
+            sys.executable,
+            "-m",
+            "workbench",
+            "gpu-check",
+            "--minutes",
+            "90",
+            "--out",
+            str(FOLDER / "gpu-check"),
+            *sys.argv[1:],
+        ],
+        variables,
     )

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import FAST, ROOT, SOFTMAX, changed
+import triton
+from support import FAST, FIXTURES, ROOT, SOFTMAX, changed
 
-from workbench.costmodel import findings, sass
+from workbench.costmodel import cost_model, findings, sass
 from workbench.costmodel.cost_model import LAUNCH_US, Section, Workload, estimate
 from workbench.costmodel.machine_code import split_loops
 from workbench.evaluation.inspection_cache import InspectionCache
@@ -169,3 +170,29 @@ def test_no_workload_is_estimated_faster_than_its_roofline():
         loop = Section(np.full(programs, float(trips)), {"matrix": 4}, flops, load_bytes=loaded, prefetch_trips=buffers)
         floor_us = max(programs * trips * flops / gpu.half_tflops / 1e6, dram_bytes / gpu.bandwidth_gbps / 1e3)
         assert estimate(gpu, Workload(programs, warps, resident, dram_bytes, [loop])).time_us > floor_us
+
+
+FIXED_ESTIMATES_US = {
+    "c091f46197": {
+        "workloads": [1257.17, 12.1271, 3155.4, 18.7228, 1223.75, 8.35182],
+        "triton 3.8": [17.806, 2.61876, 12.8518, 1480.41],
+    }
+}
+"""By the cost model's version. If a change moves these, give the model a new VERSION, and record its figures here."""
+
+
+def test_fixed_workloads_get_the_estimates_of_this_version_of_the_model():
+    trips = np.arange(1, 513, dtype=float)
+    product = Section(trips, {"fma": 300, "special": 64}, matrix_flops=4e6, load_bytes=32768, prefetch_trips=2)
+    spilling = Section(np.full(512, 8.0), {"alu": 90}, spill_bytes=4096, shared_bytes=8192, store_bytes=8192)
+    workloads = [Workload(512, 8, 1, 1e8, [product]), Workload(512, 4, 6, 3e7, [spilling], wasted_bytes=1e6)]
+    found = [estimate(GPUS[key], each).time_us for key in ("h100", "a100", "mi300x") for each in workloads]
+    assert found == pytest.approx(FIXED_ESTIMATES_US[cost_model.VERSION]["workloads"], rel=1e-4)
+
+
+@pytest.mark.skipif(not triton.__version__.startswith("3.8"), reason="the estimates were fixed with Triton 3.8's code")
+def test_fixed_kernels_get_the_estimates_of_this_version_of_the_model(open_evaluator, softmax):
+    files = [SOFTMAX / "start.py", SOFTMAX / "fast.py", FIXTURES / "cuda" / "softmax.py"]
+    found = [inspect(softmax, file.read_text()).estimate_us for file in files]
+    found.append(inspect(open_evaluator("attention"), (ATTENTION / "start.py").read_text(), shape=1).estimate_us)
+    assert found == pytest.approx(FIXED_ESTIMATES_US[cost_model.VERSION]["triton 3.8"], rel=1e-3)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from support import FAST, FIXTURES, SOFTMAX, changed, cli, environment
+from support import FAST, FIXTURES, SOFTMAX, changed, cli, environment, in_run, processes_marked
 from timelines import program
 
 import workbench
@@ -77,9 +77,18 @@ def test_a_submission_that_was_cut_short_is_judged_once_and_a_stopped_run_can_be
 def test_the_mcp_client_takes_a_run_from_start_to_plateau(tmp_path):
     mcp = pytest.importorskip("mcp")
     server = mcp.StdioServerParameters(
-        command=sys.executable, args=["-m", "workbench", "mcp"], env=environment(), cwd=tmp_path
+        command=sys.executable,
+        args=["-m", "workbench", "mcp"],
+        env=environment(CUDA_TEST_MARK=str(tmp_path)),
+        cwd=tmp_path,
     )
     heard = []
+
+    def evaluating():
+        """The fork servers whose parents are the MCP server's warm processes."""
+        family = {each.pid: each for each in processes_marked(str(tmp_path))}
+        has_context = [each for each in family.values() if "workbench.harness.fork_server_main" in each.cmdline()]
+        return {each.pid for each in has_context if "workbench.cli.warm" in each.parent().cmdline()}
 
     async def listen(progress, total, message):
         heard.append(message)
@@ -98,12 +107,14 @@ def test_the_mcp_client_takes_a_run_from_start_to_plateau(tmp_path):
             assert (await client.get_prompt("tune")).messages[0].content.text.lstrip().startswith("# Tuning")
             assert "No problem '--help'" in await call("start", problem="--help")
             run = (await call("start", problem=str(SOFTMAX), effort="quick"))["run"]
+            warm = evaluating()
             assert (await call("check", problem=str(SOFTMAX), source=WRONG))["verdict"] == "wrong"
             assert "exactly one" in await call("submit", run=run)
             turns = [await call("submit", run=run, source=FAST, note="--one pass; $(no shell)") for _ in range(4)]
             assert [(each["improved"], each["stop_reason"]) for each in turns] == [
                 *((True, None), (False, None), (False, None), (False, "plateau"))
             ]
+            assert len(warm) == 1 and evaluating() == warm
             assert "different design" in turns[2]["feedback"] and "trials" not in turns[0]["shapes"][0]
             assert "has stopped (plateau)" in await call("submit", run="latest", source=FAST)
             assert "$(no shell)" in (await call("show", run=run, round=1))["proposed"]["idea"]
@@ -114,6 +125,16 @@ def test_the_mcp_client_takes_a_run_from_start_to_plateau(tmp_path):
             trace = program(lambda p: [p.launch(f"k{n}", 100 + n) for n in range(20)]).write(tmp_path / "trace.json")
             read = await call("analyze", file=str(trace), against=str(trace))
             assert (read["kernels"][0]["name"], read["kernels_left_out"], read["against"]["speedup"]) == ("k19", 5, 1)
+
+            # A cancelled call ends the warm process, and an edited problem is not judged as it was.
+            hanging = call("check", problem=str(SOFTMAX), source=in_run("while True:\n    pass"))
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(hanging, 1)
+            copy = shutil.copytree(SOFTMAX, tmp_path / "softmax")
+            assert (await call("check", problem=str(copy), source=FAST))["verdict"] == "pass"
+            assert len(evaluating()) == 1 and evaluating() != warm
+            (copy / "problem.py").write_text(changed((copy / "problem.py").read_text(), "softmax(x", "softmax(-x"))
+            assert (await call("check", problem=str(copy), source=FAST))["verdict"] == "wrong"
 
     asyncio.run(drive())
     assert "testing the problem" in heard or any("compiling" in each for each in heard)

@@ -168,3 +168,21 @@ def test_measured_kernels_are_ranked_again(capsys):
     done = Replay(evidence="measured", threshold=0.05, best=3, kernels=kernels, **facts)
     show_replay(Screen(), done)
     assert done.ranking == [0, 3] and "Here round 0 is the fastest: 1." in capsys.readouterr().out
+
+
+def test_only_the_start_and_the_best_keep_their_machine_code_and_any_other_compiles_again(softmax, tmp_path):
+    problem = shutil.copytree(SOFTMAX, tmp_path / "softmax")
+    (problem / "variants").mkdir()
+    for number, source in enumerate(
+        [changed(SLOW, "BLOCK=32", "BLOCK=64"), FAST, changed(SLOW, "BLOCK=32", "BLOCK=16")], 1
+    ):
+        (problem / "variants" / f"{number}.py").write_text(source)
+    seen = {}
+
+    def note(run):
+        seen.update({run.best.number: run.machine_code(None)[2]} if run.best else {})
+
+    run = workbench.tune(problem, out=tmp_path, server=softmax.server, on_round=note)
+    assert list(seen) == [0, 1, 2] and [each.outcome for each in run.rounds] == ["pass"] * 4
+    assert sorted(file.parent.name for file in run.folder.glob("rounds/*/machine_code.txt")) == ["000", "002"]
+    assert cli("show", run.folder, 1, "--sass", "--json").data["machine_code"] == seen[1]

@@ -53,7 +53,8 @@ def test_a_later_call_goes_on_where_one_was_cut_off(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         list(GpuCheck(tmp_path, "H100", steps).run(steps, 100))
     lines = (tmp_path / "summary.txt").read_text().splitlines()
-    assert [line.split()[1] for line in lines[1:]] == ["passed", "FAILED", "unfinished", "not", "not"]
+    assert [line.split()[1] for line in lines[2:]] == ["passed", "FAILED", "unfinished", "not", "not"]
+    assert lines[1] == "Of 5 steps, 1 have passed, 1 failed and 3 are left."
     check = GpuCheck(tmp_path, "H100", steps)
     assert names(check.due()) == ["attention", "matmul", "cuda", "softmax"]
     assert list(check.run(steps, 15)) == []
@@ -121,12 +122,12 @@ def test_it_carries_on_past_failures_and_keeps_each_time_beside_its_estimate(gpu
     assert done.returncode == 1 and "Failed: broken, good" in done.stdout
     assert "error: " in (out / "steps" / "broken" / "log.txt").read_text()
     kernels, baselines, targets = (
-        [line.split() for line in (out / f"{name}.txt").read_text().splitlines()]
+        [line.split() for line in (out / f"{name}.txt").read_text().splitlines()[name != "baselines" :]]
         for name in ("kernels", "baselines", "targets")
     )
     assert 4 * 2**16 not in {each["bytes"] for each in events(tmp_path, "zero_")}  # A warm cache is never flushed.
     assert kernels[0][1:3] == ["measured", "estimate"]
-    assert [(row[0], row[-1]) for row in kernels[1:]] == [("good/1_fast", "-"), ("good/2_bad", "compile_error")]
+    assert [row[0] for row in kernels[1:]] == ["good/1_fast", "good/2_bad"] and kernels[2][1] == "compile_error"
     assert [row[3] for row in baselines[1:]] == ["eager", "torch.compile", "cublas"]
     assert " ".join(targets[2]) == "good/1_fast 95% of cublas - not measured"
     assert re.fullmatch(r"good/1_fast 90% of copy bandwidth [\d.]+% (met|MISSED)", " ".join(targets[1]))

@@ -1,5 +1,6 @@
 """The GPU path, unchanged, against the strict stand-in device and the CPU's clock."""
 
+import uuid
 from collections import Counter
 from itertools import groupby
 from types import SimpleNamespace
@@ -84,6 +85,16 @@ def test_a_measured_run(gpu, tmp_path):
     page = write_report(run).read_text()
     assert page.count('class="interval"') == 1 + len(shape.baselines) and "Speedup by round (measured)" in page
     assert "over the fastest PyTorch baseline" in page and "est. " not in page
+
+    # A submission is a new process. It times only the fastest baseline, and compiles before it takes the GPU.
+    before = len(events(tmp_path))
+    (tmp_path / "new.py").write_text(FAST.replace("softmax", f"softmax_{uuid.uuid4().hex}"))
+    submitted = cli("submit", run.folder, tmp_path / "new.py", "--reopen", "--rounds", 2, "--json", **gpu)
+    (again,), since = submitted.data["shapes"], events(tmp_path)[before:]
+    assert again["baselines"]["fast"]["samples_us"] != first.shapes[0].baselines["fast"].samples_us
+    assert again["baselines"]["eager"]["samples_us"] == first.shapes[0].baselines["eager"].samples_us
+    assert "timing the baseline" not in submitted.stderr and "torch.compile" not in {each["event"] for each in since}
+    assert {each["locked"] for each in since if each["event"] == "compile"} == {False}
 
     elsewhere = cli("tune", "--resume", run.folder)
     assert elsewhere.returncode == 2 and "cannot be compared" in elsewhere.stderr

@@ -25,6 +25,7 @@ def gpu_check(
     arrives, and a second call goes on where the first stopped.
     """
     began = time.monotonic()
+    from workbench.cli.screen import Screen
     from workbench.diagnostics import plan, tables
     from workbench.diagnostics.gpu_check import GpuCheck
     from workbench.hardware.detect import choose_target
@@ -33,7 +34,7 @@ def gpu_check(
     wanted = plan.named([name for each in steps for name in each.replace(",", " ").split()]) if steps else []
     target = choose_target(None)
     if target.evidence != "measured":
-        raise UserError("gpu-check needs an NVIDIA GPU, and there is none here. `make test` runs without one.")
+        raise UserError("gpu-check needs an NVIDIA GPU, and there is none here. `make rehearse` runs it without one.")
     check_writable(out)
     check = GpuCheck(out, target.gpu.name, plan.steps())
     print(target.announcement, flush=True)
@@ -41,17 +42,18 @@ def gpu_check(
         print("Every step has already passed with this software. To run them again, add --steps all.")
     tables.write(out)
     done = []
-    for step in check.run(due, 60 * minutes - (time.monotonic() - began)):
-        print(check.line(step), flush=True)
-        tables.write(out)
-        done.append(step)
-    for name, heading in tables.HEADINGS.items():
+    with Screen(False) as screen:
+        for step in check.run(due, 60 * minutes - (time.monotonic() - began), screen.progress):
+            screen.verbatim(check.line(step))
+            tables.write(out)
+            done.append(step)
+    for name in tables.HEADINGS:
         if (out / name).exists():
-            print(f"\n{heading}\n{(out / name).read_text('utf-8')}", end="")
+            print(f"\n{(out / name).read_text('utf-8')}", end="")
 
     failed = [step.name for step in done if check.results[step.name].state == "failed"]
     left = [step.name for step in due if step not in done or check.results[step.name].state == "unfinished"]
-    print(f"\nEverything is in {out}/" + f"\nFailed: {', '.join(failed)}" * bool(failed))
+    print(f"\n{check.tally} Everything is in {out}/" + f"\nFailed: {', '.join(failed)}" * bool(failed))
     if left:
-        print(f"Left: {len(left)} of {len(due)} steps, from {left[0]} on. Run gpu-check again to go on.")
+        print(f"The time is up. Without --steps, the same command goes on with {left[0]}.")
     raise typer.Exit(1 if failed else 3 if left else 0)

@@ -31,7 +31,11 @@ def checks(results: Path) -> Iterator[Check]:
             yield Check(package, "ok", metadata.version(package))
         except metadata.PackageNotFoundError:
             missing += [] if package in ("openai", "anthropic") else [package]
-            yield Check(package, "broken" if package in missing else "absent", f"not installed. {REINSTALL}")
+            yield Check(
+                package,
+                "broken" if package in missing else "absent",
+                f"not installed. {REINSTALL if package in missing else 'Only its own models need it.'}",
+            )
     try:
         yield Check("ray", "ok", f"{metadata.version('ray')} (not started)")
     except metadata.PackageNotFoundError:

@@ -1,5 +1,6 @@
 """Runs the steps of `gpu-check`, each in a process of its own, and keeps a record from which a later call goes on."""
 
+import contextlib
 import os
 import shutil
 import sys
@@ -11,10 +12,12 @@ from typing import Literal
 from workbench import processes
 from workbench.diagnostics.plan import Step
 from workbench.errors import UserError
-from workbench.records import Record
+from workbench.records import Progress, Record, quiet
 from workbench.runs import environment
 from workbench.runs.writer import write_file
 
+NOTE = "note.txt"
+"""A step leaves in this file what its outcome alone would hide, such as tests that were skipped."""
 GRACE_S = 3
 MARGIN_S = 10
 """A call ends this long before its limit, and begins no step in the time before that which is shorter."""
@@ -65,12 +68,13 @@ class GpuCheck:
 
         return [step for wanted in range(3) for step in self._plan if turn(step) == wanted]
 
-    def run(self, steps: list[Step], limit_s: float) -> Iterator[Step]:
+    def run(self, steps: list[Step], limit_s: float, progress: Progress = quiet) -> Iterator[Step]:
         """Yields each step as it ends, until the time is up."""
         deadline = time.monotonic() + limit_s - MARGIN_S
         for step in steps:
             if (left_s := deadline - time.monotonic()) < MARGIN_S:
                 return
+            progress(f"running {step.name}")
             self._run(step, left_s)
             yield step
 
@@ -88,21 +92,33 @@ class GpuCheck:
         if status is None and step.limit_s < left_s:
             ending |= {"state": "failed", "detail": "it hung"}
         elif status is not None:
-            ending |= {"state": "failed", "detail": f"exit status {status}"} if status else {"state": "passed"}
+            ending |= {"state": "failed" if status else "passed", "detail": f"exit status {status}" * bool(status)}
+            with contextlib.suppress(OSError):
+                ending["detail"] = (folder / NOTE).read_text("utf-8")
         self._record(step, result.model_copy(update=ending))
 
     def line(self, step: Step) -> str:
         if (result := self.results.get(step.name)) is None:
             return f"{step.name}: not run"
+        notes = "; ".join(filter(None, [f"{result.seconds:.0f} s" * bool(result.seconds), result.detail]))
         if result.state == "failed":
             return f"{step.name}: FAILED ({result.detail}); see steps/{step.name}/log.txt"
-        return f"{step.name}: {result.state}" + f" ({result.seconds:.0f} s)" * bool(result.seconds)
+        return f"{step.name}: {result.state}" + f" ({notes})" * bool(notes)
+
+    @property
+    def tally(self) -> str:
+        states = [self.results[step.name].state if step.name in self.results else "left" for step in self._plan]
+        passed, failed = states.count("passed"), states.count("failed")
+        left = len(states) - passed - failed
+        return f"Of {len(states)} steps, {passed} have passed, {failed} failed and {left} are left."
 
     def _record(self, step: Step, result: StepResult) -> None:
         self.results[step.name] = result
         record = CheckRecord(gpu=self._gpu, steps=self.results)
         write_file(self._out / "steps.json", record.model_dump_json(indent=1) + "\n")
-        write_file(self._out / "summary.txt", "\n".join([f"GPU: {self._gpu}", *map(self.line, self._plan), ""]))
+        write_file(
+            self._out / "summary.txt", "\n".join([f"GPU: {self._gpu}", self.tally, *map(self.line, self._plan), ""])
+        )
 
 
 def run_limited(command: list[str], log: Path, limit_s: float) -> int | None:

@@ -47,6 +47,6 @@ def named(names: Sequence[str]) -> list[Step]:
         found = [step for step in known if name in (step.name, step.name.partition("-")[0], "all")]
         if not found:
             choices = dict.fromkeys(step.name.partition("-")[0] for step in known)
-            raise UserError(f"gpu-check has no step {name!r}. Choose among: {', '.join(choices)}, or all.")
+            raise UserError(f"gpu-check has no step {name!r}. Choose among: {', '.join(choices)}, tests-FILE or all.")
         chosen += found
     return list(dict.fromkeys(chosen))

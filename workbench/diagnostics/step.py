@@ -1,6 +1,7 @@
 """Does one step of `gpu-check`: `python -m workbench.diagnostics.step NAME OUT`. It exits with 0 if the step passed."""
 
 import math
+import re
 import signal
 import sys
 import time
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from workbench import content, processes
 from workbench.diagnostics import plan, tables, timer_test
-from workbench.diagnostics.gpu_check import folder_of
+from workbench.diagnostics.gpu_check import NOTE, folder_of
 from workbench.diagnostics.plan import Step
 from workbench.errors import UserError
 from workbench.evaluation.evaluator import Evaluator
@@ -17,7 +18,7 @@ from workbench.harness.fork_server import ForkServer
 from workbench.languages import registry
 from workbench.records import Shape
 from workbench.runs import edits, environment, wording
-from workbench.runs.reader import Run
+from workbench.runs.reader import Run, run_folders
 from workbench.runs.writer import write_file
 from workbench.text import read_source
 
@@ -97,6 +98,8 @@ def _tune(step: Step, out: Path, server: ForkServer) -> bool:
     evaluations = [evaluation for each in run.rounds if (evaluation := run.evaluation(each.number))]
     for line in [*dict.fromkeys(each for one in evaluations for each in one.warnings), *wording.conclusion(run)]:
         _say(line)
+    if run.result and not run.result.counters:
+        write_file(folder_of(out, step) / NOTE, "ncu gave no counters")
     finished = run.stopped is not None and run.stopped.reason != "interrupted"
     return finished and all(each and each.verdict == "pass" for each in (*evaluations, run.result))
 
@@ -106,6 +109,9 @@ def _python(*arguments: object) -> bool:
 
 
 def _replay(step: Step, out: Path) -> bool:
+    if not run_folders(out / "results"):
+        write_file(folder_of(out, step) / NOTE, "it needs the step tune first")
+        return False
     return _python("workbench", "replay", "latest", "--best", "--require-gpu", "--out", out / "results")
 
 
@@ -115,19 +121,23 @@ def _profile(step: Step, out: Path) -> bool:
 
     def record(tool: str, *flags: str) -> bool:
         traces = folder_of(out, step) / f"{tool}-{time.time():.0f}"
-        return _python("workbench", "profile", plan.TESTS / "fixtures" / "train.py", "--out", traces, *flags)
+        return _python(
+            "workbench", "profile", plan.TESTS / "fixtures" / "train.py", "--repeat", 1, "--out", traces, *flags
+        )
 
     passed = record("torch", *["--ncu"] * bool(ncu_tool.find()))
     if not nsys_tool.find_recorder():
-        _say("No nsys here can make a report, so --nsys is not tried.")
+        write_file(folder_of(out, step) / NOTE, "no nsys here can make a report")
         return passed
     return record("nsys", "--nsys") and passed
 
 
 def _tests(step: Step, out: Path) -> bool:
-    return _python(
-        "pytest", "-m", "gpu", "-v", "--durations=5", "-p", "no:cacheprovider", plan.TESTS / "gpu" / step.subject
-    )
+    options, folder = ["-m", "gpu", "-v", "--durations=5", "-p", "no:cacheprovider"], folder_of(out, step)
+    passed = _python("pytest", *options, plan.TESTS / "gpu" / step.subject)
+    counts = re.findall(r"(?m)^=+ (\d+ \w+.*) in [\d.]+s", (folder / "log.txt").read_text(errors="replace"))
+    write_file(folder / NOTE, "tests: " + re.sub(r", \d+ warnings?", "", "".join(counts[-1:])))
+    return passed
 
 
 _COMMANDS: dict[str, Callable[[Step, Path], bool]] = {"replay": _replay, "profile": _profile, "tests": _tests}

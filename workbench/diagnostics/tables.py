@@ -19,7 +19,7 @@ HEADINGS = {
     "kernels.txt": "Kernels, at their default configs and one shape (times in us):",
     "targets.txt": "Targets, which are set for an H100. A miss does not fail the check:",
 }
-"""The tables that are also printed."""
+"""The first line of each table that is also printed."""
 
 
 class KernelTime(Record):
@@ -56,10 +56,10 @@ def _tuned_times(out: Path) -> Iterator[KernelTime]:
 def _timer_rows(out: Path) -> Iterator[dict]:
     file = out / "steps" / "timer" / "timer.json"
     for row in timer_test.ROWS.validate_json(file.read_bytes()) if file.exists() else []:
-        ours, cells = row.times_us.get("stopwatch"), {"about": row.nominal_us, **row.times_us}
+        ours, cells = row.times_us.get("stopwatch"), {"sized for": row.nominal_us, **row.times_us}
         for name, theirs in row.times_us.items():
             if ours is not None and theirs and name != "stopwatch":
-                cells[f"over {name}"] = f"{ours - theirs:+.1f} ({ours / theirs - 1:+.0%})"  # type: ignore[assignment]
+                cells[f"vs {name}"] = f"{ours - theirs:+.1f} ({ours / theirs - 1:+.0%})"  # type: ignore[assignment]
         yield cells | ({"failed": ", ".join(row.failures)} if row.failures else {})
 
 
@@ -68,9 +68,9 @@ def _kernel_rows(times: list[KernelTime]) -> Iterator[dict]:
         row = {"kernel": f"{each.problem}/{each.kernel}"}
         for result in each.evaluation.shapes:
             figures = {result.evidence: result.time_us, "estimate": result.estimate_us}
-            yield row | figures | {"speedup": result.speedup, "over": result.baseline}
+            yield row | figures | {"speedup": result.speedup, "baseline": result.baseline}
         if not each.evaluation.shapes:
-            yield row | {"verdict": each.evaluation.verdict}
+            yield row | {"measured": each.evaluation.verdict}
 
 
 def _baseline_rows(problem: str, times: list[KernelTime]) -> Iterator[dict]:
@@ -83,7 +83,8 @@ def _baseline_rows(problem: str, times: list[KernelTime]) -> Iterator[dict]:
 
 def _target_rows(problem: str, times: list[KernelTime]) -> Iterator[dict]:
     """The fastest kernel that was right is the one that is judged."""
-    timed = {each.kernel: each.evaluation.shapes[0] for each in times if each.evaluation.shapes}
+    results = [(each.kernel, each.evaluation.shapes[0]) for each in times if each.evaluation.shapes]
+    timed = dict(sorted(results, key=lambda pair: pair[1].speedup or 0))
     if not timed:
         yield {"kernel": problem, "outcome": "not measured"}
         return
@@ -137,8 +138,8 @@ def _as_csv(rows: list[dict]) -> str:
 
 def write(out: Path) -> None:
     times = kernel_times(out)
-    by_problem = {each.problem: [one for one in times if one.problem == each.problem] for each in times}.items()
     measured = [each for each in (*times, *_tuned_times(out)) if each.evaluation.evidence == "measured"]
+    by_problem = {each.problem: [one for one in measured if one.problem == each.problem] for each in measured}.items()
     files = {
         "timer.txt": list(_timer_rows(out)),
         "kernels.txt": list(_kernel_rows(times)),
@@ -148,6 +149,9 @@ def write(out: Path) -> None:
     }
     for name, rows in files.items():
         if rows:
-            write_file(out / name, (_as_csv if name.endswith(".csv") else _as_text)(rows))
+            write_file(
+                out / name,
+                _as_csv(rows) if name.endswith(".csv") else f"{HEADINGS.get(name, '')}\n{_as_text(rows)}".lstrip(),
+            )
         else:
             (out / name).unlink(missing_ok=True)  # An earlier check's figures must not pass for this one's.

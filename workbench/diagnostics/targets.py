@@ -27,4 +27,4 @@ def _row(baseline: str, least: float, share: float | None) -> dict:
     if share is None:
         return row | {"outcome": "not measured"}
     # Rounded down, so that a miss never reads as the target itself.
-    return row | {"measured": f"{int(1000 * share) / 10}%", "outcome": "met" if share >= least else "MISSED"}
+    return row | {"reached": f"{int(1000 * share) / 10}%", "outcome": "met" if share >= least else "MISSED"}

@@ -46,7 +46,7 @@ def _within(loaded: Loaded, config: Config) -> Config:
     }
 
 
-class Winner(NamedTuple):
+class BestConfig(NamedTuple):
     """The fastest config at one shape, and all that were tried there."""
 
     config: Config
@@ -60,19 +60,19 @@ def search(
     budget: int,
     progress: Progress,
     warnings: list[str],
-) -> list[Winner]:
+) -> list[BestConfig]:
     loaded, shapes = inspections.processes.loaded, context.problem.shapes
     configs, keep_s = configs_of(loaded, context.seed), KEPT_SHARE * inspections.processes.time_limit.limit_s
     if len(configs) <= budget:
         progress(f"compiling {len(configs)} configs")
         inspections.ahead(shapes, configs, keep_s=keep_s)
-    found: list[Winner] = []
+    found: list[BestConfig] = []
     for place, shape in enumerate(shapes):
         race = _Race(context.timer, inspections, shape, keep_s, progress, warnings)
         likely = [{}, *earlier[place : place + 1], *(winner for winner, _ in found[-1:])]
         first = [_within(loaded, config) for config in likely]
         winner = minimize(configs, race.measure, budget=budget, seed=context.seed, first=first, ahead=race.compile)
-        found.append(Winner(winner, race.trials))
+        found.append(BestConfig(winner, race.trials))
     return found
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from workbench.costmodel import findings
 from workbench.evaluation import autotune, sanitizer
-from workbench.evaluation.autotune import Winner
+from workbench.evaluation.autotune import BestConfig
 from workbench.evaluation.context import ProblemContext
 from workbench.evaluation.inspection_cache import InspectionCache
 from workbench.evaluation.standing import Standing, is_better
@@ -49,7 +49,9 @@ class Pipeline:
         earlier = earlier or self.evaluation("pass", "Only its timed calls were judged.")
         self._continue_from(earlier)
         self._warnings = [each for each in self._warnings if each not in _disturbances(earlier.shapes)]
-        evaluation = with_times(earlier, self._time([Winner(config, []) for config in configs]), self._problem.weights)
+        evaluation = with_times(
+            earlier, self._time([BestConfig(config, []) for config in configs]), self._problem.weights
+        )
         return evaluation.model_copy(update={"warnings": list(dict.fromkeys(self._warnings))})
 
     def evaluation(self, verdict: Verdict, reason: str, **fields: Any) -> Evaluation:
@@ -70,18 +72,18 @@ class Pipeline:
         for config in self.processes.loaded.winners:
             self._verifier.verify(config, [])
 
-    def _search(self, earlier: Sequence[Config], budget: int) -> list[Winner]:
+    def _search(self, earlier: Sequence[Config], budget: int) -> list[BestConfig]:
         if not budget:
-            return [Winner(config, []) for config in earlier]
+            return [BestConfig(config, []) for config in earlier]
         return autotune.search(self._context, self.inspections, earlier, budget, self._progress, self._warnings)
 
-    def _judge_winners(self, winners: list[Winner]) -> None:
+    def _judge_winners(self, winners: list[BestConfig]) -> None:
         for config in {repr(each.config): each.config for each in winners}.values():
             self._progress(f"checking the winner {format_config(config)}")
             won = [shape for shape, each in zip(self._problem.shapes, winners, strict=True) if each.config == config]
             self._verifier.verify(config, won)
 
-    def _time(self, winners: list[Winner]) -> list[ShapeResult]:
+    def _time(self, winners: list[BestConfig]) -> list[ShapeResult]:
         results = []
         for shape, winner in zip(self._problem.shapes, winners, strict=True):
             self._progress(f"timing {format_shape(shape)}")

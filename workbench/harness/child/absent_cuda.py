@@ -1,15 +1,18 @@
 """Answers a launcher's questions to PyTorch from the GPU table, in a process that does not use a GPU."""
 
+import inspect
 import itertools
 import sys
 import uuid
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from workbench.blame import on_behalf
 from workbench.hardware.gpus import Gpu
-from workbench.languages.faults import NeedsGpu
+from workbench.languages.faults import DeviceFault, NeedsGpu
 
 DEVICE = torch.device("cuda", 0)
 _numbers = itertools.count()
@@ -63,7 +66,7 @@ def _properties(gpu: Gpu) -> SimpleNamespace:
     major, minor = (int(gpu.gfx[3:-2]), int(gpu.gfx[-2])) if gpu.gfx else divmod(gpu.arch, 10)
     maker = "AMD Instinct " if gpu.gfx else "NVIDIA "
     name = maker + gpu.name.removeprefix(maker)
-    return SimpleNamespace(
+    return type("CudaDeviceProperties", (SimpleNamespace,), {})(
         name=name,
         gcnArchName=gpu.gfx or name,
         major=major,
@@ -87,7 +90,22 @@ def _properties(gpu: Gpu) -> SimpleNamespace:
 
 
 def _answer(module: Any, **answers: Any) -> None:
-    vars(module).update({name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()})
+    """Replaces functions by ones with a fixed answer, which refuse the arguments that the real ones would."""
+
+    def replacement(real: Any, answer: Any) -> Callable[..., Any]:
+        signature = inspect.signature(real if inspect.isfunction(real) else _nothing)
+
+        def answered(*args: Any, **kwargs: Any) -> Any:
+            device = on_behalf(signature.bind, *args, **kwargs).arguments.get("device")
+            if not isinstance(device, int | None):
+                device = on_behalf(torch.cuda._get_device_index, device, optional=True, allow_cpu=True)
+            if device and device > 0:
+                raise DeviceFault(f"it asks for the GPU {device}, and a kernel is judged on the GPU 0 alone")
+            return answer
+
+        return answered
+
+    vars(module).update({name: replacement(getattr(module, name, None), each) for name, each in answers.items()})
 
 
 def install(gpu: Gpu) -> None:
@@ -112,7 +130,7 @@ def install(gpu: Gpu) -> None:
     _answer(torch.cuda, init=None, current_device=0, set_device=None, _exchange_device=0, _maybe_exchange_device=0)
     _answer(torch.cuda, get_device_properties=properties, mem_get_info=memory, default_stream=_streams[0])
     _answer(torch.cuda, is_current_stream_capturing=False, get_arch_list=[gpu.gfx or f"sm_{gpu.arch}"])
-    _answer(torch.cuda, is_bf16_supported=not 0 < gpu.arch < 80)
+    _answer(torch.cuda, clock_rate=round(gpu.clock_mhz), is_bf16_supported=not 0 < gpu.arch < 80)
     _answer(torch.accelerator, current_accelerator=torch.device("cuda"), get_memory_info=memory)
     _answer(torch.accelerator, current_device_index=0, current_device_idx=0, set_device_index=None, set_device_idx=None)
     _answer(torch.backends.cuda, is_built=True)

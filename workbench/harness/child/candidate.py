@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import pynvml
 import torch
 
 from workbench.blame import WORKBENCH_BUG, on_behalf, own_frame
@@ -31,6 +32,7 @@ from workbench.problems.task_format import Misfit, formats
 from workbench.records import AUTOTUNE, Config, Failure, Verdict
 
 FILE_NAME = "kernel.py"
+_NO_NVML = (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded)
 _VERDICTS: dict[type[Exception], Verdict] = {
     Violation: "rejected",
     Wrong: "wrong",
@@ -244,6 +246,8 @@ class Candidate:
             verdict, message, line = "compile_error", refused[0], refused[1] or line
         elif isinstance(error, SyntaxError):
             verdict, message, line = "compile_error", f"SyntaxError: {error.msg}", error.lineno or 0
+        elif any(isinstance(each, _NO_NVML) for each in (error, error.__cause__)):
+            verdict, message = "unverified", str(faults.NeedsGpu("it asks NVML about the device"))
         elif isinstance(error, SystemExit):
             verdict, message = "rejected", "it exits the process instead of returning a result"
         elif verdict is None and (own := own_frame(error, self._file)) and not self.has_caused(error):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from workbench.languages.cuda.ptx import Instruction, bits, items
+from workbench.languages.cuda.ptx import PtxInstruction, bits, items
 
 _ROUNDINGS = {"rn": "nearest", "rz": "to_zero", "rm": "down", "rp": "up"}
 _TO_INTEGER = {"rni": "rint", "rzi": "trunc", "rmi": "floor", "rpi": "ceil"}
@@ -104,7 +104,7 @@ def raw_type(type_name: str) -> str:
     return {8: "u8", 16: "u16", 32: "u32", 64: "u64"}[bits(type_name)]
 
 
-def statement(op: Instruction, results: Sequence[str], sources: Sequence[str]) -> str:
+def statement(op: PtxInstruction, results: Sequence[str], sources: Sequence[str]) -> str:
     """Returns the C++ statement for an instruction. `results` and `sources` are C++ expressions for its operands."""
     if op.name in ("setp", "set"):
         values = _comparison(op, sources)
@@ -123,7 +123,7 @@ def statement(op: Instruction, results: Sequence[str], sources: Sequence[str]) -
     return made + " ".join(f"put({result}, x{number});" for number, result in enumerate(results) if result != "_")
 
 
-def expression(name: str, op: Instruction, sources: Sequence[str]) -> str:
+def expression(name: str, op: PtxInstruction, sources: Sequence[str]) -> str:
     """Returns the C++ expression for the operation `name`, with the type and the modifiers of `op`."""
     type_name, flags = op.types[-1], [each for each in op.modifiers if each not in op.types]
     if len(set(op.types)) > 1:
@@ -166,7 +166,7 @@ def _raw(type_name: str, source: str) -> str:
     return f"as<{raw_type(type_name)}>({source})"
 
 
-def _read(type_name: str, source: str, op: Instruction) -> str:
+def _read(type_name: str, source: str, op: PtxInstruction) -> str:
     if not _TYPES.fullmatch(type_name):
         raise KeyError(type_name)
     value = _raw(type_name, source)
@@ -186,7 +186,7 @@ def _rounded(type_name: str, value: str, flags: Sequence[str]) -> str:
     return f"flushed({value})" if "ftz" in flags and type_name == "f32" else value
 
 
-def _conversion(op: Instruction, sources: Sequence[str]) -> str:
+def _conversion(op: PtxInstruction, sources: Sequence[str]) -> str:
     (to, of), flags = op.types, [each for each in op.modifiers if each not in op.types]
     parts = [lane[0] for lane in _lanes(of, sources)] if len(sources) == 1 else sources[::-1]
     to, of = to.removesuffix("x2"), of.removesuffix("x2")
@@ -201,7 +201,7 @@ def _conversion(op: Instruction, sources: Sequence[str]) -> str:
     return _joined(lanes)
 
 
-def _comparison(op: Instruction, sources: Sequence[str]) -> list[str]:
+def _comparison(op: PtxInstruction, sources: Sequence[str]) -> list[str]:
     of = op.types[-1]
     tests = [
         _COMPARISONS[op.modifiers[0]].format(*(_read(of.removesuffix("x2"), part, op) for part in parts))
@@ -221,7 +221,7 @@ def _comparison(op: Instruction, sources: Sequence[str]) -> list[str]:
     return [_joined([f"u{bits(to) // len(tests)}(-({test}))" for test in tests])]
 
 
-def _move(op: Instruction, sources: Sequence[str], results: int) -> list[str]:
+def _move(op: PtxInstruction, sources: Sequence[str], results: int) -> list[str]:
     width = bits(op.types[0]) // max(results, len(sources))
     if results > 1:
         return [f"part<{raw_type(f'b{width}')}>({sources[0]}, {number})" for number in range(results)]

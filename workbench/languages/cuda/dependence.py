@@ -8,11 +8,11 @@ from workbench.languages.cuda import arithmetic, ptx
 _NO_RESULT = ("st", "red", "bra", "brx", "ret", "exit", "trap", "call")
 
 
-def is_steered(module: ptx.PtxModule, unknown: Collection[ptx.Instruction], *, by_floats: bool) -> bool:
+def is_steered(module: ptx.PtxModule, unknown: Collection[ptx.PtxInstruction], *, by_floats: bool) -> bool:
     """Returns whether a branch or address depends on an `unknown` load. Float comparisons count only if `by_floats`."""
     for function in module.functions:
         ops = [op for block in function.blocks for op in block.ops]
-        users: dict[str, list[ptx.Instruction]] = defaultdict(list)
+        users: dict[str, list[ptx.PtxInstruction]] = defaultdict(list)
         for op in ops:
             for register in ptx.REGISTER.findall(" ".join([op.guard, *op.operands[op.name not in _NO_RESULT :]])):
                 users[register].append(op)
@@ -34,7 +34,7 @@ def is_steered(module: ptx.PtxModule, unknown: Collection[ptx.Instruction], *, b
     return False
 
 
-def _is_opaque(op: ptx.Instruction, function: ptx.Function, module: ptx.PtxModule) -> bool:
+def _is_opaque(op: ptx.PtxInstruction, function: ptx.Function, module: ptx.PtxModule) -> bool:
     if op.name != "ld" or "global" in op.modifiers or "const" in op.modifiers:
         return False
     return op.accesses_memory or function is not module.functions[-1] or op.address.split("+")[0] in function.slots

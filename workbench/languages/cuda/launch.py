@@ -98,9 +98,9 @@ class CudaLaunch:
         work = workload.build(request, sample, code, blocks_per_sm)
         return Inspection(info, code.listing, work, lines, written, sample.guessed)
 
-    def _lines(self, ops: Iterable[ptx.Instruction]) -> set[int]:
+    def _lines(self, ops: Iterable[ptx.PtxInstruction]) -> set[int]:
         return set(map(self.request.kernel.source.python_line, {op.line for op in ops})) - {0}
 
 
-def _is_coarse(op: ptx.Instruction) -> bool:
+def _is_coarse(op: ptx.PtxInstruction) -> bool:
     return op.name in ("add", "fma", "atom", "red") and "f16" in op.types[-1]

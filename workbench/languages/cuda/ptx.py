@@ -25,7 +25,7 @@ _STATEMENT = re.compile(r"\s*(\.loc\b[^\n]*|[{}]|[\w$]+:(?!:)|[^;]*;)")
 
 
 @dataclass(eq=False)
-class Instruction:
+class PtxInstruction:
     name: str
     modifiers: list[str]
     operands: list[str]
@@ -58,7 +58,7 @@ class Instruction:
 @dataclass(eq=False)
 class BasicBlock:
     label: str
-    ops: list[Instruction] = field(default_factory=list)
+    ops: list[PtxInstruction] = field(default_factory=list)
 
 
 @dataclass
@@ -93,7 +93,7 @@ class PtxModule:
         return [block for function in self.functions for block in function.blocks]
 
     @property
-    def ops(self) -> list[Instruction]:
+    def ops(self) -> list[PtxInstruction]:
         return [op for block in self.blocks for op in block.ops]
 
 
@@ -107,7 +107,7 @@ def items(operand: str) -> list[str]:
     return re.findall(r"[^\s,|{}()]+", operand)
 
 
-def callee(op: Instruction) -> str:
+def callee(op: PtxInstruction) -> str:
     return next(each for each in op.operands if not each.startswith("("))
 
 
@@ -183,9 +183,11 @@ def _registers(declaration: str) -> Iterator[tuple[str, str]]:
         yield from ((f"{name}{number}", type_name) for number in (range(int(count)) if count else [""]))
 
 
-def _op(renamed: str, original: str, line: int) -> Instruction:
+def _op(renamed: str, original: str, line: int) -> PtxInstruction:
     """Parses an instruction. The opcode comes from `original`, because a register may be named like an opcode."""
     shape = re.compile(r"(?:@(\S+)\s+)?([^\s{(]*)(.*)", re.DOTALL)
     guard, _, operands = shape.findall(renamed)[0]
     name, *modifiers = shape.findall(original)[0][1].split(".")
-    return Instruction(name, modifiers, re.findall(r"\{.*?\}|\(.*?\)|[^,]+", re.sub(r"\s", "", operands)), guard, line)
+    return PtxInstruction(
+        name, modifiers, re.findall(r"\{.*?\}|\(.*?\)|[^,]+", re.sub(r"\s", "", operands)), guard, line
+    )

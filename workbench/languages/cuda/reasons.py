@@ -64,7 +64,7 @@ def _index(number: int, sizes: Sizes) -> str:
     return str(tuple(map(int, np.unravel_index(number, sizes, order="F")))[: 2 if sizes[2] == 1 else 3])
 
 
-def _overrun(emulator: Emulator, area: Area, op: ptx.Instruction, offset: int) -> str:
+def _overrun(emulator: Emulator, area: Area, op: ptx.PtxInstruction, offset: int) -> str:
     if not area.name:
         return ", through a pointer that is null or belongs to no tensor."
     hint = "A large negative offset is usually a 32-bit overflow: use long long." if offset < -(2**28) else ""

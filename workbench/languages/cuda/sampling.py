@@ -41,11 +41,11 @@ class Sample:
     def __init__(self, request: CudaRequest, buffers: Buffers) -> None:
         emulator = Emulator(request, buffers, {address: _stand_in(buffer) for address, buffer in buffers.items()})
         self.program, self.areas = emulator.program, emulator.areas
-        self.traffic: dict[ptx.Instruction, Traffic] = defaultdict(Traffic)
+        self.traffic: dict[ptx.PtxInstruction, Traffic] = defaultdict(Traffic)
         self.written_bytes: list[int] = []
         """The bytes that each sampled block wrote to global memory."""
         self.guessed = False
-        self._unknown: set[ptx.Instruction] = set()
+        self._unknown: set[ptx.PtxInstruction] = set()
         sizes, steps, visits = np.array([len(block.ops) for block in self.program.blocks]), 0, []
         for number in _spread(math.prod(request.grid)):
             run = emulator.run(

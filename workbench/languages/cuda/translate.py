@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from workbench.languages.cuda import arithmetic, ptx
-from workbench.languages.cuda.ptx import Function, Instruction
+from workbench.languages.cuda.ptx import Function, PtxInstruction
 from workbench.languages.cuda.source import CudaSource
 from workbench.languages.faults import Unsupported
 
@@ -35,7 +35,7 @@ DYNAMIC_SHARED = ""
 class Translation:
     def __init__(self, module: ptx.PtxModule, source: CudaSource) -> None:
         self.module, self._source = module, source
-        self.sites: list[Instruction] = []
+        self.sites: list[PtxInstruction] = []
         """The instructions that the runtime may report on, indexed by the site number that it is passed."""
         self.variables: dict[str, ptx.Variable] = {}
         """The variables that the kernel uses. They are the runtime's first memory regions, in this order."""
@@ -70,14 +70,14 @@ class Translation:
         head = f"static void {self._functions[function.name]}(Thread& me{parameters}) {{ bool carry{{}};"
         return "\n".join([head, *declarations, *body, "}"])
 
-    def _guarded(self, op: Instruction, labels: dict[str, str]) -> str:
+    def _guarded(self, op: PtxInstruction, labels: dict[str, str]) -> str:
         try:
             return (f"if ({self._value(op.guard)}) " if op.guard else "") + f"{{ {self._statement(op, labels)} }}"
         except (KeyError, IndexError, ValueError):
             what = "the tensor-core instruction" if op.name in _TENSOR_CORES else "the instruction"
             raise self._source.fault(Unsupported, f"only a GPU can run {what} {op}", op.line) from None
 
-    def _statement(self, op: Instruction, labels: dict[str, str]) -> str:
+    def _statement(self, op: PtxInstruction, labels: dict[str, str]) -> str:
         match op.name:
             case "bra":
                 return f"goto {labels[op.operands[0]]};"
@@ -110,7 +110,7 @@ class Translation:
             return self._collective(op, results, sources)
         return arithmetic.statement(op, results, sources)
 
-    def _site(self, op: Instruction) -> int:
+    def _site(self, op: PtxInstruction) -> int:
         self.sites.append(op)
         return len(self.sites) - 1
 
@@ -138,7 +138,7 @@ class Translation:
         self.variables.setdefault(name, variable)
         return f"launch.regions[{list(self.variables).index(name) + 1}].origin"
 
-    def _call(self, op: Instruction) -> str:
+    def _call(self, op: PtxInstruction) -> str:
         name = ptx.callee(op)
         if name == "vprintf":
             return ""
@@ -149,7 +149,7 @@ class Translation:
         arguments = self._values([each for each in op.operands if each != name])
         return f"{self._functions[name]}({', '.join(['me', *arguments])});"
 
-    def _transfer(self, op: Instruction) -> str:
+    def _transfer(self, op: PtxInstruction) -> str:
         kind, stores = arithmetic.raw_type(op.types[-1]), op.name == "st"
         values = self._values([op.operands[stores]])
         place = self._value(op.address)
@@ -168,7 +168,7 @@ class Translation:
         puts = (f"put({value}, (({kind}*)data)[{at}]);" for at, value in enumerate(values) if value != "_")
         return f"const char* data = {place}; " + " ".join(puts)
 
-    def _atomic(self, op: Instruction) -> str:
+    def _atomic(self, op: PtxInstruction) -> str:
         name, *rest = (each for each in op.modifiers if each not in _PLACEMENT)
         kind, returns = arithmetic.raw_type(op.types[-1]), op.name == "atom"
         results, sources = self._values(op.operands[:returns]), op.operands[returns + 1 :]
@@ -182,7 +182,7 @@ class Translation:
             text += f" put({results[at]}, old); }}" if results and results[at] != "_" else " }"
         return text
 
-    def _barrier(self, op: Instruction) -> str:
+    def _barrier(self, op: PtxInstruction) -> str:
         values = self._values(op.operands)
         if "warp" in op.modifiers:
             return f"meet({values[0]}, 0, {self._site(op)});"
@@ -194,7 +194,7 @@ class Translation:
             return f"Tally tally = barrier({values[2]}, {aligned}, {self._site(op)}); put({values[0]}, {answer});"
         raise KeyError(op.name)
 
-    def _collective(self, op: Instruction, results: list[str], sources: list[str]) -> str:
+    def _collective(self, op: PtxInstruction, results: list[str], sources: list[str]) -> str:
         if op.name == "activemask":
             return f"put({results[0]}, meet(0, 0, {self._site(op)}).lanes);"
         mode, *rest = (each for each in op.modifiers if each != "sync")
@@ -221,5 +221,5 @@ def _storage(type_name: str) -> str:
         raise Unsupported(f"only a GPU has registers of type {type_name}") from None
 
 
-def _registers(op: Instruction) -> list[str]:
+def _registers(op: PtxInstruction) -> list[str]:
     return ptx.REGISTER.findall(" ".join([op.guard, *op.operands]))

@@ -58,7 +58,7 @@ def build(request: CudaRequest, sample: Sample, code: MachineCode, blocks_per_sm
     return Workload(programs, request.warps, blocks_per_sm, dram_bytes, sections, wasted_bytes)
 
 
-def _loads(op: ptx.Instruction) -> bool:
+def _loads(op: ptx.PtxInstruction) -> bool:
     return op.name in ("ld", "ldu")
 
 
@@ -77,7 +77,7 @@ def _parts(function: ptx.Function) -> list[list[ptx.BasicBlock]]:
     return [[each.block for each in part if isinstance(each, _Marker) and each.block] for part in (straight, *loops)]
 
 
-def _machine_instructions(op: ptx.Instruction) -> Iterator[tuple[str, int]]:
+def _machine_instructions(op: ptx.PtxInstruction) -> Iterator[tuple[str, int]]:
     text = str(op)
     widens = op.name == "cvt" and not any(map(arithmetic.is_float, op.types))
     if op.name in _FREE or widens or {"param", "local", "const"} & set(op.modifiers):
@@ -109,7 +109,7 @@ def _spills(code: MachineCode, sample: Sample) -> dict[ptx.BasicBlock, list[int]
 def _trips(blocks: list[ptx.BasicBlock], sample: Sample, code: MachineCode) -> np.ndarray:
     """Counts a trip for each wait for memory. Loads share a wait, except across a barrier or an aliasing store."""
     trips = np.max([sample.visits[block] for block in blocks], axis=0)
-    loads: list[ptx.Instruction] = []
+    loads: list[ptx.PtxInstruction] = []
     waits, stored, synchronised = 0, False, False
     for op in (op for block in blocks for op in block.ops):
         synchronised |= _kind(str(op)) == "barrier"

@@ -20,7 +20,7 @@ EVERYONE = np.ones(1, np.bool_)
 _NO_EFFECT = ("ttg.barrier", "gpu.barrier", "tt.print", "llvm.intr.assume")
 
 
-class Machine:
+class IrMachine:
     """Runs the IR's control flow, and leaves memory to subclasses. None is an unknown value, and propagates."""
 
     def __init__(self, module: IrModule, grid: tuple[int, int, int]) -> None:

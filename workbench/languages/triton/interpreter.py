@@ -15,7 +15,7 @@ from workbench.languages.faults import DeviceFault, Unsupported
 from workbench.languages.schedule import Schedule
 from workbench.languages.triton import access, formats
 from workbench.languages.triton.arithmetic import Function, keeps_fp8_accumulator, spread
-from workbench.languages.triton.control import Machine, Scope, Values
+from workbench.languages.triton.control import IrMachine, Scope, Values
 from workbench.languages.triton.ir import IrModule, Op
 from workbench.languages.triton.memory import Memory, as_array
 
@@ -54,7 +54,7 @@ def pointer_function(op: Op, memory: Memory) -> Function | None:
     return {"tt.ptr_to_int": memory.to_addresses, "tt.int_to_ptr": memory.from_addresses}.get(op.name)
 
 
-class Interpreter(Machine):
+class Interpreter(IrMachine):
     def __init__(self, launch: Bound, schedule: Schedule) -> None:
         super().__init__(launch.module, launch.grid)
         self.launch, self.schedule = launch, schedule

@@ -10,7 +10,7 @@ from workbench.hardware.gpus import SECTOR_BYTES
 from workbench.languages.faults import Unsupported
 from workbench.languages.triton import access, formats
 from workbench.languages.triton.arithmetic import Function
-from workbench.languages.triton.control import Machine, Scope, Values
+from workbench.languages.triton.control import IrMachine, Scope, Values
 from workbench.languages.triton.interpreter import Bound, pointer_function
 from workbench.languages.triton.ir import Block, Op
 from workbench.languages.triton.memory import as_array
@@ -24,7 +24,7 @@ def unknown(*_: Any) -> None:
     return None
 
 
-class Tracer(Machine):
+class Tracer(IrMachine):
     def __init__(self, launch: Bound) -> None:
         super().__init__(launch.module, launch.grid)
         self.launch = launch
