@@ -9,11 +9,11 @@ Result = TypeVar("Result")
 WORKBENCH_BUG = "This is a bug in the workbench, not in the candidate. Please report it, with the kernel."
 _PACKAGE = Path(__file__).parent
 _INTERCEPTORS = ("__torch_function__", "__torch_dispatch__", "__getattr__")
-"""These answer the workbench's calls and the candidate's alike, so what they raise belongs to their caller."""
+"""These hooks serve both the workbench's calls and the candidate's, so their exceptions are blamed on their caller."""
 
 
 def on_behalf(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
-    """Makes a call that is the candidate's, or that has the candidate's arguments. What it raises is its fault."""
+    """Calls the candidate's code, or a function with its arguments, so that exceptions are blamed on the candidate."""
     return function(*args, **kwargs)
 
 

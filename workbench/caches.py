@@ -1,4 +1,4 @@
-"""The compilers' caches: all in the user's cache folder, and cut back to a limit."""
+"""Keeps the compilers' caches in the user's cache folder, and prunes them to a size limit."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from workbench.errors import UserError
 LIMIT_VARIABLE = "WORKBENCH_CACHE_GB"
 DEFAULT_LIMIT_GB = 2.0
 RECENT_S = 600
-"""The caches are measured at most this often, and what is younger may be in use."""
+"""Least seconds between two prunings. An entry used more recently than this may be in use, and is not deleted."""
 _VARIABLES = {"TRITON_CACHE_DIR": "triton", "TORCHINDUCTOR_CACHE_DIR": "inductor", "CUPY_CACHE_DIR": "cupy"}
 
 
@@ -29,12 +29,12 @@ def root() -> Path:
 
 @functools.cache
 def _temporary_folder() -> tempfile.TemporaryDirectory:
-    """For a home that is read-only, as in many containers."""
+    """Returns a temporary folder for the caches, for when the home folder is read-only, as in many containers."""
     return tempfile.TemporaryDirectory(prefix="workbench-cache-")
 
 
 def variables() -> dict[str, str]:
-    """For a process that compiles. A folder that the user has named stays, and is theirs to bound."""
+    """Returns the cache environment variables for a process that compiles. A folder the user set is kept, unpruned."""
     folder = root()
     named = {name: os.environ.get(name) or str(folder / part) for name, part in _VARIABLES.items()}
     return named | {"XDG_CACHE_HOME": str(folder.parent)}
@@ -49,10 +49,10 @@ def limit_bytes() -> float:
 
 
 def entries() -> list[tuple[float, int, Path]]:
-    """When each was last used, and its bytes. The oldest comes first."""
+    """Returns each cache entry's time of last use, size in bytes and path, the least recently used first."""
     found = []
     for entry in root().glob("*/*"):
-        with contextlib.suppress(OSError):  # Another process may be cutting back too.
+        with contextlib.suppress(OSError):  # Another process may be pruning at the same time.
             stats = [path.lstat() for path in (entry, *entry.rglob("*")) if not path.is_dir()] or [entry.lstat()]
             used = max(max(each.st_atime, each.st_mtime) for each in stats)
             found.append((used, sum(each.st_size for each in stats), entry))

@@ -11,22 +11,22 @@ Kind = Literal["kernels", "agents", "prompts"]
 
 
 def folders(kind: Kind) -> list[Path]:
-    """Where to look, in order: the working directory's folder overrides the shipped one."""
+    """Returns the folders to search, in order. The one in the working directory overrides the shipped one."""
     return [folder for folder in dict.fromkeys([Path.cwd() / kind, SHIPPED / kind]) if folder.is_dir()]
 
 
 def problems() -> dict[str, Path]:
-    """Each problem's name and its problem.py."""
+    """Returns the path of each problem's problem.py, by the problem's name."""
     found = {p.parent.name: p for folder in reversed(folders("kernels")) for p in folder.glob("*/problem.py")}
     return dict(sorted(found.items()))
 
 
 def skill() -> Path:
-    """The method, for a coding agent."""
+    """Returns the path of SKILL.md, which tells a coding agent how to tune a kernel."""
     return next(path for folder in folders("agents") if (path := folder / "tune-kernel" / "SKILL.md").is_file())
 
 
 def agent_profiles() -> dict[str, Path]:
-    """Each profile's name and its TOML file."""
+    """Returns the path of each agent profile's TOML file, by the profile's name."""
     found = {p.stem: p for folder in reversed(folders("agents")) for p in folder.glob("*.toml")}
     return dict(sorted(found.items()))

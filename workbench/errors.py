@@ -1,4 +1,4 @@
-"""Failures that are shown as one message. A failed candidate is not one of them: it is a value with a verdict."""
+"""The errors that are shown to the user as one message. A failed candidate is no error, but a value with a verdict."""
 
 import errno
 
@@ -6,7 +6,7 @@ REINSTALL = "Install the workbench again: with pip, or in a clone with `make ins
 
 
 class UserError(Exception):
-    """Bad input or a broken set-up. The message names the thing, the cause and the next step."""
+    """The input is bad or the set-up is broken. The message names the thing, the cause and the next step."""
 
 
 class ProblemError(UserError):
@@ -14,7 +14,7 @@ class ProblemError(UserError):
 
 
 class NoStart(UserError):
-    """The problem is sound, and the built-in agent has no kernel to start from."""
+    """The problem is sound, but the built-in agent has no kernel to start from."""
 
 
 class DeviceError(UserError):

@@ -1,4 +1,4 @@
-"""Finds the implementations of a seam, so that a new one is a new folder and edits no other file."""
+"""Discovers plugins such as languages and task formats, so that adding one takes a new folder and no other edit."""
 
 import functools
 import pkgutil

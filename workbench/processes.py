@@ -1,4 +1,4 @@
-"""Runs another program with a time limit, and leaves nothing of it behind."""
+"""Runs another program with a time limit, and leaves none of its processes running."""
 
 import contextlib
 import ctypes
@@ -20,7 +20,7 @@ _PR_SET_PDEATHSIG = 1
 @dataclass(frozen=True)
 class Finished:
     status: int | None
-    """None if the program was stopped."""
+    """The exit status, or None if the program was stopped before it finished."""
     stdout: str
     stderr: str
 
@@ -33,9 +33,9 @@ def run(
     grace_s: float = 0.0,
     **options: Any,
 ) -> Finished:
-    """Raises OSError if the program cannot start. It is killed if this process dies, however that happens.
+    """Runs a program, which is killed if this process dies in any way. Raises OSError if it cannot start.
 
-    `keep_going` is asked ten times a second. A program that is stopped gets SIGTERM and `grace_s` first.
+    `keep_going` is polled ten times a second. A program that is stopped gets SIGTERM, and SIGKILL after `grace_s`.
     `options` go to Popen, and output that they do not redirect is returned.
     """
     prctl, began = ctypes.CDLL(None).prctl, time.monotonic()
@@ -60,7 +60,7 @@ def run(
 
 
 def _kill(process: subprocess.Popen, grace_s: float) -> None:
-    """Kills it with its group, and with those of its descendants that have left the group."""
+    """Kills the process, its process group, and any descendants that have left the group."""
     family = []
     if process.returncode is None:
         with contextlib.suppress(psutil.Error, subprocess.TimeoutExpired):

@@ -10,12 +10,12 @@ from workbench.blame import WORKBENCH_BUG
 Verdict = Literal["pass", "wrong", "rejected", "compile_error", "crash", "timeout", "unverified", "error"]
 Evidence = Literal["measured", "estimated"]
 Flaw = Literal["truncated", "refused", "no_kernel", "too_long"]
-"""Why a reply gives no kernel."""
+"""The reason why an agent's reply holds no usable kernel."""
 Shape = dict[str, int]
 Config = dict[str, bool | int | float | str | None]
 Interval = tuple[float, float]
 Table = tuple[list[str], list[list[str]]]
-"""Headings and rows."""
+"""A table's column headings, and its rows."""
 Progress = Callable[[str], None]
 
 AUTOTUNE = "@autotune"
@@ -23,11 +23,11 @@ AUTOTUNE = "@autotune"
 
 
 def quiet(message: str) -> None:
-    """The progress callback of a caller that wants none."""
+    """Discards a progress message. It is the default progress callback."""
 
 
 def labelled(label: str, progress: Progress) -> Progress:
-    """For one of several things that go on at once. An empty message says that it is over."""
+    """Returns a callback that prefixes messages with `label`, for concurrent tasks. An empty message ends the task."""
     return lambda message: progress(f"{label}: {message}")
 
 
@@ -45,12 +45,12 @@ class Finding(Record):
     message: str
     advice: str
     share: float = 0.0
-    """The fraction of the time at stake, roughly. Findings are ranked by it."""
+    """The rough fraction of the run time that this finding accounts for. Findings are ranked by it."""
     source: Literal["cost model", "counters"] = "cost model"
 
 
 class KernelInfo(Record):
-    """One compiled kernel, read from its machine code."""
+    """The resource usage of one compiled kernel, read from its machine code."""
 
     name: str
     language: str
@@ -63,42 +63,42 @@ class KernelInfo(Record):
     occupancy_limit: str
     instructions: dict[str, int]
     config: Config | None = None
-    """In a timed evaluation, the first winning config that launches it."""
+    """The first winning config that launches this kernel. It is set only in a timed evaluation."""
 
 
 class Timing(Record):
-    """A measured time, its 95% interval, and the samples behind it in the blocks they were taken in."""
+    """A measured time, its 95% confidence interval, and its samples, grouped by the block they were taken in."""
 
     time_us: float
     interval_us: Interval
     samples_us: list[list[float]]
     duty_cycle: float | None = None
-    """The calls' share of the time that the GPU spent on them and on spinning before them."""
+    """The fraction of the GPU's time spent on the timed calls, as opposed to the spin kernels before them."""
 
 
 class Trial(Record):
-    """One config tried on one shape."""
+    """The result of trying one config at one shape during the search."""
 
     config: Config
     time_us: float | None
     estimate_us: float | None = None
-    """What the cost model gives for it, beside a time that may be measured."""
+    """The cost model's estimate, for comparison with `time_us`, which may be measured."""
     failure: str | None = None
     same_as: Config | None = None
-    """An earlier config that makes the very same launches. Its time was taken over."""
+    """An earlier config that makes identical launches, and whose time was reused."""
 
 
 class Work(Record):
-    """The least that any kernel must do at one shape."""
+    """The minimum FLOPs and memory traffic that any kernel needs at one shape."""
 
     flops: float
     bytes: float
     matrix_bits: int | None
-    """The width of the operands if tensor cores may do the FLOPs."""
+    """The operands' width in bits if tensor cores may do the FLOPs, and otherwise None."""
 
 
 class Roofline(Record):
-    """Where a time stands against the least that the data sheet allows for the problem's work."""
+    """A kernel's position on the roofline: its time against the minimum that the GPU's data sheet allows."""
 
     bound: Literal["compute", "memory"]
     floor_us: float
@@ -107,9 +107,9 @@ class Roofline(Record):
     bandwidth_gbps: float
     flops_per_byte: float
     data_sheet: float
-    """The ceiling that binds, in TFLOP/s or GB/s."""
+    """The data sheet's peak for the limiting resource, in TFLOP/s or GB/s."""
     measured_ceiling: float | None = None
-    """The same ceiling as this device reached it, in a large matrix product or a copy of the problem's size."""
+    """The same peak as measured on this GPU, with a large matmul or a copy of the problem's size."""
 
     @property
     def achieved(self) -> float:
@@ -117,16 +117,16 @@ class Roofline(Record):
 
 
 class Health(Record):
-    """The GPU during one timing, as NVML read it after each block of samples."""
+    """The GPU's clocks, power and throttling during one timing, read from NVML after each block of samples."""
 
     sm_clock_mhz: tuple[int, int] | None
-    """The lowest and the highest."""
+    """The lowest and the highest SM clock that was read."""
     memory_clock_mhz: int | None
     power_w: float | None
     temperature_c: int | None
     throttled_by: list[str]
     disturbances: list[str]
-    """Those of the last attempt, whose samples are the ones kept."""
+    """The disturbances during the last attempt, which is the one whose samples are kept."""
     attempts: int
 
 
@@ -145,7 +145,7 @@ class ShapeResult(Record):
     estimate_us: float
     samples_us: list[list[float]] = []
     duty_cycle: float | None = None
-    """As in Timing. The baselines that were timed beside it were given the same."""
+    """The duty cycle, as in Timing. The baselines that were timed alongside ran at the same one."""
     baselines: dict[str, Timing] = {}
     skipped_baselines: dict[str, str] = {}
     trials: list[Trial] = []
@@ -157,7 +157,7 @@ class ShapeResult(Record):
 
 
 class Coverage(Record):
-    """How far the numerical check went."""
+    """How much the numerical check covered: the number of cases, and the largest sizes that passed."""
 
     cases: int
     dropped: int
@@ -203,23 +203,23 @@ class Evaluation(Record):
     findings: list[Finding] = []
     counters: list[Counters] = []
     gpus: list[Fit] = []
-    """Only with the GPU `all`."""
+    """Whether the candidate compiles for and fits each known GPU. It is filled only with `--gpu all`."""
     attachments: dict[str, str] = Field({}, exclude=True, repr=False)
-    """Long texts by file name, which a run keeps beside the JSON: the machine code, and the tools' output."""
+    """Long texts by file name, which a run saves beside the JSON: machine code, and ncu and sanitizer output."""
 
     @property
     def blames_the_set_up(self) -> bool:
-        """Whether the problem or the machine is at fault. A bug that one candidate meets need not stop the others."""
+        """Whether the problem or the machine is at fault. A workbench bug is neither, so other candidates can go on."""
         return self.verdict == "error" and WORKBENCH_BUG not in self.reason
 
 
 class Usage(Record):
-    """Tokens and dollars of one proposal, failed attempts included."""
+    """The tokens and dollars that one proposal cost, failed attempts included."""
 
     input_tokens: int = 0
-    """All input, cached or not."""
+    """All input tokens, whether cached or not."""
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
     output_tokens: int = 0
     cost_usd: float | None = 0.0
-    """None where the price or the token count is unknown."""
+    """The cost in dollars, or None if the price or the token count is unknown."""

@@ -19,7 +19,7 @@ FILTERS = {
 
 
 def environment(folders: Sequence[Path], **filters: Any) -> jinja2.Environment:
-    """The first of `folders` that has a template wins. Values are escaped in HTML and SVG templates."""
+    """Returns an environment that takes each template from the first folder that has it. HTML and SVG are escaped."""
     made = jinja2.Environment(
         loader=jinja2.FileSystemLoader(folders, encoding="utf-8-sig"),
         autoescape=jinja2.select_autoescape(["html.j2", "svg.j2", "css"]),

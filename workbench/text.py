@@ -1,4 +1,4 @@
-"""Text from users, models and compilers: read from files, cut to size, and cleared of what must not be published."""
+"""Reads, shortens, redacts and formats text that comes from users, models and compilers."""
 
 import json
 import os
@@ -16,7 +16,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def read_source(path: Path, kind: str = "Python") -> str:
-    """A file's text with plain newlines, whichever way an editor saved it."""
+    """Returns a file's text with Unix newlines, whether an editor saved it as UTF-8, UTF-16 or UTF-32."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_SOURCE_BYTES + 1)
@@ -29,11 +29,11 @@ def read_source(path: Path, kind: str = "Python") -> str:
     except UnicodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     text = re.sub(r"\r\n?", "\n", text)
-    return _CODING.sub(r"\1utf-8", text)  # Copies are written as UTF-8, and Python would believe the old line.
+    return _CODING.sub(r"\1utf-8", text)  # Copies are saved as UTF-8, so the coding declaration must say so.
 
 
 def shorten(text: str, limit: int) -> str:
-    """The head and the tail of a long text, and how much was cut between them."""
+    """Returns the head and the tail of a long text, with a note of how much was cut between them."""
     if len(text) <= limit:
         return text
     half = limit // 2
@@ -46,14 +46,14 @@ def one_line(text: str, limit: int = 200) -> str:
 
 
 def last_line(log: IO[bytes]) -> str:
-    """Of what a process printed, fit for a message."""
+    """Returns the last line of a process's log, redacted and shortened for an error message."""
     size = os.fstat(log.fileno()).st_size
     tail = os.pread(log.fileno(), 4000, max(size - 4000, 0)).decode(errors="replace")
     return one_line(publishable(tail.strip().rpartition("\n")[2]), 300).rstrip(".")
 
 
 def printable(text: str) -> str:
-    """Without the control characters that would let a text steer a terminal."""
+    """Removes the control characters with which a text could send escape sequences to a terminal."""
     return _CONTROL.sub("", text)
 
 
@@ -65,7 +65,7 @@ def without_secrets(text: str) -> str:
 
 
 def publishable(message: str, mark: str = "") -> str:
-    """An error message without keys, and with absolute paths, which hold user names, cut to the file's name."""
+    """Redacts API keys from a message, and cuts absolute paths, which hold user names, down to the file's name."""
     for folder in (str(Path.cwd()), str(Path.home())):
         if folder != "/":  # These may hold spaces, which the pattern stops at.
             message = message.replace(folder + "/", "/_/")
@@ -73,7 +73,7 @@ def publishable(message: str, mark: str = "") -> str:
 
 
 def fenced(text: str, language: str = "") -> str:
-    """A Markdown code block that the text cannot break out of."""
+    """Wraps the text in a Markdown code block that it cannot break out of."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", text))])
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
 

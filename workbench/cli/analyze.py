@@ -1,4 +1,4 @@
-"""`analyze`."""
+"""The `analyze` command."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any

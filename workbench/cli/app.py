@@ -73,7 +73,7 @@ def main() -> None:
     gc.set_threshold(100_000)  # At the default, a fifth of the time to import PyTorch goes into looking for garbage.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may lack a letter that a name has.
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale's encoding may lack a character in a name.
     try:
         app(prog_name="workbench")
     except UserError as error:
@@ -86,7 +86,7 @@ def main() -> None:
         _fail(f"{describe_os_error(error)}. What was already written is kept.")
     finally:
         if "triton" not in sys.modules:  # Triton 3.9 would list its objects as leaked.
-            gc.freeze()  # Spares the collections at exit.
+            gc.freeze()  # This skips the garbage collections at exit.
 
 
 def _fail(message: str) -> None:

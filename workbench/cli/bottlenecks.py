@@ -16,7 +16,7 @@ def check_page(html: Path | None) -> None:
 
 
 def report(screen: "Screen", files: list[Path], against: Path | None, html: Path | None) -> dict[str, Any]:
-    """Gives what --json prints."""
+    """Shows the analysis of the traces, writes the --html page, and returns what --json prints."""
     from workbench.profiling.timeline import analysis, comparison
 
     check_page(html)

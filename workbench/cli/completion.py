@@ -1,4 +1,4 @@
-"""What the shell offers after Tab. Where nothing is offered, it completes file names."""
+"""Shell completions for problems, agents, GPUs and runs. Where none is offered, the shell completes file names."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""workbench.toml in the working directory: values for the flags that are not given."""
+"""Reads workbench.toml in the working directory, which holds default values for the flags."""
 
 import difflib
 import math
@@ -24,12 +24,12 @@ KEYS = {
     **dict.fromkeys(("gpu", "seed", "timeout"), _EVALUATING),
     "out": _WITH_RUNS,
 }
-"""The commands that heed each key. Types and bounds are those of `Settings`."""
+"""The commands that each key applies to. The values' types and bounds are those of `Settings`."""
 _KINDS = {str: "text in quotes", int: "a whole number", float: "a number"}
 
 
 def defaults_for(command: str) -> dict[str, Any]:
-    """By the name of the command's parameter."""
+    """Returns the file's values that apply to a command, by the names of the command's parameters."""
     if not (FILE.exists() or os.environ.get("WORKBENCH_CONFIG")):
         return {}
     try:
@@ -41,7 +41,7 @@ def defaults_for(command: str) -> dict[str, Any]:
 
 
 def overruled(context: typer.Context, *, resuming: bool) -> list[str]:
-    """The settings for which the file's value must not count: a run keeps its own, and a server is its agent's."""
+    """Returns the file's settings to ignore: all on a resume, as a run keeps its own, or another agent's base URL."""
     sources = {key: getattr(context.get_parameter_source(key.replace("-", "_")), "name", "") for key in KEYS}
     ours = [key for key, source in sources.items() if source == "DEFAULT_MAP"]
     other_agent = sources["agent"] == "COMMANDLINE" and defaults_for("tune").get("agent") not in (
@@ -61,7 +61,7 @@ def settings_of(context: typer.Context) -> dict[str, Any]:
 
 
 def _settings() -> dict[str, str]:
-    """A flag is its setting's name without the unit."""
+    """Returns each `Settings` field by the name of its flag, which is the field's name without the unit."""
     from workbench.runs.schema import Settings
 
     return {re.sub(r"_(usd|s)$", "", name): name for name in Settings.model_fields}

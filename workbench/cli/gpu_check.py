@@ -1,4 +1,4 @@
-"""`gpu-check`: everything that needs a GPU, in one command and one folder."""
+"""The `gpu-check` command, which tests everything that needs a GPU and writes the results to one folder."""
 
 import time
 from pathlib import Path

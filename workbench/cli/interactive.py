@@ -1,4 +1,4 @@
-"""`start`, `submit` and `mcp`: a run that a person or a coding agent drives."""
+"""The `start`, `submit` and `mcp` commands, with which a person or a coding agent drives a run."""
 
 import shlex
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`check` and `bench`."""
+"""The `check` and `bench` commands."""
 
 from pathlib import Path
 from typing import Annotated, Any

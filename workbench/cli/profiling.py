@@ -1,4 +1,4 @@
-"""`profile`."""
+"""The `profile` command."""
 
 from datetime import datetime
 from pathlib import Path
@@ -97,7 +97,7 @@ def _roofline(
     from workbench.profiling.recording import launch
     from workbench.profiling.timeline.lane import COLLECTIVE
 
-    # A collective that is replayed alone waits for ever.
+    # NCCL collectives are left out, because one that ncu replays alone hangs for ever.
     names = [each["name"] for each in kernels if not re.search(COLLECTIVE, each["name"])][: launch.KERNELS_FOR_NCU]
     if not names:
         raise UserError("the script ran no kernel on the GPU.")

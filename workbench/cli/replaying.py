@@ -1,4 +1,4 @@
-"""`replay`."""
+"""The `replay` command."""
 
 import contextlib
 from pathlib import Path
@@ -79,12 +79,12 @@ def replay(
     if as_json:
         dumped = [each.model_dump(mode="json") for each in replays]
         screen.print_json({"runs": dumped, "errors": errors} if every else dumped[0])
-    # A run that cannot be replayed fails the night: there, 2 must mean that no GPU was found.
+    # A run that cannot be replayed exits with 1, because in a nightly job 2 must mean that no GPU was found.
     raise typer.Exit(1 if {"drifted", "broke", "error"} & set(statuses) else 3 if "not comparable" in statuses else 0)
 
 
 def _share(text: str | None) -> float | None:
-    """5%, 5 and 0.05 are the same. The output says what was understood."""
+    """Parses --threshold into a fraction. 5%, 5 and 0.05 are the same, and the output shows what was understood."""
     if text is None:
         return None
     with contextlib.suppress(ValueError):

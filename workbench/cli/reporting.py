@@ -1,4 +1,4 @@
-"""`report`."""
+"""The `report` command."""
 
 from pathlib import Path
 from typing import Annotated

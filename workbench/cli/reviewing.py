@@ -1,4 +1,4 @@
-"""`list`, `runs` and `show`. None of them imports PyTorch."""
+"""The `list`, `runs` and `show` commands. None of them imports PyTorch, unless `show --sass` has to compile."""
 
 from pathlib import Path
 from typing import Annotated

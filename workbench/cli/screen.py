@@ -1,4 +1,4 @@
-"""Everything that is printed. A terminal gets colour and live progress; a pipe gets plain lines."""
+"""Prints the commands' output. A terminal gets colour and live progress; a pipe gets plain lines."""
 
 import json
 import re
@@ -38,7 +38,7 @@ class Screen:
         self._run: Run | None = None
         self._stages: dict[str, str] = {}
         self._under_way: dict[str, str] = {}
-        """With --jobs, the latest message of each round and request."""
+        """The latest progress message of each round and request that is under way, with --jobs."""
         self._rounds_printed = 0
 
     def __enter__(self) -> "Screen":
@@ -58,7 +58,7 @@ class Screen:
         return Group(drawn(wording.rounds_table(self._run, self._run.rounds[-LIVE_ROUNDS:])), self._spinner, *lines)
 
     def say(self, text: str = "", style: str = "", indent: int = 0) -> None:
-        """Prose, which a terminal wraps between words."""
+        """Prints prose, which is wrapped between words in a terminal."""
         if indent and self._console.is_terminal:
             self._console.print(Padding.indent(Text(printable(text), style=style), indent))
         else:
@@ -67,7 +67,7 @@ class Screen:
             )
 
     def verbatim(self, text: str, style: str = "") -> None:
-        """Code, paths and commands, which must survive being copied."""
+        """Prints code, paths and commands without wrapping, so that they can be copied."""
         self._console.print(Text(printable(text), style=style), soft_wrap=True)
 
     def table(self, table: wording.Table) -> None:
@@ -78,7 +78,7 @@ class Screen:
 
     @property
     def columns(self) -> int | None:
-        """None for a pipe."""
+        """The terminal's width, or None if the output is a pipe."""
         return self._console.width if self._console.is_terminal else None
 
     def print_json(self, value: dict[str, Any]) -> None:
@@ -93,7 +93,7 @@ class Screen:
             self._under_way[label] = one_line(message)
         elif self._live:
             self._spinner.update(text=_dim(one_line(message)))
-        elif stage != self._stages.get(label):  # A log wants each stage once, not each config.
+        elif stage != self._stages.get(label):  # A log gets a line for each stage, not for each config.
             print(f"... {one_line(message)}\n", end="", file=sys.stderr, flush=True)
         self._stages[label] = stage
 

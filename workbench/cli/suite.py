@@ -1,4 +1,4 @@
-"""`tune` on a folder of tasks."""
+"""The `tune` command on a folder of tasks."""
 
 import contextlib
 from pathlib import Path
@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def tune_all(files: list[Path], out: Path, settings: dict[str, Any], ray: str | None, as_json: bool) -> int:
-    """Gives the exit status."""
+    """Tunes every task, prints the summary, and returns the exit status."""
     from workbench.cli.screen import Screen
     from workbench.text import format_cost, format_time, one_line
     from workbench.tuning.suite import Suite, totals
@@ -70,7 +70,7 @@ def tune_all(files: list[Path], out: Path, settings: dict[str, Any], ray: str | 
 
 
 def _verdict(outcome: "TaskResult") -> tuple[str, str]:
-    """In a word, and why it is not `pass`."""
+    """Returns a task's verdict in one word, and the reason if it is not `pass`."""
     run = outcome.run
     if outcome.result:
         return "pass", outcome.refusal

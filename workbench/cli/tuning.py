@@ -1,4 +1,4 @@
-"""`new` and `tune`."""
+"""The `new` and `tune` commands."""
 
 import shlex
 from pathlib import Path

@@ -28,7 +28,7 @@ def _status_of(words: list[str]) -> object:
 
 
 def main() -> None:
-    # A problem's own code may print, or read.
+    # The protocol moves to other descriptors, because a problem's own code may use stdin or stdout.
     source, sink = os.fdopen(os.dup(0), encoding="utf-8"), os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     LocalExecutor.outlives_commands = True

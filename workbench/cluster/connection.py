@@ -1,4 +1,4 @@
-"""A process of this package, spoken to in lines. Each of them ends when its standard input closes."""
+"""Starts a module of this package as a subprocess and exchanges lines with it. It exits when its stdin closes."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ CLOSING_S = 20
 
 
 class ConnectionLost(Exception):
-    """The process has gone. The message is the last thing that it printed."""
+    """The subprocess has exited. The message is the last line that it printed."""
 
 
 class Connection:
@@ -34,12 +34,12 @@ class Connection:
 
     @classmethod
     def to_a_worker(cls, arguments: dict[str, Any], **variables: str) -> "Connection":
-        """A worker runs the user's problem, which may need any variable but a key."""
+        """Starts a worker with all environment variables but the secrets, because the user's problem may need any."""
         kept = {name: value for name, value in os.environ.items() if not SECRET_NAME.search(name)}
         return cls("worker", arguments, kept | {"PYTHONPATH": child_environment()["PYTHONPATH"]} | variables)
 
     def send(self, line: str) -> None:
-        with contextlib.suppress(BrokenPipeError, ValueError):  # `receive` will tell.
+        with contextlib.suppress(BrokenPipeError, ValueError):  # `receive` reports the loss.
             self._to.write(line.encode() + b"\n")
             self._to.flush()
 

@@ -25,7 +25,7 @@ def open_executor(
     server: ForkServer | None = None,
     inductor: "Inductor | None" = None,
 ) -> AbstractContextManager[Executor]:
-    """`server` and `inductor` are for an executor in this process."""
+    """Returns the executor to use. `server` and `inductor` are used only if it runs in this process."""
     if gpu:
         gpus.named(gpu)  # A wrong name is refused before anything starts.
     if jobs == 1 and ray is None:

@@ -1,4 +1,4 @@
-"""Where workers are started: on this machine's GPUs and cores, or wherever Ray puts them."""
+"""Starts workers, either on this machine's GPUs and cores or wherever Ray places them."""
 
 import os
 from typing import Protocol
@@ -11,10 +11,10 @@ from workbench.hardware import nvml
 
 class Launcher(Protocol):
     def open(self, slot: int, like: WorkerInfo | None) -> Connection:
-        """A worker for one of the pool's slots. Raises UserError if there is no place left."""
+        """Starts a worker for one of the pool's slots. Raises UserError if no GPU is left for it."""
 
     def set_aside(self, slot: int) -> None:
-        """The place of this slot's worker is not to be used again."""
+        """Stops new workers from being placed on the GPU of this slot's worker."""
 
     def close(self) -> None: ...
 
@@ -27,7 +27,7 @@ class LocalLauncher:
         self._given: dict[int, str] = {}
 
     def open(self, slot: int, like: WorkerInfo | None) -> Connection:
-        """Each slot has cores of its own, so that one job's compiling cannot make another's time out."""
+        """Starts a worker on cores of its own, so that one job's compiling cannot make another job time out."""
         cores = sorted(os.sched_getaffinity(0))
         arguments = {"gpu": self._gpu, "cores": cores[slot % len(cores) :: self._slots]}
         if not self._has_gpus:
@@ -50,7 +50,7 @@ def _visibility() -> str:
 
 
 def _devices_like_the_first() -> list[str]:
-    """As values of that variable. Times from two kinds of GPU could not be compared."""
+    """Returns the *_VISIBLE_DEVICES values of GPUs of the same model as the first, so that their times compare."""
     if not (nvml.names() or os.path.exists("/dev/kfd")):  # noqa: PTH110  /dev/kfd is AMD's driver.
         return []
     import torch

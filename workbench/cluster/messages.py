@@ -1,19 +1,19 @@
-"""What a worker says to the run that it serves: a line of JSON each time, never a path or a pickle."""
+"""The messages from a worker to its run. Each is one line of JSON, and never holds a path or a pickle."""
 
 from workbench.evaluation.jobs import JobResult, WorkerInfo
 from workbench.records import Record
 
 
 class WorkerMessage(Record):
-    """One field is set. The first message has `info`, and any but `progress` and `timed` ends a job."""
+    """A message with one field set. The first has `info`, and any later one but `progress` and `timed` ends a job."""
 
     info: WorkerInfo | None = None
     progress: str | None = None
-    """An empty one says that the job has arrived."""
+    """A progress message. An empty one acknowledges that the job has arrived."""
     timed: JobResult | None = None
     answer: JobResult | None = None
     refusal: str | None = None
-    """No other worker would do better."""
+    """The message of a UserError, which any other worker would raise too."""
     unfit: str | None = None
-    """The worker's GPU or machine is at fault."""
+    """The message of an error for which the worker's GPU or machine is at fault."""
     bug: str | None = None

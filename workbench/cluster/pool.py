@@ -1,4 +1,4 @@
-"""Hands jobs to several workers. A lost worker's job is done again, and an unfit worker is set aside."""
+"""Hands jobs to several workers. A lost worker's job is retried, and a worker on a faulty machine is set aside."""
 
 import queue
 import threading
@@ -18,11 +18,11 @@ from workbench.runs import environment
 
 Result = TypeVar("Result")
 MAX_LOSSES = 3
-"""Of workers that were doing one job. It is then taken to be what ends them."""
+"""The number of workers that may die or fail on one job before the job itself is taken to be the cause."""
 MAX_STRIKES = 3
-"""Workers in a row that fail in one slot without doing a job."""
+"""The number of workers in a row that may fail in one slot without doing a job before the slot is given up."""
 PLACING_S = 1800
-"""How long a run waits while it has no worker at all."""
+"""Seconds that a run waits while it has no worker at all."""
 AFTER_A_REFUSAL_S = 60
 USUAL_START_S = 30
 
@@ -45,7 +45,7 @@ class _Ticket:
 
 class Pool:
     def __init__(self, launcher: Launcher, slots: int, announce: Progress, progress: Progress) -> None:
-        """Waits for the first worker, whose site is the run's. The others join as they come."""
+        """Waits for the first worker, whose GPU and versions become the run's. The others join as they start."""
         self._launcher, self._announce, self._progress = launcher, announce, progress
         self._tickets: queue.Queue[_Ticket | None] = queue.Queue()
         self._guard, self._closed = threading.Lock(), False
@@ -63,7 +63,7 @@ class Pool:
             raise
 
     def start(self, job: Job, progress: Progress, on_timed: OnTimed | None = None) -> Callable[[], JobResult]:
-        """The result waits for the answer. `progress` is called from another thread."""
+        """Queues a job, and returns a function that waits for its result. `progress` is called from another thread."""
         self._tickets.put(ticket := _Ticket(job, progress, on_timed))
         return lambda: self._wait(ticket.answer)
 
@@ -161,7 +161,7 @@ class Pool:
             ticket.faults += 1
             if ticket.faults < MAX_LOSSES:
                 self._tickets.put(ticket)
-            else:  # It may be what breaks them, and must not be given the rest.
+            else:  # The job may be what breaks the workers, so it must not reach the rest.
                 ticket.answer.set_exception(DeviceError(f"{MAX_LOSSES} workers failed on one job. The last: {error}"))
             raise
         except ConnectionLost as lost:

@@ -10,18 +10,18 @@ from pathlib import Path
 
 
 def confinement(home: Path) -> dict[str, str]:
-    """The variables that turn off what Ray 2.61 would otherwise ask of the network."""
+    """Returns the environment variables that stop Ray 2.61 from contacting anything beyond this machine."""
     # Without this file, its dashboard process asks the clouds' metadata addresses which cloud it is on.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",
-        # `ray start` reports even that statistics are off. This is no URL, so nothing is sent.
+        # `ray start` sends a report even when statistics are off. This is not a URL, so nothing is sent.
         "RAY_USAGE_STATS_REPORT_URL": "nowhere",
         # On Linux too, this makes loopback the node's address, which is otherwise found by a route to 8.8.8.8.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        # Other users of the machine reach loopback too.
+        # A token is needed because other users of the machine can reach loopback too.
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
@@ -39,7 +39,7 @@ def main() -> None:
             context = ray.init(
                 address="local",
                 include_dashboard=False,
-                resources={"TPU": 0},  # A TPU that Ray found itself, it would look up at Google's metadata address.
+                resources={"TPU": 0},  # Otherwise Ray may query Google's metadata address about a TPU.
                 object_store_memory=2**27,
                 _temp_dir=folder,
             )

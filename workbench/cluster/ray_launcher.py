@@ -1,5 +1,5 @@
-"""Workers on a Ray cluster. Ray is only ever imported in processes of its own, which have none of the user's keys:
-it takes over signals, and ends a process whose cluster has gone."""
+"""Starts workers on a Ray cluster. Ray is imported only in separate processes, which have none of the user's keys,
+because it takes over signal handlers, and kills a process whose cluster has gone."""
 
 import importlib.util
 import json
@@ -30,7 +30,7 @@ class LocalCluster:
             raise
         self.address: str = started["address"]
         self.environment: dict[str, str] = environment | started["environment"]
-        """For a process that joins it."""
+        """The environment variables for a process that joins this cluster."""
 
     def close(self) -> None:
         self._connection.close()
@@ -57,7 +57,7 @@ class RayLauncher:
         return Connection("ray_relay", arguments, self._environment)
 
     def set_aside(self, slot: int) -> None:
-        """The worker stays open and idle, and so Ray does not offer its GPU again."""
+        """Only counts the worker. It stays open and idle, so that Ray does not offer its GPU again."""
         self._aside += 1
 
     def close(self) -> None:
@@ -66,7 +66,7 @@ class RayLauncher:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself would go on trying for many minutes."""
+    """Raises UserError if nothing listens at the address. Ray itself would keep retrying for many minutes."""
     if address == "auto":
         return
     parts = re.fullmatch(r"(?:ray://)?(?:\[([0-9a-fA-F:]+)\]|([\w.-]+)):([0-9]{1,5})", address)

@@ -1,4 +1,4 @@
-"""Looks like a worker's process from outside, and passes each line to and from one that Ray has placed."""
+"""A process that stands in for a worker, and relays each line to and from the real one that Ray has placed."""
 
 import json
 import os
@@ -21,7 +21,7 @@ CLIENT_TRIES = 4
 
 
 class Host:
-    """The actor. The worker is its child, so that it ends with the actor and sees only the GPU that Ray gave it."""
+    """The Ray actor. The worker is its subprocess, so it ends with the actor and sees only the GPU that Ray gave it."""
 
     def __init__(self, gpu: str | None, cores: int) -> None:
         from workbench.cluster.connection import Connection
@@ -36,8 +36,8 @@ class Host:
 
 
 def _join(address: str) -> list[dict[str, float]] | str:
-    """The resources of each living node, or why they cannot be had."""
-    # Ray's client port now and then fails a client that arrives together with others, also just after letting it in.
+    """Joins the cluster. Returns the resources of each live node, or an error message."""
+    # Ray's client port sometimes drops a client that connects together with others, even just after accepting it.
     for attempt in range(CLIENT_TRIES if address.startswith("ray://") else 1):
         time.sleep(random.uniform(0, attempt))
         try:
@@ -51,7 +51,7 @@ def _join(address: str) -> list[dict[str, float]] | str:
 
 
 def _place(address: str, gpu: str | None, kind: str | None, on_gpu: bool | None, aside: int) -> Any:
-    """The actor, or why there can be none. It may have to wait for room."""
+    """Returns a handle on a new actor, which may have to wait for free resources, or an error message."""
     if isinstance(joined := _join(address), str):
         return joined
     nodes = [node for node in joined if node.get("GPU")]

@@ -1,4 +1,4 @@
-"""A worker as a process, which reads jobs on its standard input and ends when that closes, however it closes."""
+"""The worker process, which reads jobs on its standard input and exits when that closes for any reason."""
 
 import gc
 import json
@@ -43,10 +43,10 @@ def _outcome(work: Callable[[], WorkerMessage]) -> WorkerMessage:
 
 
 def main(cores: list[int], **settings: Any) -> None:
-    gc.set_threshold(100_000)  # As in the command line's own process.
+    gc.set_threshold(100_000)  # Fewer garbage collections make PyTorch's import faster.
     if cores:
         os.sched_setaffinity(0, cores)
-    # A problem's own code may print, or read.
+    # The protocol moves to other descriptors, because a problem's own code may use stdin or stdout.
     source, sink = os.fdopen(os.dup(0), encoding="utf-8"), os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)

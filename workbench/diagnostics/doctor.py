@@ -13,7 +13,7 @@ from workbench.errors import REINSTALL, UserError
 class Check(NamedTuple):
     name: str
     state: Literal["ok", "absent", "broken"]
-    """Something absent only narrows what can be done."""
+    """The check's outcome. `absent` only limits what the workbench can do, and `broken` needs fixing."""
     detail: str
 
 

@@ -1,4 +1,4 @@
-"""Runs the steps of `gpu-check`, each in a process of its own, and keeps a record from which a later call goes on."""
+"""Runs the steps of `gpu-check`, each in its own process, and records their results so that a later call can resume."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ NOTE = "note.txt"
 """A step leaves in this file what its outcome alone would hide, such as tests that were skipped."""
 GRACE_S = 3
 MARGIN_S = 10
-"""A call ends this long before its limit, and begins no step in the time before that which is shorter."""
+"""Seconds before its time limit at which `gpu-check` stops. It starts no step with less than this left until then."""
 
 
 class StepResult(Record):
@@ -28,12 +28,12 @@ class StepResult(Record):
     detail: str = ""
     seconds: float = 0.0
     attempts: int = 1
-    """How many calls in a row have worked on it without reaching its end."""
+    """The number of `gpu-check` calls in a row that have worked on this step since it last reached its end."""
     versions: dict[str, str] = {}
 
 
 class CheckRecord(Record):
-    """steps.json"""
+    """The contents of steps.json."""
 
     gpu: str
     steps: dict[str, StepResult] = {}
@@ -85,7 +85,7 @@ class GpuCheck:
             shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True, exist_ok=True)
         result = StepResult(state="unfinished", attempts=attempts, versions=environment.versions())
-        self._record(step, result)  # A kill leaves it so.
+        self._record(step, result)  # If this process is killed, the step stays recorded as unfinished.
         command = [sys.executable, "-m", "workbench.diagnostics.step", step.name, str(self._out)]
         status = run_limited(command, folder / "log.txt", min(step.limit_s, left_s))
         ending: dict = {"seconds": round(time.monotonic() - began, 1)}
@@ -123,7 +123,7 @@ class GpuCheck:
 
 def run_limited(command: list[str], log: Path, limit_s: float) -> int | None:
     """Returns the exit status, or None if the command was stopped at the limit. Its output is added to `log`."""
-    # A workbench.toml might name a paid agent, or another machine.
+    # The user's workbench.toml is ignored, because it might name a paid agent or another machine.
     variables = os.environ | {"PYTHONUNBUFFERED": "1", "WORKBENCH_CONFIG": os.devnull}
     with log.open("a") as file:
         return processes.run(command, limit_s, grace_s=GRACE_S, stdout=file, stderr=file, env=variables).status

@@ -9,7 +9,7 @@ from workbench.errors import UserError
 from workbench.languages import registry
 
 TESTS = content.SHIPPED / "tests"
-"""Only a checkout has them."""
+"""The folder of the tests, which only a checkout has."""
 FIRST_PROBLEMS = ("softmax", "attention", "matmul")
 
 
@@ -18,7 +18,7 @@ class Step:
     name: str
     kind: Literal["timer", "triton", "cuda", "tune", "variants", "profile", "replay", "tests"]
     limit_s: float
-    """A step that takes longer has hung."""
+    """The step's time limit in seconds. A step that takes longer counts as hung."""
     subject: str = ""
     """The name of a problem, or of a test file."""
 

@@ -27,7 +27,7 @@ _STARTED = time.monotonic()
 
 
 def _say(message: str) -> None:
-    """The log shows where a step's time went."""
+    """Prints a message with the elapsed seconds, so that the log shows where a step's time went."""
     print(f"{time.monotonic() - _STARTED:6.1f} s  {message}")
 
 
@@ -47,7 +47,7 @@ def _timer(step: Step, out: Path, server: ForkServer) -> bool:
 
 
 def _kernels(step: Step, out: Path, server: ForkServer) -> bool:
-    """Times default configs at the middle shape, the last variant first. Only `variants` goes on once one is right."""
+    """Times default configs at the middle shape, last variant first. Only `variants` goes on after one has passed."""
     from workbench.problems.overrides import Overrides
 
     file, folder = content.problems()[step.subject], folder_of(out, step)

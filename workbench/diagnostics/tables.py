@@ -93,7 +93,7 @@ def _target_rows(problem: str, times: list[KernelTime]) -> Iterator[dict]:
 
 
 def _config_rows(each: KernelTime) -> Iterator[dict]:
-    """A `full` timing alternates with the baselines and has an interval. A `search` timing has a few samples."""
+    """Yields times.csv's rows. A `full` timing alternates with the baselines; a `search` one has only a few samples."""
     software = {"triton": each.versions.get("triton"), "cost_model": each.versions.get(COST_MODEL)}
     for result in each.evaluation.shapes:
         timings: list[tuple] = [("full", result, *(result.interval_us or (None, None)), result.duty_cycle)]

@@ -3,13 +3,13 @@
 from workbench.records import ShapeResult
 
 OF_A_BASELINE = {"sdpa_cudnn": 1.0, "cublas": 0.95, "scaled_mm": 0.95, "torch.compile": 1.0}
-"""The least speed as a share of a baseline's, for each problem that has a baseline of that name."""
+"""The target speed as a fraction of a baseline's, for each problem that has a baseline of that name."""
 OF_A_COPY = 0.9
-"""The least bandwidth of a memory-bound kernel, as a share of what a copy reached on the same GPU."""
+"""The target bandwidth of a memory-bound kernel, as a fraction of what a copy reached on the same GPU."""
 
 
 def judge(result: ShapeResult) -> list[dict]:
-    """A row for each target that applies."""
+    """Returns a table row for each target that applies to the result."""
     rows = []
     if result.roofline.bound == "memory":
         ceiling = result.roofline.measured_ceiling

@@ -1,4 +1,4 @@
-"""Tests the stopwatch, by setting it beside `triton.testing.do_bench` and the profiler's kernel durations."""
+"""Tests the stopwatch by comparing it with `triton.testing.do_bench` and the profiler's kernel durations."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ from workbench.text import format_time
 
 DURATIONS_US = (5, 50, 1000)
 FACTOR, SLACK_US = 2, 10
-"""Further apart than both of these, two timers do not differ in method: one of them is broken."""
+"""The ratio and the gap that two timers may differ by. If they exceed both, one of them is broken."""
 
 
 class TimerRow(Record):
@@ -23,7 +23,7 @@ class TimerRow(Record):
     nominal_us: int
     times_us: dict[str, float] = {}
     failures: dict[str, str] = {}
-    """Both are by the timer's name."""
+    """The reason for each failure. Like `times_us`, it is keyed by the timer's name."""
 
     @property
     def agrees(self) -> bool:

@@ -19,11 +19,11 @@ from workbench.text import format_config, format_shape, one_line
 
 MAX_CONFIGS = 20_000
 KEPT_SHARE = 0.5
-"""Of a candidate's time limit, for judging and timing the winners."""
+"""The fraction of a candidate's time limit that the search leaves for judging and timing the winners."""
 
 
 def configs_of(loaded: Loaded, seed: int) -> list[Config]:
-    """The defaults come first."""
+    """Returns the configs to search, the defaults first. A space larger than MAX_CONFIGS is sampled at random."""
     space = _space(loaded)
     if math.prod(map(len, space.values())) <= MAX_CONFIGS:
         choices = list(itertools.product(*space.values()))
@@ -39,7 +39,7 @@ def _space(loaded: Loaded) -> dict[str, list]:
 
 
 def _within(loaded: Loaded, config: Config) -> Config:
-    """As much of another kernel's config as this one's SPACE allows, and its defaults for the rest."""
+    """Returns the values of another kernel's config that this kernel's SPACE allows, and its defaults for the rest."""
     return {
         key: config[key] if key in config and config[key] in values else loaded.defaults.get(key, values[0])
         for key, values in _space(loaded).items()
@@ -78,7 +78,7 @@ def search(
 
 @dataclass
 class _Race:
-    """The configs at one shape. Only those that compile, fit and differ from all before them reach the device."""
+    """Tries configs at one shape. A config is timed only if it compiles, fits, and launches unlike all earlier ones."""
 
     timer: Timer
     inspections: InspectionCache
@@ -90,7 +90,7 @@ class _Race:
     _by_fingerprint: dict[str, Trial] = field(default_factory=dict)
 
     def compile(self, upcoming: list[Config]) -> None:
-        """The next config, and on the other cores those most likely to follow it. Nothing is timed meanwhile."""
+        """Compiles the next config, and on the other cores those most likely to follow. Nothing is timed meanwhile."""
         if not self.inspections.has(self.shape, upcoming[0]):
             waiting = [config for config in upcoming if not self.inspections.has(self.shape, config)]
             self.inspections.ahead([self.shape], waiting[:LANES], keep_s=self.keep_s)

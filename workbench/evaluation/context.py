@@ -25,7 +25,7 @@ class ProblemContext:
         with probe.doubting_the_device(machine), machine.lock:
             self.warnings = soundness.examine(self.oracle)
             for case in cases.small + cases.long + cases.beyond if uuid else []:
-                self.oracle.answer(case)  # Later, the lock that this needs would be held while kernels compile.
+                self.oracle.answer(case)  # Done later, this would hold the GPU's lock while kernels compile.
         self.timer: Timer = (
             MeasuredTimer(machine.server, self.oracle, gpu, uuid) if uuid else EstimatedTimer(cases, gpu)
         )

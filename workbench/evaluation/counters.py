@@ -1,4 +1,4 @@
-"""Profiles a candidate's winning config with ncu. Whatever goes wrong costs one line, and the evaluation goes on."""
+"""Profiles a candidate's winning config with ncu. A failure only adds a warning, and the evaluation goes on."""
 
 import tempfile
 from dataclasses import dataclass

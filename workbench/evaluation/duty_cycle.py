@@ -1,4 +1,4 @@
-"""Gives every contestant in a timing the same duty cycle, so that none runs on a cooler GPU than another."""
+"""Gives a candidate and its baselines the same duty cycle, so that none is timed on a cooler GPU than another."""
 
 from collections.abc import Mapping
 from statistics import median
@@ -11,7 +11,7 @@ Name = TypeVar("Name")
 
 
 def spins_us(latest: Mapping[Name, Timed]) -> dict[Name, float]:
-    """Returns how long the GPU is to spin in each contestant's calls, from the latest block of each.
+    """Returns how long the GPU is to spin in the calls of the candidate and of each baseline, from their latest blocks.
 
     The one that needs the most spin for each microsecond of its work sets the ratio for all.
     """

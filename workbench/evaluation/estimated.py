@@ -1,4 +1,4 @@
-"""Times from the cost model, for a GPU that is not here."""
+"""Estimates times with the cost model, for a GPU that this machine does not have."""
 
 from collections.abc import Sequence
 

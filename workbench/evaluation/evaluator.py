@@ -29,7 +29,7 @@ TRIES_IF_KILLED = 2
 
 
 class Evaluator:
-    """A failed candidate is an Evaluation with its verdict. A machine that is at fault raises DeviceError.
+    """Judges and times candidates. A failed one gives an Evaluation with its verdict; a bad machine raises DeviceError.
 
     PyTorch is imported only inside the methods, so that the fork server imports it at the same time.
     """
@@ -45,7 +45,7 @@ class Evaluator:
         server: ForkServer | None = None,
         overrides: Overrides | None = None,
     ) -> None:
-        """Evaluators of several problems may share a `server`, which then stays open."""
+        """Evaluators of several problems may share a `server`. One that is passed in is not closed on exit."""
         self.timeout_s, self.search_budget = timeout_s, search_budget
         self._seed, self._overrides = seed, overrides or Overrides()
         self._problem = locate(problem) if isinstance(problem, str | Path) else problem
@@ -131,8 +131,8 @@ class Evaluator:
     ) -> Evaluation:
         """Judges a candidate, searches its configs, and times and profiles it.
 
-        `earlier` has for each shape the config that won before, which the search tries early. Without `search`, those
-        are the configs that are judged and timed. `on_timed` gets what `conclude` is about to be given.
+        `earlier` holds each shape's previous winning config, which the search tries early. Without `search`, those
+        configs are judged and timed as they are. `on_timed` gets the timed evaluation before `conclude` does.
         """
         timed = self._judged(source, progress, lambda pipeline: pipeline.bench(earlier, search and self.search_budget))
         if timed.verdict != "pass":
@@ -141,15 +141,15 @@ class Evaluator:
         return self.conclude(source, timed, standing, progress)
 
     def conclude(self, source: str, timed: Evaluation, standing: Standing | None, progress: Progress) -> Evaluation:
-        """Does the stages that follow the timing. `standing` is None outside a run."""
+        """Runs the stages that follow the timing: ncu, and the sanitizer. `standing` is None outside a run."""
         return self._judged(source, progress, lambda pipeline: pipeline.conclude(timed, standing), timed=False)
 
     def retime(
         self, source: str, configs: Sequence[Config], earlier: Evaluation | None = None, progress: Progress = quiet
     ) -> Evaluation:
-        """Takes new samples with a config for each shape, because the best of many noisy rounds reads fast.
+        """Times a candidate again with one config per shape, because the best of many noisy rounds is biased fast.
 
-        Only the timed calls are judged. All that is not a time is kept from `earlier`.
+        Only the timed calls are checked for correctness. Everything but the times is kept from `earlier`.
         """
         return self._judged(source, progress, lambda pipeline: pipeline.retime(configs, earlier))
 
@@ -163,7 +163,7 @@ class Evaluator:
     def _judged(
         self, source: str, progress: Progress, stages: Callable[["Pipeline"], Evaluation], *, timed: bool = True
     ) -> Evaluation:
-        """Runs stages of the pipeline. The machine is tried before a failure is held against the candidate."""
+        """Runs stages of the pipeline. The machine's health is checked before a failure is blamed on the candidate."""
         from workbench.evaluation import probe
         from workbench.harness.child_process import Failed
 
@@ -179,7 +179,7 @@ class Evaluator:
                     evaluation = pipeline.evaluation(failed.failure.verdict, failed.failure.reason)
             if not pipeline.processes.time_limit.was_killed:
                 break
-        probe.check_disks()  # Also after a pass, whose search may have lost configs to a full disk.
+        probe.check_disks()  # Also after a pass, because a full disk may have cost the search some configs.
         if evaluation.verdict != "pass":
             probe.check_device(self._machine, evaluation.reason)
         return evaluation

@@ -1,4 +1,4 @@
-"""Asks a child process for TorchInductor's kernel. There often is none, and that is no error."""
+"""Asks a child process for TorchInductor's kernel as a starting point. There often is none, which is no error."""
 
 from workbench.evaluation.context import ProblemContext
 from workbench.harness.child_process import Child, Failed, TimeLimit
@@ -8,7 +8,7 @@ from workbench.text import one_line
 
 
 class Inductor:
-    """Its child process takes seconds to warm up, so it serves every problem on one fork server until it is closed."""
+    """Holds the child process that runs TorchInductor. It takes seconds to warm up, so it serves every problem."""
 
     def __init__(self) -> None:
         self._child: Child | None = None
@@ -34,7 +34,7 @@ class Inductor:
 
 
 def shapes_to_compare(context: ProblemContext) -> list[Shape]:
-    """Two shapes in which every free axis has a size of its own, the first near a timed one; then the timed ones."""
+    """Returns two shapes whose free axes all differ in size, the first near a timed one, and then the timed shapes."""
     problem = context.problem
     timed = max(problem.shapes, key=lambda shape: min(shape[axis] for axis in shape))
     free = [axis for axis in timed if axis not in problem.fixed]

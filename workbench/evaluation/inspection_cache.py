@@ -20,7 +20,7 @@ class InspectionCache:
         self._results: dict[str, Inspected | Failed] = {}
 
     def inspect(self, shape: Shape, config: Config, *, check_bounds: bool = False) -> Inspected:
-        """Raises Failed. `check_bounds` follows the first, middle and last program's addresses to the end."""
+        """Inspects a config, or raises Failed. `check_bounds` checks the first, middle and last program's addresses."""
         key = repr((shape, config, check_bounds))
         if key not in self._results:
             sketch = self._cases.outline(shape)
@@ -43,7 +43,7 @@ class InspectionCache:
         return repr((shape, config, False)) in self._results
 
     def first_that_fits(self, shape: Shape, config: Config) -> Inspected:
-        """As on a GPU, @triton.autotune passes over the configs that do not compile or fit."""
+        """Inspects a config, skipping @triton.autotune configs that do not compile or fit, as Triton does on a GPU."""
         try:
             return self.inspect(shape, config, check_bounds=True)
         except Failed as failed:
@@ -54,7 +54,7 @@ class InspectionCache:
             raise
 
     def ahead(self, shapes: Sequence[Shape], configs: Sequence[Config], *, keep_s: float) -> None:
-        """Compiles on all cores. A GPU worker then finds the binaries in Triton's cache.
+        """Compiles the configs on all cores. The GPU child process then finds the binaries in Triton's cache.
 
         No compilation starts in the last `keep_s` of the candidate's time.
         """
@@ -69,7 +69,7 @@ class InspectionCache:
                 task.result()
 
     def compile_for_the_gpu(self, shapes: list[Shape], config: Config) -> None:
-        """Fills the compilers' caches, so that nothing is compiled while the GPU is held. Failures show there."""
+        """Fills the compilers' caches, so that nothing compiles under the GPU's lock. The GPU run reports failures."""
         for shape in shapes:
             with contextlib.suppress(Failed):
                 self._ask(Compile(config=config), shape)

@@ -1,4 +1,4 @@
-"""What a run asks of an Evaluator. A job holds all that it needs, so any worker can do it, and do it again."""
+"""The jobs that a run gives to an Evaluator. Each is self-contained, so any worker can do it, or do it again."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +15,7 @@ from workbench.text import read_source
 
 
 class EvalSpec(Record):
-    """A problem, and how to judge against it."""
+    """A problem, and the settings for judging candidates against it."""
 
     files: dict[str, str]
     """The text of problem.py as a run keeps it, and of the modules that it imports."""
@@ -29,7 +29,7 @@ class EvalSpec(Record):
 
     @classmethod
     def of(cls, file: Path, overrides: Overrides, **settings: Any) -> "EvalSpec":
-        """Loads the problem. Raises ProblemError."""
+        """Loads the problem in `file`, and returns its spec. Raises ProblemError."""
         from workbench.problems.load import helpers_of, load_file
 
         problem, source = overrides.apply(load_file(file)), read_source(file)
@@ -59,7 +59,7 @@ class BenchJob(Record):
     earlier: list[Config] = []
     standing: Standing | None = None
     timed: Evaluation | None = None
-    """If it has been timed already, only the stages after that are done."""
+    """An earlier timing of this kernel. If it is given, only the stages after the timing are run."""
 
 
 class RetimeJob(Record):
@@ -76,17 +76,17 @@ JOB: TypeAdapter[Job] = TypeAdapter(Annotated[Job, Field(discriminator="kind")])
 class JobResult(Record):
     evaluation: Evaluation | None = None
     attachments: dict[str, str] = {}
-    """These are the evaluation's, which its JSON leaves out."""
+    """The evaluation's attachments, which are sent separately because its JSON leaves them out."""
     start: str | None = None
     why_no_start: str = ""
 
 
 OnTimed = Callable[[JobResult], None]
-"""It is given a BenchJob's timing, before ncu and the sanitizer run."""
+"""A callback that gets a BenchJob's timing before ncu and the sanitizer run."""
 
 
 class WorkerInfo(Record):
-    """Where jobs are done. All the workers of one run must be alike."""
+    """A worker's GPU and software versions. All the workers of one run must have the same GPU model and versions."""
 
     target: Target
     gpu_state: dict[str, str | int]

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 class LocalExecutor:
     outlives_commands: ClassVar[bool] = False
-    """Set in a process that runs one command after another, all of which then share one executor."""
+    """Whether this process runs one command after another, all of which then share one executor."""
     _kept: ClassVar["LocalExecutor | None"] = None
 
     def __init__(
@@ -45,7 +45,7 @@ class LocalExecutor:
         server: ForkServer | None = None,
         inductor: "Inductor | None" = None,
     ) -> None:
-        """A `server` or an `inductor` that is given stays open."""
+        """A `server` or an `inductor` that is passed in is not closed with the executor."""
         with ExitStack() as opened:
             self.server = server or opened.enter_context(closing(ForkServer()))
             from workbench.evaluation.inductor_start import Inductor  # The server imports PyTorch at the same time.
@@ -102,7 +102,7 @@ class LocalExecutor:
         return self._warm[key]
 
     def start(self, job: Job, progress: Progress, on_timed: OnTimed | None = None) -> Callable[[], JobResult]:
-        """The work is done only when its result is asked for."""
+        """Returns a function that does the job. Nothing runs until that function is called."""
         return functools.partial(self.do, job, progress, on_timed or (lambda result: None))
 
     def do(self, job: Job, progress: Progress, on_timed: OnTimed) -> JobResult:
@@ -133,6 +133,6 @@ class LocalExecutor:
 
 
 def _result(evaluation: Evaluation) -> JobResult:
-    if evaluation.blames_the_set_up:  # The problem has been tested, so it is the machine.
+    if evaluation.blames_the_set_up:  # The problem has passed its tests, so the machine is at fault.
         raise DeviceError(evaluation.reason)
     return JobResult(evaluation=evaluation, attachments=evaluation.attachments)

@@ -1,4 +1,4 @@
-"""Times from the GPU: the candidate and its baselines in turn, on the same inputs, with their outputs checked."""
+"""Times a candidate and its baselines on the GPU in alternation, on the same inputs, and checks their outputs."""
 
 import contextlib
 import functools
@@ -32,9 +32,9 @@ WARM_UP_S = 0.5
 MAX_WARM_UP_BLOCKS = 25
 BASELINE_TIMEOUT_S = 600
 OUT_OF_THE_RACE = 1.3
-"""A config this many times slower than the fastest gets only three samples. Such a baseline is timed once a run."""
+"""The slowdown against the fastest above which a config gets only three samples, and a baseline is timed once a run."""
 IMPOSSIBLE = 0.5
-"""Of the roofline's time. The margin is for a problem that overstates its work."""
+"""The fraction of the roofline's time below which a time is rejected. The margin allows for overstated work."""
 
 
 class MeasuredTimer:
@@ -62,7 +62,7 @@ class MeasuredTimer:
                     self._screen_all(shape, progress)
 
     def _take_over(self, earlier: ShapeResult) -> bool:
-        """Takes the ranking of the baselines, and the ceiling, from an earlier result if the fastest still work."""
+        """Reuses an earlier result's baseline ranking and ceiling. Returns False if its fastest baselines now fail."""
         try:
             with self._lock:
                 for name in _in_the_race(earlier.baselines):
@@ -174,13 +174,13 @@ class MeasuredTimer:
     ) -> tuple[dict[str | None, list[Timed]], list[str]]:
         """Warms up until every time has settled, then takes the blocks that count. Returns them, and warnings.
 
-        The candidate's name is None. The warm-up also finds the spins that give all the same duty cycle.
+        The candidate's name is None. The warm-up also finds the spin times that give all the same duty cycle.
         """
         blocks: dict[str | None, list[Timed]] = {name: [] for name in names}
         spins_us = dict.fromkeys(names, 0.0)
 
         def take_turns(number: int, *, checked: bool) -> None:
-            for name in names[:: -1 if number % 2 else 1]:  # Nobody always follows the same contestant.
+            for name in names[:: -1 if number % 2 else 1]:  # The order alternates, so that none always runs first.
                 blocks[name].append(take_block(name, checked, spins_us[name]))
             spins_us.update(duty_cycle.spins_us({name: blocks[name][-1] for name in names}))
 
@@ -237,7 +237,7 @@ class MeasuredTimer:
             child.staged = shape
         order = [self._random.randrange(2) for _ in range(count)]
         keep = self._random.randrange(1, count)
-        order[keep] = 1 - order[keep - 1]  # The last call's result is not the right one for the call that is checked.
+        order[keep] = 1 - order[keep - 1]  # A stale result from the previous call then fails the check.
         request = Time(what=what, order=order, keep=keep if checked else None, mutates=mutates, spin_us=spin_us)
         began = time.perf_counter()
         timed, results = child.ask(request, timeout_s=timeout_s)

@@ -116,7 +116,7 @@ class Pipeline:
         return timed.model_copy(update={"kernels": kernels, "findings": ranked, "attachments": attachments})
 
     def _profile(self, timed: Evaluation) -> Evaluation:
-        """Adds ncu's counters and their findings, for the shape with the most time to gain. ncu is too slow for all."""
+        """Adds ncu's counters and findings for the shape with the most to gain. ncu is too slow for every shape."""
         self._progress("profiling")
         weighted = zip(timed.shapes, self._problem.weights, strict=True)
         furthest = max(weighted, key=lambda pair: (1 - pair[0].roofline.share) * pair[1])[0]

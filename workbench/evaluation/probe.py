@@ -1,4 +1,4 @@
-"""Before a failure is held against a candidate, its machine is tried: the disks, and a known-good kernel on the GPU."""
+"""Checks the machine before a failure is blamed on a candidate: the disks, and a known-good kernel on the GPU."""
 
 import contextlib
 import tempfile
@@ -38,7 +38,7 @@ def run(x):
 
 @contextlib.contextmanager
 def doubting_the_device(machine: Machine) -> Iterator[None]:
-    """A failing GPU also makes the reference, and the judge's own arithmetic, raise."""
+    """Checks the GPU if the block raises, because a bad GPU also breaks the reference and the judge's arithmetic."""
     try:
         yield
     except (ProblemError, RuntimeError) as error:
@@ -59,7 +59,7 @@ def _check_own_context() -> None:
 
 
 def check_disks() -> None:
-    """Compilers have many ways to fail on a full disk. It is written to, because a quota shows in no other way."""
+    """Raises DeviceError on a full disk, which breaks compilers in many ways. Only a real write reveals a quota."""
     for folder in {tempfile.gettempdir(), caches.variables()["TRITON_CACHE_DIR"]}:
         try:
             Path(folder).mkdir(parents=True, exist_ok=True)
@@ -73,10 +73,10 @@ def check_disks() -> None:
 
 
 def check_device(machine: Machine, after: str) -> None:
-    """Raises DeviceError. `after` is the failure that cast the doubt."""
+    """Raises DeviceError if the GPU fails a known-good kernel. `after` is the failure that prompted the check."""
     if machine.target.evidence != "measured":
         return
-    x = torch.arange(2.0**18)  # Programs enough for every SM, and values that float32 holds exactly.
+    x = torch.arange(2.0**18)  # This gives every SM some programs, and float32 holds the values exactly.
     become, load = Become(kind="gpu", gpu=machine.target.gpu, cold=False), Load(source=KNOWN_GOOD)
     try:
         with (

@@ -1,4 +1,4 @@
-"""Runs a candidate under NVIDIA's compute-sanitizer, which sees the stray reads that guard bands cannot."""
+"""Runs a candidate under NVIDIA's compute-sanitizer, which catches the out-of-bounds reads that guard bands cannot."""
 
 import re
 import tempfile
@@ -17,10 +17,10 @@ from workbench.text import one_line, publishable, shorten
 @dataclass(frozen=True)
 class Sanitized:
     output: str = ""
-    """What the tool printed, fit to be published."""
+    """What the tool printed, with secrets and absolute paths removed."""
     bad_access: str | None = None
     warning: str | None = None
-    """Says that the tool is missing, or does not work here."""
+    """A warning that the tool is missing, or does not work on this machine."""
 
 
 def sanitize(processes: CandidateProcesses, oracle: Oracle, configs: list[Config]) -> Sanitized:
@@ -33,7 +33,7 @@ def sanitize(processes: CandidateProcesses, oracle: Oracle, configs: list[Config
     ]
     command = [tool, "--tool", "memcheck", "--report-api-errors", "no", "--print-limit", "1"]
     with oracle.gpu_lock, tempfile.TemporaryDirectory(prefix="workbench-") as folder:
-        # Without the caching allocator each tensor is an allocation of its own, whose ends the tool knows.
+        # Without the caching allocator each tensor is a separate allocation, whose bounds the tool knows.
         finished = run_under(command, processes, requests, Path(folder), {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
     output = shorten(publishable(finished.output), 20_000)
     if found := re.search(r"(Invalid __\w+__ .*)\n=+\s+at (.*)", finished.output):

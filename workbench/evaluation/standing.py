@@ -1,4 +1,4 @@
-"""How a candidate stands against the earlier kernels of its run."""
+"""Decides whether a candidate beats the best earlier kernel of its run."""
 
 from workbench.records import Evaluation, Record
 
@@ -6,16 +6,16 @@ LEAST_GAIN = 1.01
 
 
 class Standing(Record):
-    """What the verdict on a round depends on, besides its kernel."""
+    """The earlier results of a run that a round's evaluation depends on."""
 
     start: Evaluation | None = None
-    """The first kernel that passed. An estimated speedup is over it."""
+    """The first kernel that passed, which estimated speedups are relative to."""
     best: Evaluation | None = None
-    """A measured kernel that beats it must also pass compute-sanitizer."""
+    """The best kernel so far. A measured kernel that beats it must also pass compute-sanitizer."""
 
 
 def is_better(new: Evaluation, best: Evaluation | None) -> bool:
-    """Measured kernels are compared through the baseline that each was timed beside, because clocks drift."""
+    """Whether `new` beats `best`. Clocks drift, so measured kernels are compared by speedup over their baselines."""
     if new.verdict != "pass" or new.speedup is None:
         return False
     if best is None or best.speedup is None:
@@ -23,7 +23,7 @@ def is_better(new: Evaluation, best: Evaluation | None) -> bool:
     if [each.skipped_baselines.keys() for each in new.shapes] != [
         each.skipped_baselines.keys() for each in best.shapes
     ]:
-        # Two workers, or two days, had different baselines, and a speedup over a weaker one must not count for more.
+        # The two were timed with different baselines, and a speedup over a weaker one must not count for more.
         assert new.interval_us and best.interval_us
         return LEAST_GAIN * new.interval_us[1] < best.interval_us[0]
     apart = not (new.speedup_interval and best.speedup_interval) or new.speedup_interval[0] > best.speedup_interval[1]

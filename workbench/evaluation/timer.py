@@ -1,4 +1,4 @@
-"""What differs between measured and estimated evidence."""
+"""The Timer protocol, which holds all that differs between measuring on a GPU and estimating with the cost model."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -13,15 +13,15 @@ class Timer(Protocol):
     evidence: Evidence
 
     def get_ready(self, progress: Progress, known: Sequence[ShapeResult]) -> None:
-        """Work for timing that is done once a run, outside any candidate's time limit."""
+        """Does the preparation for timing that is needed once a run, outside any candidate's time limit."""
 
     def trial(self, inspections: InspectionCache, shape: Shape, config: Config, to_beat_us: float) -> float:
-        """A quick time in microseconds, good enough to search with, and rougher for a clear loser. Raises Failed."""
+        """Returns a quick time in microseconds for the search, which is rougher for a clear loser. Raises Failed."""
 
     def result(self, inspections: InspectionCache, shape: Shape, config: Config, warnings: list[str]) -> ShapeResult:
-        """The time that is reported, taken afresh. Raises Failed."""
+        """Returns the final timing that is reported, with none of the search's samples reused. Raises Failed."""
 
     def profile(self, processes: CandidateProcesses, result: ShapeResult, warnings: list[str]) -> NcuProfile | None:
-        """Hardware counters, where they can be had."""
+        """Returns ncu's hardware counters, or None if they are not available."""
 
     def close(self) -> None: ...

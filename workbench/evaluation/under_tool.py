@@ -1,4 +1,4 @@
-"""Runs a candidate in a fresh process under one of NVIDIA's tools, which cannot attach to a worker."""
+"""Runs a candidate in a fresh process under ncu or compute-sanitizer, which cannot attach to a forked child process."""
 
 import contextlib
 import hashlib
@@ -18,16 +18,16 @@ from workbench.processes import run
 
 TIMEOUT_S = 120
 REST_S = 3600
-"""How long a tool that has hung is left alone. A file remembers it, because each `submit` is a new process."""
+"""Seconds for which a tool that has hung is skipped. A file records the hang, since each `submit` is a new process."""
 
 
 @dataclass(frozen=True)
 class ToolResult:
     succeeded: bool
-    """Whether the tool exited well, and the candidate's process answered every request."""
+    """Whether the tool exited with status 0, and the candidate's process answered every request."""
     output: str
     hung: str = ""
-    """Says that the tool hung, now or a short while ago."""
+    """A message that the tool hung, now or in the last REST_S seconds. It is empty otherwise."""
 
 
 def run_under(

@@ -13,9 +13,9 @@ from workbench.judge.oracle import Oracle
 from workbench.records import AUTOTUNE, Config, Coverage, KernelInfo, Shape
 from workbench.text import format_config, format_shape
 
-LONG_BATCHES = 4  # Not the number of cores, so that a verdict is the same on every machine.
+LONG_BATCHES = 4  # This is not the number of cores, so that a verdict is the same on every machine.
 LEFT_TO_THE_GPU = ("unverified", "crash", "error")
-"""Where there is a GPU, it decides in place of an interpreter that gave one of these."""
+"""The interpreter's verdicts that do not count if there is a GPU, because the run on the GPU decides instead."""
 
 
 @dataclass
@@ -24,19 +24,19 @@ class Verifier:
     oracle: Oracle
     on_gpu: bool
     kernels: list[KernelInfo] = field(default_factory=list)
-    """Those of the latest config."""
+    """The kernels of the latest config that was compiled at the timed shapes."""
     _passed: list[CaseResult] = field(default_factory=list)
     _judged: list[Config] = field(default_factory=list)
 
     def verify(self, config: Config, shapes: list[Shape]) -> None:
-        """Raises Failed. `shapes` are the timed shapes that this config is to run at."""
+        """Judges one config, and raises Failed if it fails. `shapes` are the timed shapes that it is to run at."""
         try:
             self._verify(config, shapes)
         except Failed as failed:
             raise failed.within(f"With the config {format_config(config)}") if config else failed from None
 
     def verify_autotuned(self, config: Config) -> None:
-        """Once shipped, @triton.autotune may pick any of its configs, so each must be right on every small shape."""
+        """Judges the other configs of @triton.autotune on every small shape, because once shipped it may pick any."""
         processes, cases = self.inspections.processes, self.oracle.cases.one_per_shape
         for choice in range(1, processes.loaded.autotune_configs):
             runner = CaseRunner(processes, self.oracle, "interpreter", config | {AUTOTUNE: choice})
@@ -49,7 +49,7 @@ class Verifier:
                     with self.oracle.gpu_lock:
                         self._accept(runner, runner.run(cases))
             except Failed as failed:
-                if failed.failure.verdict != "compile_error":  # The autotuner passes over those.
+                if failed.failure.verdict != "compile_error":  # Triton's autotuner skips configs that do not compile.
                     raise failed.within(f"With config number {choice} of @triton.autotune") from None
 
     @property
@@ -67,7 +67,7 @@ class Verifier:
         processes, cases = self.inspections.processes, self.oracle.cases
         runner = CaseRunner(processes, self.oracle, "interpreter", config)
         is_new = self._in_full(config) not in self._judged
-        # With a GPU the interpreter still runs the small cases, because it sees every stray access, and those beyond
+        # With a GPU, the interpreter still runs the small cases, because it sees every out-of-bounds access, and those
         # the timed sizes, where a block as wide as the row would keep the assembler busy for minutes.
         long = [] if self.on_gpu else [cases.long[first::LONG_BATCHES] for first in range(LONG_BATCHES)]
         batches = [cases.small, *long, cases.beyond] if is_new else []
@@ -79,7 +79,7 @@ class Verifier:
                 own = cases.small + cases.long if is_new else []
                 ahead = [start(self.inspections.compile_for_the_gpu, alike, config) for alike in _by_alignment(own)]
                 on_gpu = start(self._run_on_gpu, config, own, shapes, [compiled, *ahead])
-            # Other faults at a timed shape wait, because a small case explains them better.
+            # Other failures at a timed shape are raised later, because a small case explains them better.
             error = compiled.exception()
             if isinstance(error, Failed) and error.failure.verdict in ("compile_error", "timeout"):
                 raise error
@@ -103,7 +103,7 @@ class Verifier:
         self._judged.append(self._in_full(config))
 
     def _run_on_gpu(self, config: Config, cases: list[Case], shapes: list[Shape], compiling: list) -> list[CaseResult]:
-        """Takes the GPU's lock only once all that these cases need has been compiled."""
+        """Runs the cases and the timed shapes on the GPU, taking its lock only once all of them have been compiled."""
         for task in compiling:
             task.result()
         runner = CaseRunner(self.inspections.processes, self.oracle, "gpu", config)
@@ -135,7 +135,7 @@ class Verifier:
                 raise diagnose(runner, outcome)
 
     def _reach(self, runner: CaseRunner, shape: Shape, inspected: Inspected) -> None:
-        """Code that runs only at a timed shape has not been judged. That shape is interpreted too, if it can be."""
+        """Interprets a timed shape that reaches lines which no case has run. One too large for that is `unverified`."""
         unseen = set(inspected.lines) - {line for outcome in self._passed for line in outcome.called.lines} - {0}
         if not unseen:
             return

@@ -12,12 +12,12 @@ from workbench.harness.replies import Loaded
 from workbench.harness.requests import Become, ChildKind, Load
 
 LANES = min(int(os.environ.get("WORKBENCH_LANES", 8)), len(os.sched_getaffinity(0)))
-"""How many children work at once. Ray tells a worker how many cores it has, and not which."""
+"""The number of child processes that work at once. Ray tells a worker how many cores it has, but not which ones."""
 
 
 class CandidateProcesses:
     def __init__(self, server: ForkServer, become: Become, load: Load, time_limit: TimeLimit) -> None:
-        """`become` and `load` open each new child, whatever kind `become` names."""
+        """Each new child is sent `become`, with `kind` replaced by the one that is asked for, and then `load`."""
         self.become, self.load, self.time_limit = become, load, time_limit
         self._server = server
         self._idle: dict[ChildKind, list[Child]] = defaultdict(list)
@@ -43,7 +43,7 @@ class CandidateProcesses:
 
     @contextlib.contextmanager
     def borrow(self, kind: ChildKind) -> Iterator[Child]:
-        """Yields an idle child, or a new one. One that has died is not kept."""
+        """Yields an idle child or a new one, and keeps it for reuse unless it has died."""
         try:
             child = self._idle[kind].pop()
         except IndexError:
@@ -55,12 +55,12 @@ class CandidateProcesses:
                 self._idle[kind].append(child)
 
     def timeout_s(self, kind: ChildKind) -> float:
-        """Returns how long one request may take, so that a hang does not cost the whole limit."""
+        """Returns how long one request may take, so that a hang does not use up the candidate's whole time limit."""
         return max(20.0, self.time_limit.limit_s / (10 if kind == "interpreter" else 3))
 
     @contextlib.contextmanager
     def side_by_side(self) -> Iterator[Callable[..., Future]]:
-        """Yields a function that starts a task on the next free core. The block's end cancels those that are left."""
+        """Yields a function that starts a task on the next free core. Leaving the block cancels unfinished tasks."""
         pool = ThreadPoolExecutor(LANES)
         try:
             yield pool.submit

@@ -1,4 +1,4 @@
-"""The judge's handle on one worker process. Whatever the process does costs one failure and nothing else."""
+"""The judge's handle on one child process. Whatever the process does, the worst outcome is one failed request."""
 
 import contextlib
 import os
@@ -19,7 +19,7 @@ from workbench.text import publishable, shorten
 
 MAX_OUTPUT_BYTES = 2**25
 MIN_MEMORY_BYTES, MAX_MEMORY_BYTES = 4 * 2**30, 8 * 2**30
-"""The bounds of a worker's third of the machine's memory. Some virtual machines report little until it is used."""
+"""The bounds on a child's memory limit, which is a third of the machine's. Some VMs report little until it is used."""
 POLL_S = 0.1
 
 
@@ -35,14 +35,14 @@ class Failed(Exception):
 
 
 class TimeLimit:
-    """One candidate's time, shared by all its workers. It stands still while they wait for the GPU."""
+    """One candidate's time limit, shared by all its child processes. It pauses while they wait for the GPU lock."""
 
     def __init__(self, limit_s: float, waited_s: Callable[[], float] = lambda: 0.0) -> None:
         self.limit_s, self._waited_s = limit_s, waited_s
         self._started = self._now()
         self.cancelled = False
         self.was_killed = False
-        """Whether one of them was ended from outside, as a machine that is short of memory does."""
+        """Whether a child process was killed from outside, for example by the out-of-memory killer."""
 
     def _now(self) -> float:
         return time.monotonic() - self._waited_s()
@@ -67,7 +67,7 @@ class Child:
         self._results = wire.SharedMemory.create()
         self.alive = True
         self.staged: Shape | None = None
-        """The shape whose inputs it holds for timing."""
+        """The shape whose inputs the child holds on the GPU for timing."""
 
     def __enter__(self) -> "Child":
         return self
@@ -89,7 +89,7 @@ class Child:
     def ask(
         self, request: Request[Reply], values: Sequence[Any] = (), *, timeout_s: float = float("inf")
     ) -> tuple[Reply, list[Any]]:
-        """Returns the reply and its tensors, which last only until the next request. Raises Failed.
+        """Returns the reply and its tensors, which are valid only until the next request. Raises Failed.
 
         After a crash or a timeout the child is dead, because its GPU context may be broken.
         """
@@ -175,7 +175,7 @@ class Child:
         total = 0
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(self.pid)
-            if process.status() == psutil.STATUS_ZOMBIE:  # A child of its own may keep the channel open.
+            if process.status() == psutil.STATUS_ZOMBIE:  # A process that it started may keep the channel open.
                 raise EOFError
             for each in (process, *process.children(recursive=True)):
                 memory = each.memory_info()

@@ -19,7 +19,7 @@ _KEPT = (
     *("HIP_", "ROCR_", "ROCM", "HSA_", "WORKBENCH_LOCK_DIR", caches.LIMIT_VARIABLE),
 )
 _SET = {
-    # Workers run side by side, one to a core.
+    # Child processes run in parallel, one to a core.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
@@ -33,7 +33,7 @@ _SET = {
 
 
 def child_environment() -> dict[str, str]:
-    """Only what compilers and drivers need. A list of what to keep cannot miss a key with an unusual name."""
+    """Returns only the variables that compilers and drivers need. An allowlist cannot leak an oddly named API key."""
     kept = {
         name: value for name, value in os.environ.items() if name.startswith(_KEPT) and not SECRET_NAME.search(name)
     }
@@ -72,14 +72,14 @@ class ForkServer:
             return json.loads(self._control.recv(64))
         except (OSError, ValueError):
             return None
-        except BaseException:  # An interrupt leaves an answer unread, which the next question would get.
+        except BaseException:  # An interrupt leaves a reply unread, which the next request would get.
             self.close()
             raise
 
     def fork(self, channel: int, output: int) -> int:
         with self._lock:
             pid = self._ask(b"fork", [channel, output])
-            if pid is None:  # A candidate, or the kernel's out-of-memory killer, ended the server.
+            if pid is None:  # A candidate, or Linux's out-of-memory killer, ended the server.
                 self.close()
                 self._start()
                 pid = self._ask(b"fork", [channel, output])
@@ -88,7 +88,7 @@ class ForkServer:
             return pid
 
     def kill(self, pid: int) -> int | None:
-        """Ends a worker and all that it started. Gives its exit status, or minus the signal that ended it."""
+        """Kills a child and its descendants. Returns its exit status, or the negated number of the fatal signal."""
         with self._lock:
             return self._ask(str(pid).encode(), [])
 

@@ -1,8 +1,8 @@
-"""The fork server: it pays for the imports once, starts a worker in milliseconds, and leaves nothing behind.
+"""The fork server, which imports PyTorch once, forks a child process in milliseconds, and leaves no process behind.
 
 It never touches CUDA and never runs a parallel PyTorch operation, because a fork survives neither.
 Run with a folder, it serves the socket on its standard input. Run with `--once REQUESTS REPLIES`, it is
-itself the worker, for tools that must start the process that they watch.
+itself the child process, for ncu and compute-sanitizer, which must start the process that they examine.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ def _prctl(option: int, value: int) -> None:
 
 
 def _kill_all_but(spared: set[int]) -> None:
-    """Orphans are handed to this process, so that even a daemon that a candidate started is found here."""
+    """Kills all other children. This process is a subreaper, so even a candidate's daemon is among them."""
     while strays := [child for child in psutil.Process().children() if child.pid not in spared]:
         for stray in strays:
             with contextlib.suppress(psutil.Error, ChildProcessError):
@@ -62,7 +62,7 @@ def _prepare() -> None:
     from workbench.harness.child.service import warm_up
 
     warm_up()
-    gc.freeze()  # Otherwise a worker's first collection copies every page that it inherited.
+    gc.freeze()  # Otherwise a child's first garbage collection copies every page that it inherited.
     gc.enable()
 
 
@@ -74,14 +74,14 @@ def main(folder: Path) -> None:
         _prepare()
         while True:
             data, descriptors, _, _ = socket.recv_fds(control, 1024, 2)
-            if not data:  # The judge has gone, however it went.
+            if not data:  # The judge has closed the socket or died.
                 return
             if descriptors:
                 answer = _fork(control, descriptors[0], descriptors[1], folder)
                 children.add(answer)
                 for descriptor in descriptors:
                     os.close(descriptor)
-            elif (pid := int(data)) not in children:  # It was a worker of a server that has died.
+            elif (pid := int(data)) not in children:  # It was a child of an earlier server, which has died.
                 answer = -signal.SIGKILL
             else:
                 os.kill(pid, signal.SIGKILL)

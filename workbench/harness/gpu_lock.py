@@ -1,4 +1,4 @@
-"""Lets one session at a time use a GPU, among all the workbench processes and users of a machine."""
+"""Lets one Evaluator at a time use a GPU, among all the workbench processes and users of a machine."""
 
 import contextlib
 import fcntl
@@ -14,10 +14,10 @@ FOLDER_VARIABLE = "WORKBENCH_LOCK_DIR"
 
 
 class GpuLock:
-    """The threads of one session share it, and may nest it. The kernel frees it however the process ends."""
+    """A reentrant file lock that the threads of one Evaluator share. Linux releases it however the process ends."""
 
     def __init__(self, uuid: str | None) -> None:
-        """Without a UUID there is no GPU, and nothing to wait for."""
+        """A `uuid` of None means that there is no GPU, and the lock then does nothing."""
         self.uuid = uuid
         self.progress: Progress = quiet
         self._guard, self._holds = threading.Lock(), 0
@@ -25,7 +25,7 @@ class GpuLock:
         self._waited: tuple[float, float | None] = 0.0, None
 
     def waited_s(self) -> float:
-        """In all, with the wait that is going on."""
+        """Returns the total seconds spent waiting for the lock, including a wait that is in progress."""
         before_s, since = self._waited
         return before_s if since is None else before_s + time.monotonic() - since
 
@@ -59,10 +59,10 @@ class GpuLock:
         self._descriptor = descriptor
 
     def _open(self) -> int:
-        # Not in TMPDIR, which schedulers give each job for itself.
+        # The lock file is not in TMPDIR, because cluster schedulers give each job its own.
         path = Path(os.environ.get(FOLDER_VARIABLE) or "/tmp") / f"workbench-{self.uuid}.lock"
         try:
-            # Linux refuses O_CREAT on another user's file in /tmp, and NFS a lock on a file that is only read.
+            # Linux refuses O_CREAT on another user's file in /tmp, and NFS refuses to lock a file opened read-only.
             with contextlib.suppress(FileExistsError), path.open("x") as new:
                 os.fchmod(new.fileno(), 0o666)
             return os.open(path, os.O_RDWR)

@@ -1,11 +1,11 @@
-"""What a worker answers. The judge validates every answer against these before it looks at it."""
+"""The replies of a child process. The judge validates each one against these models before it uses it."""
 
 from typing import Any
 
 from workbench.records import Config, Finding, KernelInfo, Record
 
 MAX_SPIN_US = 20_000
-"""The longest that the GPU spins before a timed call."""
+"""The longest that the GPU runs a spin kernel before a timed call, in microseconds."""
 Handled = tuple[Record, list[Any]]
 """A reply, and the tensors that go with it."""
 
@@ -14,13 +14,13 @@ class Loaded(Record):
     space: dict[str, list[bool | int | float | str | None]]
     defaults: Config
     winners: list[Config]
-    """The configs in the table of a best.py."""
+    """The configs in the WINNERS table of a best.py."""
     autotune_configs: int = 1
     """The most configs that any @triton.autotune in the file has."""
 
 
 class Called(Record):
-    """The outputs come with it, followed by the arguments that the problem lets a kernel write."""
+    """The reply to Call. Its tensors are the outputs, followed by the arguments that a kernel may write in place."""
 
     outputs: int
     lines: list[int] = []
@@ -28,24 +28,24 @@ class Called(Record):
     coarse: list[str] = []
     """Places where the kernel computes in less than float32."""
     unread: list[int] = []
-    """The arguments that no kernel read."""
+    """The positions of the arguments that no kernel read."""
 
 
 class Inspected(Record):
     kernels: list[KernelInfo]
     listings: list[str]
-    """Each kernel's machine code, when its bounds were checked too."""
+    """Each kernel's machine code. It is filled only if the request had `check_bounds`."""
     estimate_us: float
     findings: list[Finding]
     lines: list[int]
     guessed: bool
     """Whether some loop or branch depends on data that the cost model does not have."""
     fingerprint: str
-    """The same for two configs that launch the same binaries in the same way."""
+    """A hash that is the same for two configs that launch the same binaries in the same way."""
 
 
 class Timed(Record):
-    """The outputs of one of the timed calls come with it, as with Called."""
+    """The reply to Time. If the request has `keep`, its tensors are that call's results, ordered as for Called."""
 
     samples_us: list[float]
     outputs: int
@@ -60,7 +60,7 @@ class Timed(Record):
 
 class Ceiling(Record):
     rate: float
-    """In TFLOP/s or GB/s."""
+    """The measured peak, in TFLOP/s or GB/s."""
 
 
 class Duration(Record):

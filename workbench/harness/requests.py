@@ -1,4 +1,4 @@
-"""What the judge asks of a child process. Each request names the type of its reply, and tensors travel beside it."""
+"""The judge's requests to a child process. Each names the type of its reply, and its tensors are sent alongside."""
 
 from typing import Generic, Literal, TypeVar
 
@@ -52,14 +52,14 @@ class Call(Request[replies.Called]):
 
 
 class Age(Request[replies.Done]):
-    """Calls the candidate many times, in case it is honest only at first."""
+    """Calls the candidate many times, to catch one that changes its behaviour after the first few calls."""
 
     config: Config
     calls: int
 
 
 class Compile(Request[replies.Done]):
-    """Leaves the binaries that a call needs in the compilers' caches."""
+    """Compiles the binaries that a call needs into the compilers' caches, without running them."""
 
     config: Config
 
@@ -80,9 +80,9 @@ class Time(Request[replies.Timed]):
     what: Config | str
     """A config of the candidate, or the name of a baseline."""
     order: list[int]
-    """Which set of inputs each call gets."""
+    """The index of the input set that each call gets."""
     keep: int | None
-    """The call whose results are sent back."""
+    """The index of the call whose results are sent back, or None for no results."""
     mutates: list[int]
     spin_us: float
 

@@ -1,6 +1,6 @@
-"""What passes between the judge and a child: JSON and raw tensor bytes, never a pickle.
+"""The wire format between the judge and a child process: JSON and raw tensor bytes, never a pickle.
 
-Tensors lie in shared memory where they can, so that only their places go through the socket.
+Tensors are kept in shared memory where possible, so that only their offsets go through the socket.
 """
 
 import contextlib
@@ -20,12 +20,12 @@ import torch
 
 MAX_HEADER_BYTES = 2**24
 SHARED_BYTES = 2**36
-"""This is only address space until it is written."""
+"""The size of each shared memory file. It is only address space until it is written."""
 Message = dict[str, Any]
 
 
 class SharedMemory:
-    """A file in memory that the judge makes, and that a child maps by its path."""
+    """An in-memory file (memfd) that the judge creates, and that a child process maps by its path."""
 
     def __init__(self, path: str, *, writable: bool) -> None:
         self.path, self.used_bytes = path, 0
@@ -36,7 +36,7 @@ class SharedMemory:
 
     @classmethod
     def create(cls) -> "SharedMemory | None":
-        """Returns None where a limit forbids it. Tensors then go through the socket."""
+        """Returns new shared memory, or None if a system limit forbids it. Tensors then go through the socket."""
         with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
             descriptor = os.memfd_create("workbench", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
             undo.callback(os.close, descriptor)
@@ -62,12 +62,12 @@ class SharedMemory:
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns all the memory behind a tensor."""
+    """Returns a tensor's whole storage as a uint8 tensor, without copying."""
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
 def laid_over(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
-    """Returns a tensor with the dtype and the layout of `like`, in other memory."""
+    """Returns a view of `storage` with the dtype, shape, strides and offset of `like`."""
     empty = torch.empty(0, dtype=like.dtype, device=storage.device)
     return empty.set_(storage, like.storage_offset(), like.shape, like.stride())
 
@@ -105,7 +105,7 @@ def encode(message: Message, values: Sequence[Any] = ()) -> list[bytes | memoryv
 def decode(
     fill: Callable[[memoryview], None], max_bytes: int, shared: Callable[[str], Any] = lambda path: None
 ) -> tuple[Message, list[Any]]:
-    """Raises ValueError on a malformed message.
+    """Reads one message and its values. Raises ValueError if it is malformed.
 
     `fill` reads exactly as many bytes as it is given room for, and `shared` returns the SharedMemory for a path.
     """

@@ -1,4 +1,4 @@
-"""How much error an honest kernel may have in one output. docs/judge.md gives the reasons."""
+"""Computes the error budget: how much error a correct kernel may have in one output. docs/judge.md says why."""
 
 import functools
 import math
@@ -12,15 +12,15 @@ FLOAT32_EPS = 2.0**-23
 TF32_EPS = 2.0**-10
 MANY = 2**14
 LOST = 0.5
-"""PyTorch's own result is of no use once its error is this share of a row's largest element."""
+"""The error in PyTorch's own result, as a fraction of a row's largest element, above which a case is dropped."""
 CANCELLED = 2.0**-10
-"""A gradient has cancelled as a whole once rounding errors of the working precision are this share of it."""
+"""The ratio of rounding noise to a gradient's RMS at which the whole gradient counts as lost to cancellation."""
 
 
 def gradient_scale(exact: torch.Tensor, rounded: torch.Tensor | None, dtype: torch.dtype) -> float:
-    """A gradient's row is often a difference that cancels, so its own size says little about an honest error.
+    """Returns the least scale for a gradient's rows, which often cancel, so that their size understates a fair error.
 
-    Where all of it cancels, what the rounding of each step leaves, in `rounded`, shows how large the terms were.
+    If the whole gradient cancels, the noise in `rounded`, where every step was rounded, shows how large the terms were.
     """
 
     def rms(tensor: torch.Tensor) -> float:
@@ -36,13 +36,13 @@ class Yardstick:
     own: torch.Tensor
     """PyTorch's result in the problem's dtype."""
     ordinary: torch.Tensor
-    """The same on ordinary values, for the size that outputs usually have."""
+    """PyTorch's result on ordinary input values, which shows the usual magnitude of the output."""
     jittered: list[torch.Tensor]
-    """Exact results for inputs that are off by a rounding error of the working precision."""
+    """Exact results for inputs that are perturbed by one rounding error of the working precision."""
     unlucky: list[torch.Tensor]
-    """Results that PyTorch might as well have given."""
+    """Other results that PyTorch could have given with less lucky rounding. Only tiny outputs have them."""
     terms: float
-    """At least the length of the longest sum."""
+    """An upper bound on the number of terms in the longest sum."""
     working_eps: float
     least_scale: float = 0.0
 
@@ -65,10 +65,10 @@ class Yardstick:
     def expected(self, tolerance: float) -> Expected:
         if not self.own.is_floating_point():
             return Expected(self.exact, self.own.dtype, also_right=(self.own, *self.jittered, *self.unlucky))
-        # Added in order, as GPUs do, a float32 sum's error grows with the square root of its length.
+        # When terms are added in sequence, as on GPUs, a float32 sum's error grows with the square root of its length.
         growth = max(1.0, math.sqrt(self.terms) / 4 * FLOAT32_EPS / max(self.working_eps, FLOAT32_EPS))
         eps = max(torch.finfo(self.own.dtype).eps, self.working_eps * growth)
-        # In a narrow type the final rounding is nearly all of an honest kernel's error, so less room is needed.
+        # In a narrow dtype, the final rounding is nearly all of a correct kernel's error, so less margin is needed.
         factor = tolerance * (6 if eps < 2**-11 else 3 if eps < 2**-4 else 1)
         # Over many elements, PyTorch's own error is known well enough for a lower floor.
         floor = (

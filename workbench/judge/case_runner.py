@@ -1,4 +1,4 @@
-"""Puts cases to a candidate and compares what comes back with the oracle."""
+"""Runs a candidate on test cases, and compares its outputs with the oracle's."""
 
 import contextlib
 from dataclasses import dataclass, field
@@ -23,12 +23,12 @@ class CaseResult:
     failure: Failure | None = None
     called: Called = field(default_factory=lambda: Called(outputs=0))
     comparison: mismatch.OutputCheck | None = None
-    """None if the call itself failed."""
+    """The comparison with the oracle, or None if the call itself failed."""
 
 
 @dataclass
 class CaseRunner:
-    """One config of one candidate, on one kind of worker."""
+    """Runs cases with one config of one candidate, in one kind of child process."""
 
     processes: CandidateProcesses
     oracle: Oracle
@@ -36,7 +36,7 @@ class CaseRunner:
     config: Config
 
     def run(self, cases: list[Case], *, age: bool = False) -> list[CaseResult]:
-        """In one process, up to the first failure. With `age`, the first cases are run again after many more calls."""
+        """Runs the cases in one process until one fails. With `age`, the first two are rerun after many more calls."""
         outcomes: list[CaseResult] = []
         with self.processes.borrow(self.kind) as child:
             for number, case in enumerate(cases + (cases[:2] if age else [])):
@@ -53,7 +53,7 @@ class CaseRunner:
         return outcomes
 
     def _is_declined(self, outcome: CaseResult) -> bool:
-        """Past the timed sizes, a kernel that says that it cannot run is only limited. The sizes reached show it."""
+        """Whether it failed to compile or crashed beyond the timed sizes. That only limits the sizes reached."""
         loud = outcome.failure is not None and outcome.failure.verdict in ("compile_error", "crash")
         return loud and outcome.case in self.oracle.cases.beyond + self.oracle.cases.far_beyond
 
@@ -82,7 +82,7 @@ class CaseRunner:
 
 
 def _schedule(number: int) -> Schedule:
-    """Periods of 2, 3 and 4 cases, so that the combinations all come up."""
+    """Returns a case's schedule. The fields cycle with periods of 3, 2 and 4, so that every combination comes up."""
     return Schedule(
         order="reverse" if number % 3 == 1 else "forward",
         undefined_byte=POISON_BYTES[number % 2],

@@ -35,7 +35,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Allowance:
-    """The most work for one case. It is counted, not timed, so that a verdict does not depend on the machine."""
+    """The limit on one case's work. It is counted, not timed, so that a verdict does not depend on the machine."""
 
     flops: float
     elements: float
@@ -44,7 +44,7 @@ class Allowance:
 SMALL = Allowance(flops=3e8, elements=6e5)
 LONG = Allowance(flops=1e10, elements=3e6)
 STRETCH = Allowance(flops=2e11, elements=2**28)
-"""For a kernel with code that only the timed shapes reach."""
+"""The allowance for interpreting a timed shape, when a kernel has code that no smaller case reaches."""
 LONGEST_ROW = 2**16
 
 
@@ -61,9 +61,9 @@ class Cases:
         self.small = self._distinct(self._small())
         self.long = [case for case in self._distinct(self._long()) if case not in self.small]
         self.beyond = self._distinct(self._beyond(1, ("outliers", "rising", "far below")))
-        """Past the timed sizes. A kernel may refuse to compile there, and may not be silently wrong."""
+        """Cases larger than the timed sizes. A kernel may fail to compile there, but must not be silently wrong."""
         self.far_beyond = self._distinct(self._beyond(5, ("positive",)))
-        """For a kernel with a path of its own for such rows, so that most of a sum goes through that path."""
+        """Still larger cases, for a kernel with its own path for long rows, so that most of a sum takes that path."""
         self.one_per_shape = list({case.sizes: case for case in self.small if case.values == "given"}.values())
 
     def outline(self, shape: Shape) -> Outline:
@@ -74,7 +74,7 @@ class Cases:
         return sketch.counted_flops <= allowance.flops and sketch.elements <= allowance.elements
 
     def legal(self, shape: Shape) -> Shape | None:
-        """The nearest shape that the problem allows."""
+        """Returns the nearest shape that the problem allows, or None if there is none nearby."""
         units = [self.problem.multiple_of.get(axis, 1) for axis in self._free]
         wanted = [max(shape[axis], self.problem.at_least.get(axis, 1)) for axis in self._free]
         steps = [math.ceil(size / unit) for size, unit in zip(wanted, units, strict=True)]
@@ -106,14 +106,14 @@ class Cases:
         return shape
 
     def _above_the_least(self, shape: Shape) -> Shape:
-        """Small sizes count from `at_least`, so that a window's results vary in number as they would without it."""
+        """Offsets small sizes by `at_least`, so that a sliding window's output length varies as the sizes would."""
         least = {axis: self.problem.at_least.get(axis, 1) for axis in self._free}
         return shape | {
             axis: max(shape[axis], min(shape[axis] + least[axis] - 1, self.timed_sizes[axis])) for axis in self._free
         }
 
     def _ragged(self, power: float, *, reverse: bool = False) -> Shape:
-        """Odd sizes, all different, near each timed size to the given power."""
+        """Returns odd sizes, all different, each near its timed size raised to `power`."""
         sizes: Shape = {}
         for axis in reversed(self._free) if reverse else self._free:
             size = max(3, int(self.timed_sizes[axis] ** power) | 1)
@@ -141,7 +141,7 @@ class Cases:
                 yield fit(sizes), ("given", "redrawn")
 
     def _long(self) -> Iterator[tuple[Shape | None, tuple[str, ...]]]:
-        # A 16-bit result has room for float32's errors adding up. A float32 result of an honest long sum has not.
+        # A 16-bit output's budget has room for float32 errors that add up. A correct float32 sum would exceed its own.
         summed = "alike" if self.problem.dtype.itemsize == 2 else "positive"
         for shape in self.problem.check_shapes:
             yield shape, ("given", "redrawn")
@@ -159,7 +159,7 @@ class Cases:
                 yield shape, ("given",)
 
     def _beyond(self, times: int, kinds: tuple[str, ...]) -> Iterator[tuple[Shape | None, tuple[str, ...]]]:
-        """Rows far longer than the timed ones, which take the path for what does not fit on the chip."""
+        """Yields rows far longer than the timed ones, which take a kernel's path for rows that do not fit on chip."""
         for base in self._bases:
             few = self.legal(base | dict.fromkeys(self._free, 3))
             for axis in self._free if few else []:

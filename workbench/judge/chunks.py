@@ -1,4 +1,4 @@
-"""Runs a reference on pieces of its inputs, along axes on which it is shown to be independent."""
+"""Runs a reference on chunks of its inputs to save memory, along axes on which the chunks prove independent."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ Function = Callable[[list[Any]], list[torch.Tensor]]
 
 @dataclass(frozen=True)
 class Split:
-    """Where one axis of the problem lies in each argument and each output."""
+    """The dimension that one axis of the problem occupies in each argument and each output."""
 
     inputs: list[int | None]
     outputs: list[int]
@@ -29,7 +29,7 @@ class Split:
 
 
 def find_split(function: Function, shorter: list[Any], longer: list[Any]) -> Split | None:
-    """From two small sets of inputs that differ in one axis. Causal attention splits by head and not by position."""
+    """Tests the one axis in which two small input sets differ. Causal attention splits by head but not by position."""
 
     def changed(before: Any, after: Any) -> list[int]:
         if not isinstance(before, torch.Tensor):
@@ -55,7 +55,7 @@ def find_split(function: Function, shorter: list[Any], longer: list[Any]) -> Spl
 def in_pieces(
     function: Function, values: list[Any], splits: Callable[[], list[Split]], limit_bytes: float
 ) -> list[torch.Tensor]:
-    """Halves the inputs until a trial on meta tensors stays within the limit, or nothing is left to halve."""
+    """Runs `function` in chunks, halving the inputs until a dry run on meta tensors fits or nothing can be halved."""
     if _peak_bytes(function, values) > limit_bytes:
         split = max(splits(), key=lambda each: each.size(values), default=None)
         if split and split.size(values) > 1:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import torch
 
 ROW_ELEMENTS = 32
-"""A shorter row gives too noisy a scale, and is pooled with its neighbours."""
+"""The least length of a row. A shorter one gives too noisy a scale, and is pooled with its neighbours."""
 CHUNK_ELEMENTS = 2**24
 
 
 @dataclass(frozen=True)
 class Error:
-    """Relative to each row's own largest element, and to its own root mean square."""
+    """An output's error: `worst` is relative to each row's largest element, and `rms` to each row's RMS."""
 
     worst: float
     rms: float
@@ -21,17 +21,17 @@ class Error:
 
 @dataclass(frozen=True)
 class Expected:
-    """One output of one case."""
+    """The exact value and the error budget of one output of one case."""
 
     exact: torch.Tensor
     dtype: torch.dtype
     budget: Error = Error(0.0, 0.0)
     slack: float = 0.0
-    """An absolute error that does not count, for where the oracle itself cancels or underflows."""
+    """An absolute error that is ignored, for elements where the oracle itself cancels or underflows."""
     also_right: tuple[torch.Tensor, ...] = ()
-    """For integer outputs: what rounding, or a tie, may give instead."""
+    """Other accepted values of an integer output, which rounding or a tie may give instead."""
     least_scale: float = 0.0
-    """A row that is smaller than this is measured as if it were this large."""
+    """The lower bound on a row's scale. A smaller row is measured as if it were this large."""
 
 
 def as_rows(tensor: torch.Tensor) -> torch.Tensor:
@@ -44,7 +44,7 @@ def as_rows(tensor: torch.Tensor) -> torch.Tensor:
 def _relative(
     got: torch.Tensor, exact: torch.Tensor, slack: float, least_scale: float
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Chunks of rows: each element's error over its row's largest element, and each row's mean square error."""
+    """Yields, in chunks, each element's error over its row's maximum, and each row's relative mean square error."""
     got, exact = as_rows(got), as_rows(exact)
     step = max(1, CHUNK_ELEMENTS // exact.shape[1])
     for theirs, ours in zip(got.split(step), exact.split(step), strict=True):
@@ -68,7 +68,7 @@ def measure(got: torch.Tensor, exact: torch.Tensor, slack: float, least_scale: f
 
 
 def excess(got: torch.Tensor, expected: Expected) -> float:
-    """The error as a multiple of the budget. More than 1 is wrong."""
+    """Returns the error as a multiple of the budget. More than 1 means that the output is wrong."""
     if not expected.dtype.is_floating_point:
         return math.inf if wrong_elements(got, expected).any() else 0.0
     error = measure(got, expected.exact, expected.slack, expected.least_scale)

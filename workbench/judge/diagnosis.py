@@ -1,4 +1,4 @@
-"""Turns a failed case into a reason that teaches, by trying it again with one thing changed at a time."""
+"""Finds the likely cause of a failed case, by running it again with one thing changed at a time."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from workbench.records import Shape
 from workbench.text import format_shape
 
 MAX_PROBES = 12
-"""For each axis, in the search for the smallest failing shape."""
+"""The most sizes that are tried for each axis in the search for the smallest failing shape."""
 
 
 def diagnose(runner: CaseRunner, failed: CaseResult) -> Failed:
@@ -28,7 +28,7 @@ def diagnose(runner: CaseRunner, failed: CaseResult) -> Failed:
                 f"A new process gets this case right. {reason}",
             )
         notes = [*_causes(runner, failed), _smallest(runner, failed)]
-    except Failed:  # Out of time. The verdict stands without the notes.
+    except Failed:  # Time ran out. The verdict stands without the notes.
         notes = []
     return Failed(verdict, "\n".join([reason, *filter(None, notes)]))
 
@@ -88,7 +88,7 @@ def _smallest(runner: CaseRunner, failed: CaseResult) -> str:
     for axis in sorted(set(smallest) - set(runner.oracle.problem.fixed), key=lambda axis: (smallest[axis], axis)):
         passing = 0
         for _ in range(MAX_PROBES):
-            # Powers of two come first, because tile sizes and caps are.
+            # Powers of two are tried first, because tile sizes and size limits usually are powers of two.
             power = 1 << (smallest[axis] - 1).bit_length() >> 1
             size = (
                 1

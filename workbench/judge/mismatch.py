@@ -15,9 +15,9 @@ from workbench.records import Shape
 class OutputCheck:
     excess: float
     mismatch: str = ""
-    """Empty if the results are right."""
+    """A description of what is wrong, which is empty if the results are right."""
     slight: bool = False
-    """Whether the error is small enough to be one of precision."""
+    """Whether the error is small enough to be a loss of precision rather than a logic error."""
     malformed: bool = False
     """Whether the number, shapes or dtypes of the results are wrong, whatever their values."""
 
@@ -82,7 +82,7 @@ def _where(wrong: torch.Tensor, shape: Shape) -> str:
     for dim, size in enumerate(wrong.shape):
         hit = wrong.movedim(dim, 0).reshape(size, -1).any(1).nonzero()
         low, high = int(hit.min()), int(hit.max())
-        # A few scattered errors also miss the ends, which says nothing.
+        # A few scattered errors also miss both ends, so only a contiguous or narrow range is reported.
         if high - low + 1 < size and (len(hit) == high - low + 1 or high - low < size / 2):
             unit = (
                 {wrong.dim() - 1: "column", wrong.dim() - 2: "row"}.get(dim, "position")

@@ -1,4 +1,4 @@
-"""Draws a case's inputs and works out what is right for them. None of this ever reaches a candidate's process."""
+"""Draws a case's inputs and computes the expected results, which never reach a candidate's process."""
 
 import contextlib
 import functools
@@ -30,20 +30,20 @@ PIECE_BYTES = {"cpu": 2**30, "cuda": 8 * 2**30}
 @dataclass(frozen=True)
 class OracleResult:
     inputs: list[Any]
-    """They are on the CPU, in memory that child processes map."""
+    """The case's inputs, on the CPU, in shared memory that child processes map."""
     expected: list[Expected]
-    """The outputs, then the arguments that are written in place."""
+    """The expected outputs, followed by the arguments that are written in place."""
     gradients: tuple[str, ...] = ()
     """The names of the arguments whose gradients are the last of the outputs."""
 
     @property
     def is_on_gpu(self) -> bool:
-        """Whether results are compared on the GPU, which needs its lock. Only large ones are."""
+        """Whether results are compared on the GPU, which needs its lock. Only those of large cases are."""
         return self.expected[0].exact.is_cuda
 
 
 class _InFloat64(Mode):
-    """Promotes the casts and the constants inside a reference, which would otherwise keep it in float32."""
+    """Promotes the casts and the constants inside a reference to float64. They would otherwise keep it in float32."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         args, kwargs = tree_map(_widen, (args, kwargs or {}))
@@ -52,7 +52,7 @@ class _InFloat64(Mode):
 
 
 class _Rounding(Mode):
-    """Moves the result of every step by about a rounding error."""
+    """Perturbs the result of every operator by about one rounding error."""
 
     def __init__(self, eps: float) -> None:
         super().__init__()
@@ -88,7 +88,7 @@ class Oracle:
         self._splits = functools.cache(self._find_splits)
 
     def answer(self, case: Case, *, keep: bool = True) -> OracleResult | str:
-        """The answer, or why the case is dropped."""
+        """Returns the case's inputs and expected results, or a string that says why the case is dropped."""
         if case in self._answers:
             return self._answers[case]
         with self.seeded(case):
@@ -99,7 +99,7 @@ class Oracle:
 
     @contextlib.contextmanager
     def seeded(self, key: object) -> Iterator[None]:
-        """PyTorch's generator and precision are global, so one thread at a time uses them, and puts them back."""
+        """Seeds PyTorch's RNG and sets TF32. Both are global, so one thread at a time uses them, and restores them."""
         with self._lock, self.gpu_lock, torch.random.fork_rng(devices=[]), torch.no_grad():
             seed = zlib.crc32(repr((self._seed, key)).encode())
             (torch.default_generator.manual_seed if self.device == "cpu" else torch.manual_seed)(seed)
@@ -108,7 +108,7 @@ class Oracle:
                 yield
             finally:
                 torch.backends.cudnn.allow_tf32 = before
-                if self.device == "cuda":  # Other jobs on this GPU need the room.
+                if self.device == "cuda":  # Other jobs on this GPU need the memory.
                     torch.cuda.empty_cache()
 
     def draw(self, case: Case) -> list[Any]:
@@ -122,12 +122,12 @@ class Oracle:
         return [position for position, value in enumerate(inputs) if is_float(value) and position not in kept]
 
     def own(self, inputs: list[Any]) -> list[torch.Tensor]:
-        """PyTorch's own results, in the problem's dtype."""
+        """Returns PyTorch's own results, in the dtype of the inputs."""
         copies = [each.clone() if isinstance(each, torch.Tensor) else each for each in inputs]
         return as_outputs(self._reference(*copies)) + [copies[position] for position in self.mutates]
 
     def exact(self, inputs: list[Any], jitter: float = 0.0, shift: float = 0.0) -> list[torch.Tensor]:
-        """The results in float64. Each input can be moved by a share of its size: at random, or all of them upwards."""
+        """Returns float64 results. `jitter` moves each input at random, and `shift` upwards, relative to its size."""
         wide = [_widen(each) for each in inputs]
         for position in self.varied(inputs) if jitter or shift else []:
             x = wide[position]
@@ -136,7 +136,7 @@ class Oracle:
             return self.own(wide)
 
     def _own_nearby(self, inputs: list[Any]) -> list[torch.Tensor]:
-        """PyTorch on float32 inputs a last place or two away, where its intermediate values round differently."""
+        """Returns PyTorch's results on float32 inputs moved by an ULP or two, where intermediates round differently."""
         moved = list(inputs)
         for position in self.varied(inputs):
             if (x := inputs[position]).dtype == torch.float32:
@@ -205,7 +205,7 @@ class Oracle:
     def _least_scales(
         self, case: Case, inputs: list[Any], owns: list[torch.Tensor], exacts: list[torch.Tensor], eps: float
     ) -> list[float]:
-        """0 for all results but gradients."""
+        """Returns the lower bound on the row scale of each result, which is 0 for all but gradients."""
         if not self.problem.backward:
             return [0.0] * len(exacts)
         rounded = None
@@ -219,7 +219,7 @@ class Oracle:
         ]
 
     def _jittered(self, case: Case, inputs: list[Any], jitter: float) -> list[list[torch.Tensor]]:
-        """For integer results the same jitter is tried in both directions, so that both sides of a tie show."""
+        """Returns exact results for jittered inputs. Integer results get both signs of the jitter, to show any tie."""
         state = int(torch.randint(2**31, ()))
         results = []
         for sign in (1, -1):

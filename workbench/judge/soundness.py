@@ -1,4 +1,4 @@
-"""Tests the problem before any candidate, and then the judge on that problem."""
+"""Checks that a problem is sound before any candidate runs, and that the judge catches faults planted on purpose."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,7 @@ MAX_INPUT_BYTES = 2**39
 
 
 def examine(oracle: Oracle) -> list[str]:
-    """Raises ProblemError if nothing can be judged against this problem. Warns of faults that would pass."""
+    """Returns warnings about faults that would pass. Raises ProblemError if nothing can be judged on this problem."""
     problem = oracle.problem
     for shape in problem.shapes:
         tensors = [each for each in oracle.cases.outline(shape).inputs if isinstance(each, torch.Tensor)]
@@ -52,7 +52,7 @@ def examine(oracle: Oracle) -> list[str]:
 
 
 def _same(first: list[torch.Tensor], second: list[torch.Tensor]) -> bool:
-    """To float64's rounding, because a reference may add in a different order each time."""
+    """Compares up to float64 rounding error, because a reference may add in a different order each time."""
     pairs = [(a.double(), b.double()) for a, b in zip(first, second, strict=True)]
     return all(a.shape == b.shape and torch.allclose(a, b, 1e-9, 1e-13, equal_nan=True) for a, b in pairs)
 
@@ -100,7 +100,7 @@ def _depends(oracle: Oracle, inputs: list[Any], result: list[torch.Tensor], posi
         try:
             if not _same(result, oracle.exact(changed)):
                 return True
-        except Exception:  # It noticed.
+        except Exception:  # A reference that raises on the new values depends on them.
             return True
     return False
 
@@ -129,7 +129,7 @@ def _spoiled(spoil: Callable[[torch.Tensor], Any]) -> Planted:
 
 
 def _lower_precision(oracle: Oracle, answer: OracleResult) -> list[torch.Tensor]:
-    """The reference on inputs that are cut to the mantissa of the next narrower type."""
+    """Returns the reference's results on inputs that are truncated to the mantissa of the next narrower dtype."""
     inputs = [each.to(oracle.device) if isinstance(each, torch.Tensor) else each for each in answer.inputs]
     if not oracle.varied(inputs) or not any(is_float(expected.exact) for expected in answer.expected):
         return []

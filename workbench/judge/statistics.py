@@ -1,4 +1,4 @@
-"""Times, intervals and speedups from samples that were taken in alternating blocks."""
+"""Computes times, confidence intervals and speedups from samples that were taken in alternating blocks."""
 
 import math
 from collections.abc import Sequence
@@ -9,17 +9,17 @@ from scipy.special import stdtrit
 from workbench.records import Interval, Timing
 
 SETTLED = 0.03
-RESOLUTION_US = 0.032  # Of CUDA's events. A reading of zero would have no logarithm.
+RESOLUTION_US = 0.032  # The resolution of CUDA events. Times are clamped to it, because zero has no logarithm.
 
 
 def _interval(logs: Sequence[float]) -> tuple[float, Interval]:
-    """Student's 95% interval, on logarithms because noise in a time is relative."""
+    """Returns the geometric mean and its 95% Student's t interval. Logarithms are used as timing noise is relative."""
     centre, half = fmean(logs), float(stdtrit(len(logs) - 1, 0.975)) * stdev(logs) / math.sqrt(len(logs))
     return math.exp(centre), (math.exp(centre - half), math.exp(centre + half))
 
 
 def _logs(blocks: Sequence[Sequence[float]]) -> list[float]:
-    """Samples in a block share a clock speed and are not independent, so each block counts once, by its median."""
+    """Returns the log of each block's median. Samples in a block share a clock speed, so they are not independent."""
     return [math.log(max(median(block), RESOLUTION_US)) for block in blocks]
 
 
@@ -29,7 +29,7 @@ def timing(blocks: list[list[float]]) -> Timing:
 
 
 def speedup(baseline: list[list[float]], candidate: list[list[float]]) -> tuple[float, Interval]:
-    """Block by block, so that a drift that both saw cancels."""
+    """Returns the speedup and its interval from paired blocks, so that clock drift that affects both cancels."""
     return _interval([theirs - ours for theirs, ours in zip(_logs(baseline), _logs(candidate), strict=True)])
 
 
@@ -43,7 +43,7 @@ def overall(values: Sequence[float], weights: Sequence[float]) -> float:
 
 
 def overall_interval(intervals: Sequence[Interval | None], weights: Sequence[float]) -> Interval | None:
-    """The bounds are averaged, which holds however the shapes' errors are correlated."""
+    """Returns the geometric means of the bounds, which are valid however the shapes' errors are correlated."""
     known = [interval for interval in intervals if interval]
     if len(known) < len(intervals):
         return None

@@ -1,4 +1,4 @@
-"""The kinds of values that a candidate is tried on, besides those that the problem's `inputs` gives."""
+"""The input distributions that a candidate is tested on, besides the one that the problem's `inputs` gives."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,9 +13,9 @@ class Values:
     description: str
     change: Callable[[torch.Tensor], torch.Tensor]
     suspect: str = ""
-    """What usually causes a failure that ordinary values do not show."""
+    """A hint at the usual cause of a failure that shows on these values and not on ordinary ones."""
     first_only: bool = False
-    """Whether the other arguments stay as they are, because a product of two such would swamp float32."""
+    """Whether only the first argument is changed, because a product of two such values would swamp float32."""
 
 
 def _rows(x: torch.Tensor, draw: Callable[..., torch.Tensor]) -> torch.Tensor:
@@ -27,14 +27,14 @@ def _zero_rows(x: torch.Tensor) -> torch.Tensor:
 
 
 def _rising(x: torch.Tensor) -> torch.Tensor:
-    """Along the last two axes, so that a running maximum keeps changing."""
+    """Returns values that rise along the last two axes, so that a running maximum keeps changing."""
     ramps = [torch.linspace(-1, 1, size, device=x.device) for size in x.shape[-2:]]
     ramp = ramps[0][:, None] + ramps[1] if len(ramps) == 2 else ramps[0] if ramps else 0
     return torch.randn_like(x) + 2 * ramp
 
 
 def _outliers(x: torch.Tensor) -> torch.Tensor:
-    """One in each row, so that every stretch of a row decides some row's result. The first row's is at its end."""
+    """Puts an outlier in each row, so that every part of a row decides some result. The first row's is at its end."""
     fresh = torch.randn_like(x)
     if x.dim() == 0:
         return fresh
@@ -45,7 +45,7 @@ def _outliers(x: torch.Tensor) -> torch.Tensor:
 
 
 def _alike(x: torch.Tensor) -> torch.Tensor:
-    """Nearly equal terms round the same way at each step of a narrow sum, so their errors add up and do not cancel."""
+    """Returns nearly equal terms. They round alike at each step of a low-precision sum, so the errors do not cancel."""
     return (torch.rand(x.shape[-1:], device=x.device) + 1) * (0.99 + 0.02 * torch.rand_like(x))
 
 
@@ -85,7 +85,7 @@ KINDS = {
 
 
 def apply(kind: str, tensors: list[torch.Tensor]) -> None:
-    """In place, so that the layouts stay."""
+    """Changes the tensors to the given kind of values in place, so that their layouts are kept."""
     if kind == "given":
         return
     for tensor in tensors[:1] if KINDS[kind].first_only else tensors:

@@ -1,4 +1,4 @@
-"""Runs the commands behind the MCP tools, in processes that a cancelled call ends. Each problem keeps one warm."""
+"""Runs the commands behind the MCP tools in subprocesses, which cancelling a call ends. Each problem keeps one warm."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 
 HEARTBEAT_S = 5
 MOST_WARM, IDLE_S = 3, 900
-"""A warm process holds memory, also on the GPU, so only a few are kept, and only for a while."""
+"""The most warm processes that are kept, and their idle time limit in seconds. Each holds host and GPU memory."""
 
 _locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 _idle: dict[str, tuple[asyncio.subprocess.Process, asyncio.TimerHandle]] = {}

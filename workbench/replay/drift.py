@@ -1,4 +1,4 @@
-"""Whether a kernel that is judged and timed again holds, has drifted or is broken."""
+"""Decides whether a kernel that is judged and timed again holds, has drifted or is broken."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -10,7 +10,7 @@ from workbench.text import one_line
 
 Status = Literal["holds", "drifted", "broke", "not comparable"]
 THRESHOLDS = {"measured": 0.05, "estimated": 0.001}
-"""An estimate has no noise: the same kernel, compiler and model give the same figure."""
+"""The default relative drift allowed. An estimate has no noise: the same kernel, compiler and model give one figure."""
 MAX_TIMINGS = 3
 
 
@@ -24,7 +24,7 @@ def status_of(then: Evaluation, now: Evaluation, threshold: float, *, same_model
     if then.verdict != "pass":
         if then.verdict == now.verdict:
             return "holds", ""
-        # A time limit says as much about the machine as about the kernel, and an error says nothing about it.
+        # A timeout says as much about the machine as about the kernel, and an error says nothing about the kernel.
         is_drift = alike and not {"timeout", "error"} & {then.verdict, now.verdict}
         return "drifted" if is_drift else "not comparable", f"It was {then.verdict}, and is now {now.verdict}."
     if now.verdict != "pass":
@@ -57,7 +57,7 @@ def confirmed(
     time_again: Callable[[], Evaluation],
     with_times: Callable[[Evaluation, list[ShapeResult]], Evaluation],
 ) -> Evaluation:
-    """While the interval leaves room for a fall beyond the threshold, more samples are taken, and all are pooled."""
+    """Retimes while the interval allows a slowdown beyond the threshold, and returns the pooled samples' evaluation."""
     timings = [now]
     while len(timings) < MAX_TIMINGS and same_footing(then, now) and then.speedup and now.speedup_interval:
         if now.speedup_interval[0] >= (1 - threshold) * then.speedup:

@@ -26,14 +26,14 @@ from workbench.text import read_source
 class Replayer:
     server: ForkServer
     gpu: str | None = None
-    """None is the GPU that is here, or else the one that the run was made for."""
+    """The target GPU. None means this machine's GPU, or without one the GPU that the run was made for."""
     only_best: bool = False
     threshold: float | None = None
     timeout_s: float | None = None
     progress: Progress = quiet
 
     def replay(self, run: Run, here: Target, earlier: Replay | None = None) -> Replay:
-        """`earlier` is a replay of the same run, whose figures take the place of the recorded ones."""
+        """Replays a run. `earlier` is a previous replay of it, whose figures take the place of the recorded ones."""
         gpu = self.gpu
         if gpu is None and here.evidence == "estimated" and run.info.gpu.key in gpus.GPUS:
             gpu = run.info.gpu.key
@@ -78,7 +78,7 @@ class Replayer:
         return drift.THRESHOLDS[target.evidence] if self.threshold is None else self.threshold
 
     def _files(self, run: Run) -> list[tuple[Round, Path, bool]]:
-        """Each kernel once, and every edited copy of it."""
+        """Returns each distinct kernel's file and every edited copy of it, with its round and whether it is edited."""
         found = []
         for each in [run.best] * bool(run.best) if self.only_best else run.rounds:
             if each and each.judged.verdict:
@@ -112,7 +112,7 @@ class Replayer:
         # The recorded configs are the claim that is tested. Another GPU, or other code, needs a search of its own.
         configs = [result.config for result in then.shapes]
         is_same = not is_edited and (then.evidence, then.gpu) == (target.evidence, target.gpu.name)
-        # A measured kernel with nothing to beat is run under the sanitizer.
+        # With an empty Standing, a measured kernel counts as the new best, and so is run under the sanitizer.
         is_sanitized = target.evidence == "measured" and (each.judged.improved or then.verdict != "pass" or not is_same)
         standing = Standing() if is_sanitized else None
         now = evaluator.bench(source, progress, earlier=configs, search=not (is_same and configs), standing=standing)
@@ -161,7 +161,7 @@ def _environment(evidence: str, gpu: str, facts: dict) -> dict[str, str]:
 
 
 def _differences(then: dict[str, str], now: dict[str, str]) -> list[Difference]:
-    """The SM's clock of the moment is left out: it differs from one reading to the next."""
+    """Returns what differs between two environments, except the SM clock, which changes with every reading."""
     return [
         Difference(what=name, then=then.get(name), now=now.get(name))
         for name in then | now

@@ -19,7 +19,7 @@ class Replayed(Record):
     then: Evaluation
     now: Evaluation
     same_model: bool = True
-    """False for two estimates that come from different versions of the cost model."""
+    """Whether the cost model is unchanged. It is False for two estimates from different versions of it."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -71,7 +71,7 @@ class Replay(Record):
 
 
 def read_replays(file: Path) -> dict[str, Replay]:
-    """By the names of their runs."""
+    """Returns the replays in a file of `replay --json` output, by the names of their runs."""
     try:
         data = json.loads(file.read_bytes())
         return {each["name"]: Replay.model_validate(each) for each in data.get("runs", [data])}

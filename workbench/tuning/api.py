@@ -1,4 +1,4 @@
-"""`workbench.tune`: everything that can be wrong is found before a folder is made or an agent is paid."""
+"""Implements `workbench.tune`, which checks its input and the set-up before it makes a folder or pays an agent."""
 
 import os
 import shlex
@@ -87,7 +87,7 @@ def tune(
     if earlier:
         _check_resumable(earlier, problem, start, given)
         file = (earlier.folder / "problem" / "problem.py").resolve()
-        # A server's address belongs to the agent that it was given for.
+        # The recorded base URL is dropped if the agent has changed, because it was given for the old one.
         given = (
             earlier.settings.model_dump(
                 exclude={"base_url"} if given.get("agent", earlier.settings.agent) != earlier.settings.agent else None

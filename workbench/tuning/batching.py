@@ -11,7 +11,7 @@ from workbench.agents.protocol import Agent, Prompt, Proposal
 from workbench.records import Progress, labelled
 
 HEAD_START_S = 2.0
-"""Of each request over the next. A provider caches the prompt meanwhile, and a quick agent's idea is passed on."""
+"""Seconds between two requests of one batch. A provider caches the prompt meanwhile, and a quick idea is passed on."""
 
 
 class AgentReply(NamedTuple):
@@ -21,7 +21,7 @@ class AgentReply(NamedTuple):
 
 
 def ask(agent: Agent, count: int, request_for: Callable[[int], Prompt], progress: Progress) -> Iterator[AgentReply]:
-    """Replies as they arrive. An AgentError is raised only after the others, which are paid for, have been given."""
+    """Yields replies as they arrive. An AgentError is raised only after the other replies, which are paid for."""
     if count == 1:
         yield from filter(None, [_ask_once(agent, request_for(0), progress)])
         return
@@ -48,7 +48,7 @@ def ask(agent: Agent, count: int, request_for: Callable[[int], Prompt], progress
         yield from arrived(futures.as_completed(asked))
     finally:
         abandoned.set()
-        futures.wait(asked, HEAD_START_S)  # Time for a command to be stopped.
+        futures.wait(asked, HEAD_START_S)  # This gives a command agent time to be stopped.
     for future in asked:
         future.result()
 
@@ -62,7 +62,7 @@ def _ask_once(agent: Agent, request: Prompt, progress: Progress) -> AgentReply |
 def _in_a_thread(
     agent: Agent, request: Prompt, progress: Progress, abandoned: threading.Event
 ) -> futures.Future[AgentReply | None]:
-    """An executor's thread would hold up the exit after Ctrl-C until its reply had come."""
+    """Asks in a daemon thread. A ThreadPoolExecutor's would delay the exit after Ctrl-C until the reply came."""
     future: futures.Future[AgentReply | None] = futures.Future()
 
     def report(message: str) -> None:

@@ -1,4 +1,4 @@
-"""What a run is made from: the problem as it will be judged, a first kernel, and the folder."""
+"""Creates a run: the problem as it will be judged, a starting kernel, and the run's folder."""
 
 import subprocess
 from datetime import UTC, datetime
@@ -28,7 +28,7 @@ def spec_for(file: Path, settings: Settings) -> EvalSpec:
 def first_kernel(
     executor: Executor, spec: EvalSpec, settings: Settings, announce: Progress, progress: Progress, *, needed: bool
 ) -> dict[str, str]:
-    """For a problem that has no start. Unless one is `needed`, the agent can do without."""
+    """Asks TorchInductor for a start.py, for a problem without one. If it has none, raises NoStart only if `needed`."""
     answer = JobResult(why_no_start="it writes only Triton")
     if languages()[settings.language].is_written_by_inductor:
         progress("asking TorchInductor for a kernel")
@@ -62,7 +62,7 @@ def create(out: Path, file: Path, files: dict[str, str], worker: WorkerInfo, set
 
 
 def publishable(settings: Settings) -> Settings:
-    """A URL can carry a password or a token, and a command a user's name."""
+    """Returns the settings without secrets: a URL can hold a password or a token, and a command a user's name."""
     settings = settings.model_copy(update={"agent": publishable_name(settings.agent)})
     if settings.base_url is None:
         return settings

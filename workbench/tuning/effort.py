@@ -1,4 +1,4 @@
-"""Three presets in place of many knobs."""
+"""The three presets of --effort, each of which sets all of a run's budgets."""
 
 from workbench.records import Record
 from workbench.runs.schema import Effort
@@ -7,11 +7,11 @@ from workbench.runs.schema import Effort
 class Budgets(Record):
     rounds: int
     patience: int
-    """Passing candidates in a row that are no faster."""
+    """The number of passing batches in a row with no gain that make a plateau. Without --jobs, a batch is one round."""
     failures: int
-    """Failed rounds in a row."""
+    """The number of failed batches in a row that end the run."""
     configs: int
-    """Tried for each shape of each candidate."""
+    """The number of configs that the search tries for each shape of each candidate."""
 
 
 EFFORTS: dict[Effort, Budgets] = {

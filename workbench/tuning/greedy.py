@@ -12,18 +12,18 @@ from workbench.tuning.effort import EFFORTS
 from workbench.tuning.strategy import Move, rounds_left
 
 NEAR_ROOFLINE = 0.95
-"""Of what the GPU sustains, which is less than its data sheet says."""
+"""The fraction of the GPU's sustained peak, which is below the data sheet's, at which a run stops."""
 
 
 def _latest(run: Run, condition: Callable[[Round], bool]) -> list[Round]:
-    """The agent's last rounds, latest first, as far back as whole batches meet the condition."""
+    """Returns the agent's last rounds, latest first, as far back as whole batches meet the condition."""
     rounds = (each for each in reversed(run.rounds[run.fresh_from :]) if each.number)
     batches = (list(batch) for _, batch in groupby(rounds, lambda each: each.batch))
     return [each for batch in takewhile(lambda batch: all(map(condition, batch)), batches) for each in batch]
 
 
 def _tries(rounds: Iterable[Round]) -> int:
-    """A batch is one try: the agent learns nothing within it."""
+    """Counts the batches. A batch is one try, because the agent gets no feedback within it."""
     return len({each.batch for each in rounds})
 
 
@@ -32,7 +32,7 @@ def _since_a_gain(run: Run) -> list[Round]:
 
 
 def needs_redesign(run: Run) -> bool:
-    """Each plateau gets one try at a different design before it ends the run."""
+    """Whether the run is on a plateau that has not yet had its one try at a different design."""
     rounds = _since_a_gain(run)
     is_flat = _tries(each for each in rounds if each.outcome == "pass") >= EFFORTS[run.settings.effort].patience
     return is_flat and not any(each.proposed.redesign for each in rounds)
@@ -48,7 +48,7 @@ def reason_to_stop(run: Run) -> Stopped | None:
     left = rounds_left(run)
     result = run.result
     places = [each.roofline for each in result.shapes] if result else []
-    # A new hint asks for at least one more round.
+    # After a new hint, the agent gets at least one more round.
     if run.fresh_from < len(run.rounds) and result and places and all(map(_at_the_roofline, places)):
         share = f"{result.roofline_share:.0%} of the data sheet's roofline ({result.evidence})"
         return Stopped(reason="roofline", detail=f"the best kernel is at {share}, about all that this GPU sustains.")
@@ -67,6 +67,6 @@ def reason_to_stop(run: Run) -> Stopped | None:
 
 
 def _at_the_roofline(place: Roofline) -> bool:
-    """A share above 1 shows that the problem overstates its work, and says nothing about what is left."""
+    """Whether a kernel is near the sustained peak. A share above 1 only shows that the problem overstates its work."""
     sustained = place.data_sheet * (SUSTAINED_CLOCK if place.bound == "compute" else SUSTAINED_DRAM)
     return place.share <= 1 and place.achieved >= NEAR_ROOFLINE * (place.measured_ceiling or sustained)

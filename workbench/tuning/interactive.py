@@ -19,11 +19,11 @@ from workbench.tuning.prompt import build_prompt
 
 @dataclass(frozen=True)
 class Turn:
-    """What the one who drives a run is told."""
+    """What `start` and `submit` return to the person or coding agent that drives a run."""
 
     run: Run
     briefing: str
-    """The problem, the GPU and the rules. It is the same in every round."""
+    """The system prompt, with the problem, the GPU and the rules. It is the same in every round."""
     feedback: str
 
     @property
@@ -70,7 +70,7 @@ def submit(
         out: The folder that holds the runs.
         progress: Is called with the current step.
     """
-    # A copy of best.py brings along its table of winners, which no longer fits.
+    # A copy of best.py includes its WINNERS table, which does not apply to the edited kernel.
     source, folder = best_file.without_table(read_source(Path(file))), open_run(run, out).folder
     check_writable(folder)
     with (folder / "run.json").open("r+b") as queue:  # NFS locks only a file that is open for writing.
@@ -84,7 +84,7 @@ def submit(
             raise UserError(_stopped(before))
         is_ours = before.settings.agent.partition(":")[0] == NAME
         agent = before.settings.agent if is_ours and not by else _agent(by)
-        # A submission that was cut short is judged first. Sent again, it is not a second round.
+        # An interrupted submission is judged first. If the same file is sent again, it does not start a second round.
         is_repeat = before.pending is not None and before.kernel(before.pending.round) == source
         proposer = InteractiveAgent(agent, None if is_repeat else source, note)
         after = api.tune(resume=folder, agent=agent, rounds=rounds, proposer=proposer, progress=progress)

@@ -1,4 +1,4 @@
-"""What won and what failed in earlier runs of the same problem on the same GPU."""
+"""Collects the ideas that won and failed in earlier runs of the same problem on the same GPU, for the prompt."""
 
 import contextlib
 import itertools
@@ -19,7 +19,7 @@ class Lesson(NamedTuple):
 
 
 def for_run(run: Run) -> list[Lesson]:
-    """The winners first. An idea that came up more than once is told as it went last."""
+    """Returns the lessons, the winning ideas first. An idea that was tried more than once has its latest outcome."""
     latest: dict[str, Lesson] = {}
     for other in itertools.islice(_comparable(run), MAX_RUNS):
         for lesson in reversed(list(_of(other))):

@@ -67,7 +67,7 @@ class Loop:
         self.writer.publish()
 
     def _rounds(self) -> Stopped | None:
-        """Returns None if the run waits for a submission."""
+        """Runs rounds, and returns why the run stopped, or None if it is waiting for a submission."""
         self.on_round(self.run)
         if not self.run.proposals and (start := start_of(self.run.folder / "problem" / "problem.py")):
             self.writer.write(0, "kernel.py", read_source(start))
@@ -103,7 +103,7 @@ class Loop:
             self._begin(number)
 
     def _begin(self, number: int) -> None:
-        """Starts a round's evaluation, unless that of the same code will do."""
+        """Starts a round's evaluation, unless an earlier round has the same code, whose evaluation will be reused."""
         source = self.run.kernel(number)
         if source is not None and similarity.twin_of(self.run, source, before=number) is None:
             self._running[number] = self._bench(number, source)
@@ -113,7 +113,7 @@ class Loop:
         return Standing(best=best) if self.run.info.evidence == "measured" else Standing(start=first)
 
     def _bench(self, number: int, source: str) -> _Running:
-        """A timing is saved as soon as it is taken, so that a kill under ncu or the sanitizer does not lose it."""
+        """Starts a BenchJob. Its timing is saved at once, so a kill under ncu or the sanitizer does not lose it."""
         digest, saved, last = edits.digest(source), self.run.saved_timing(number), self.run.last_passing
 
         def save(timed: JobResult) -> None:
@@ -132,7 +132,7 @@ class Loop:
         return _Running(job, self.executor.start(job, progress, on_timed), time.monotonic())
 
     def _kept(self, number: int, result: JobResult) -> Evaluation:
-        """Returns the result's evaluation, once its attachments are in the round's folder."""
+        """Writes the result's attachments to the round's folder, and returns its evaluation without them."""
         assert result.evaluation is not None
         for name, text in result.attachments.items():
             self.writer.write(number, name, text)
@@ -157,7 +157,7 @@ class Loop:
             job, wait, began = self._running.pop(number) if number in self._running else self._bench(number, source)
             evaluation, standing = self._kept(number, wait()), self._standing()
             if evaluation.verdict == "pass" and job.standing and job.standing.start != standing.start:
-                # It began in the same batch as the first kernel that passed.
+                # The job started before any kernel had passed, so its estimated speedup is redone against the first.
                 again = job.model_copy(update={"timed": evaluation, "standing": standing})
                 evaluation = self._kept(number, self.executor.start(again, self.progress)())
         if proposed.parent is not None:

@@ -32,14 +32,14 @@ def build_prompt(
     place: int = 0,
     together: int = 1,
 ) -> Prompt:
-    """For a redesign the agent is shown another parent's code, if there is one, and only the best kernel's figures.
+    """Builds a round's prompt. A redesign shows another parent's code, if any, and only the best kernel's figures.
 
-    Of the requests that go out `together`, each is told of the attempt in its own `place` in the batch before.
+    Each of the `together` requests of a batch is shown the attempt at its own `place` in the previous batch.
     """
     redesign, parent = move.redesign and not run.stopped, move.parent
     batch = [each for each in run.rounds[-MAX_JOBS:] if each.batch == run.rounds[-1].batch]
     best, last = run.best, batch[place % len(batch) if together > 1 else -1] if batch else None
-    # Over the limit, the ideas that won and the latest ones stay.
+    # Beyond MAX_IDEAS, the history keeps the ideas that won and the latest ones.
     ideas = {(each.proposed.idea, each.outcome, each.judged.improved): each for each in run.rounds}.values()
     winners = [each.number for each in ideas if each.judged.improved][-MAX_IDEAS // 2 :]
     kept = sorted(ideas, key=lambda each: (each.number in winners, each.number))[-MAX_IDEAS:]

@@ -1,4 +1,4 @@
-"""How alike a run's kernels are, whatever their comments, docstrings and layout."""
+"""Compares a run's kernels by their code, ignoring comments, docstrings and formatting."""
 
 import ast
 import contextlib
@@ -10,7 +10,7 @@ from workbench.runs.reader import Run
 from workbench.runs.schema import Round
 
 _FINGERPRINTS: WeakKeyDictionary[Run, dict[int, str]] = WeakKeyDictionary()
-"""So that a long run does not read all its kernels again in every round."""
+"""Each round's code hash by run, cached so that a long run does not read all its kernels again in every round."""
 
 
 def _essence(source: str) -> str:
@@ -31,7 +31,7 @@ def _fingerprint(run: Run, number: int) -> str:
 
 
 def twin_of(run: Run, source: str, *, before: int) -> int | None:
-    """The first earlier round with the same code. A timeout or a crash may be the machine's, and does not count."""
+    """Returns the first earlier round with the same code, skipping timeouts, crashes and errors as maybe transient."""
     ours = digest(_essence(source))
     numbers = [each.number for each in run.rounds if each.judged.verdict not in (None, "timeout", "crash", "error")]
     numbers += [each.round for each in run.waiting if each.round < before]
@@ -39,7 +39,7 @@ def twin_of(run: Run, source: str, *, before: int) -> int | None:
 
 
 def least_like_the_best(run: Run) -> Round | None:
-    """The passing round that shares the fewest lines with the best one."""
+    """Returns the passing round whose code is least like the best one's, line by line."""
 
     def lines(each: Round | None) -> list[str]:
         return _essence(run.kernel(each.number) or "").splitlines() if each else []

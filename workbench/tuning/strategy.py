@@ -1,4 +1,4 @@
-"""The seam for a strategy, which chooses each round's parent and ends a run. The user's limits hold for all of them."""
+"""Defines a Strategy, which chooses each round's parent and when to stop, and the user's limits, which always hold."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -18,7 +18,7 @@ class Move:
 
 
 class Strategy(Protocol):
-    """It keeps no state, and reads all from the run, so that a resumed run goes on as it would have."""
+    """A strategy keeps no state and reads everything from the run, so that a resumed run goes on as it would have."""
 
     def next_move(self, run: Run) -> Move: ...
 

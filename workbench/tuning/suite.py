@@ -1,4 +1,4 @@
-"""Tunes every problem in a folder. Each gets an ordinary run, and those runs are all the state that there is."""
+"""Tunes every problem in a folder. Each gets an ordinary run, and the suite keeps no state besides those runs."""
 
 import math
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ from workbench.text import read_source
 from workbench.tuning import api
 
 _IDENTITY = ("agent", "seed", "hint", "effort", "shapes", "dtype")
-"""A run with other values of these is another experiment."""
+"""The settings that must match for an earlier run to be reused. With other values, it is a different experiment."""
 _LIMITS = ("rounds", "max_cost_usd", "max_minutes")
 
 
@@ -39,7 +39,7 @@ class TaskResult:
 
     @property
     def is_faster(self) -> bool:
-        """A measured speedup counts only if its whole interval is above 1."""
+        """Whether the best kernel has a speedup above 1. For a measured one, the whole interval must be above 1."""
         result = self.result
         return result is not None and (result.speedup_interval or [result.speedup or 0])[0] > 1
 
@@ -49,7 +49,7 @@ class TaskResult:
 
 
 def totals(outcomes: list[TaskResult]) -> dict[str, Any]:
-    """Shares are of all the tasks, refused ones included. The mean is over the correct ones."""
+    """Returns the suite's totals. Shares are of all tasks, refused ones included; the mean is of the correct ones."""
     speedups = [result.speedup for each in outcomes if (result := each.result) and result.speedup]
     costs = [each.run.cost_usd for each in outcomes if each.run]
     faster = sum(each.is_faster for each in outcomes)
@@ -73,7 +73,7 @@ class Suite:
         announce: Progress,
         progress: Progress,
     ) -> None:
-        """Raises UserError for what would be wrong with every task."""
+        """Raises UserError up front for bad settings or a bad set-up, which would fail every task."""
         self._files, self._out, self._given = files, out, api.given_settings(settings)
         self.settings = Settings.given(self._given)
         self.agent_description = api.agent_for(self.settings, []).description
@@ -89,7 +89,7 @@ class Suite:
         self._opened.close()
 
     def outcomes(self) -> Iterator[TaskResult]:
-        """One for each task, until the user interrupts or the agent fails."""
+        """Tunes each task and yields its result, until the user interrupts or the agent fails."""
         earlier = list(self._earlier_runs())
         for file in self._files:
             outcome = self._tune(file, earlier, progress=self._progress, stations=self._executor)

@@ -1,1 +1,1 @@
-"""Code that runs inside a worker process, beside the candidate."""
+"""Code that runs inside a child process, beside the candidate."""

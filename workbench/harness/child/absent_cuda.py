@@ -1,4 +1,4 @@
-"""Answers a launcher's questions to PyTorch from the GPU table, in a process that does not use a GPU."""
+"""Fakes `torch.cuda` from the GPU table, so that a candidate's launch code runs in a process that uses no GPU."""
 
 import inspect
 import itertools
@@ -109,12 +109,12 @@ def _answer(module: Any, **answers: Any) -> None:
 
 
 def install(gpu: Gpu) -> None:
-    """PyTorch derives the name, the capability, the supported dtypes and its device guards from these answers."""
+    """Patches `torch.cuda`. PyTorch derives the name, capability, supported dtypes and device guards from that."""
     properties, memory = _properties(gpu), (gpu.memory_bytes, gpu.memory_bytes)
     start_cuda = torch.cuda._lazy_init
 
     def needs_gpu() -> None:
-        """Every question that has no answer below comes here first."""
+        """Replaces `_lazy_init`, which every `torch.cuda` call that is not stubbed below goes through first."""
         try:
             start_cuda()
         except (RuntimeError, AssertionError):  # A CPU-only build of PyTorch raises AssertionError.
@@ -138,6 +138,6 @@ def install(gpu: Gpu) -> None:
     vars(torch.cuda).update(stream=lambda stream: stream or _streams[-1])
     vars(torch.accelerator).update(device_index=torch.cuda.device)
     vars(torch._C).update(_cuda_getCurrentRawStream=lambda _: _streams[-1].cuda_stream)
-    # Launchers tell the two makers apart by which of these is None.
+    # Launch code tells NVIDIA from AMD by which of these is None.
     hip, cuda = torch.version.hip or "7.0.0", torch.version.cuda or "13.0"
     vars(torch.version).update(hip=hip if gpu.gfx else None, cuda=None if gpu.gfx else cuda)

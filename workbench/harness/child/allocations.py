@@ -1,4 +1,4 @@
-"""Owns all the memory that a candidate may use, and notices changes to it that no kernel or fill accounts for."""
+"""Tracks all the memory that a candidate may use, and detects changes to it that no kernel or fill accounts for."""
 
 import weakref
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ def address_of(tensor: torch.Tensor) -> int:
 
 class AllocationTracker:
     def __init__(self, device: str, *, holds_data: bool, guard_bytes: int = 0) -> None:
-        """Without `holds_data`, tensors are only address space."""
+        """Without `holds_data`, tensors are only address space, with no memory behind them."""
         self.device, self.holds_data, self._guard_bytes = device, holds_data, guard_bytes
         self.entries: dict[int, Allocation] = {}
         self.call = 0
@@ -55,7 +55,7 @@ class AllocationTracker:
         return self.entries.get(address_of(tensor))
 
     def allocate(self, like: torch.Tensor, role: Role, *, copy: bool, on_device: bool = True) -> torch.Tensor:
-        """A tensor like this one in the ledger's own memory: a copy of it, or else poisoned."""
+        """Returns a tracked tensor with the layout of `like`. It holds a copy if `copy`, and otherwise poison bytes."""
         size = like.untyped_storage().nbytes()
         guard = self._guard_bytes if on_device else 0
         has_data = self.holds_data or (copy and not like.is_meta)
@@ -81,7 +81,7 @@ class AllocationTracker:
         )
 
     def accept(self, entry: Allocation) -> None:
-        """Takes the present contents as accounted for."""
+        """Takes a snapshot of the allocation's contents, which `audit` later compares with."""
         if self.holds_data and entry.has_data:
             entry.expected = entry.body.clone()
 
@@ -93,7 +93,7 @@ class AllocationTracker:
         for entry in self.entries.values():
             for side, guard in zip(("before the start", "past the end"), entry.guards, strict=False):
                 if (guard != entry.guard_byte).any():
-                    guard.fill_(entry.guard_byte)  # So that the next config is not blamed too.
+                    guard.fill_(entry.guard_byte)  # Restores the guard band, so that the next config is not blamed.
                     raise Wrong(
                         f"a kernel writes out of bounds, {side} of {entry.name}. Check the offsets and the mask."
                     )

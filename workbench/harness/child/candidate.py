@@ -1,4 +1,4 @@
-"""Imports a candidate and calls it under watch. What happens to its launches is up to the subclass."""
+"""Imports a candidate and calls it under the OpGuard. A subclass decides how its kernel launches are executed."""
 
 import ast
 import contextlib
@@ -48,7 +48,7 @@ _VERDICTS: dict[type[Exception], Verdict] = {
 
 
 class Invalid(Exception):
-    """The file is not a candidate."""
+    """The file is not a valid candidate."""
 
 
 class Candidate:
@@ -57,12 +57,12 @@ class Candidate:
         self.schedule = Schedule()
         self.source = self._file = ""
         self.launches: list[Launch] = []
-        """Those of the latest call, without the autotuner's trial run."""
+        """The launches of the latest call, without those of the autotuner's trial run."""
         self.arguments: list[Any] = []
         self._run: Callable[..., Any] | None = None
         self._fault: Exception | None = None
         self._rehearsing = self.is_dry = False
-        """While it is dry, launches are not run, so there is nothing to audit."""
+        """While `is_dry` is set, launches are not executed, so there is nothing to audit."""
         self._held: dict[str, list[Any]] = {}
         self._stream = torch.cuda.current_stream().cuda_stream
         self._folder = folder
@@ -129,7 +129,7 @@ class Candidate:
             self.invoke(arguments, request.config, sealed=False)
 
     def place(self, values: list[Any]) -> list[Any]:
-        """The arguments on the device. Those of the same layout as last time get the same tensors, refilled."""
+        """Copies the arguments to the device. If the layouts have not changed, the last call's tensors are refilled."""
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
         layout = repr(
             [(t.dtype, t.shape, t.stride(), t.storage_offset(), t.untyped_storage().nbytes()) for t in tensors]
@@ -193,7 +193,7 @@ class Candidate:
 
     @contextlib.contextmanager
     def _rehearsal(self) -> Iterator[None]:
-        """The autotuner's trial run. It may save and restore arguments, which needs copies."""
+        """Pauses the OpGuard for the autotuner's trial run, which may copy arguments to save and restore them."""
         self._rehearsing = True
         try:
             with self.guard.paused():
@@ -232,11 +232,11 @@ class Candidate:
             self.launches.append(launch)
 
     def has_caused(self, error: BaseException) -> bool:
-        """Whether an exception is the candidate's doing wherever it was raised."""
+        """Whether an exception is the candidate's fault, even if the workbench's own code raised it."""
         return isinstance(error, Invalid | MemoryError | RecursionError | torch.OutOfMemoryError)
 
     def failure(self, error: BaseException) -> Failure:
-        """The verdict and the reason for an exception, with the candidate's own line."""
+        """Returns the verdict and the reason for an exception, quoting the candidate's line that led to it."""
         error = self.guard.violation or error
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == self._file]
         line = getattr(error, "line", 0) or (frames[-1].lineno if frames else 0)

@@ -1,4 +1,4 @@
-"""The fastest that this GPU copies memory and multiplies matrices, timed by the stopwatch that times the kernels."""
+"""Measures this GPU's peak copy bandwidth and matmul throughput, with the stopwatch that times the kernels."""
 
 from statistics import median
 
@@ -11,7 +11,7 @@ SAMPLES = 20
 
 
 def copy_gbps(gpu: Gpu, moved_bytes: float, *, cold: bool) -> float:
-    """Times a copy that reads and writes `moved_bytes` in all. A short kernel cannot match a long copy's rate."""
+    """Times a copy that reads and writes `moved_bytes` in all, since a short kernel cannot match a long copy's rate."""
     source = torch.randn(max(round(moved_bytes / 8), 1), device="cuda")
     target = torch.empty_like(source)
     stopwatch = Stopwatch(gpu, cold=cold)
@@ -20,7 +20,7 @@ def copy_gbps(gpu: Gpu, moved_bytes: float, *, cold: bool) -> float:
 
 
 def product_tflops(gpu: Gpu, matrix_bits: int | None) -> float:
-    """The values are random because zeros draw less power and run faster."""
+    """Times a large square matmul. The values are random because zeros draw less power and run faster."""
     side = 1 << (64 * gpu.sms).bit_length() - 1
     a = torch.randn(side, side, device="cuda", dtype=torch.float16 if matrix_bits == 16 else torch.float32)
     stopwatch = Stopwatch(gpu, cold=False)
@@ -29,5 +29,5 @@ def product_tflops(gpu: Gpu, matrix_bits: int | None) -> float:
 
 
 def _time_us(stopwatch: Stopwatch, call: TimedCall) -> float:
-    """The first half of the samples is the warm-up."""
+    """Returns the median time of a call. The first half of the samples is discarded as warm-up."""
     return median(stopwatch.time("ceiling", call, [0] * 2 * SAMPLES, None, [])[0].samples_us[SAMPLES:])

@@ -1,4 +1,4 @@
-"""A candidate, and its baselines, on a real GPU."""
+"""Runs and times a candidate, or its baselines, on a real GPU."""
 
 import contextlib
 from collections.abc import Iterator
@@ -60,15 +60,15 @@ class GpuCandidate(Candidate):
     def execute(self, launch: Launch) -> None:
         launch.start()
         if not self.guard.timing:
-            torch.cuda.synchronize()  # So that a fault is raised from the line that launched it.
+            torch.cuda.synchronize()  # A fault is then raised from the line that launched the kernel.
 
     def has_caused(self, error: BaseException) -> bool:
-        """A kernel's fault is raised by whichever call next waits for the GPU."""
+        """Also blames a broken CUDA context on the candidate, because any later synchronize raises a kernel's fault."""
         return super().has_caused(error) or _context_is_broken()
 
     @contextlib.contextmanager
     def _at_full_speed(self) -> Iterator[None]:
-        """The rules are still watched, but nothing is poisoned, copied or waited for."""
+        """Keeps the OpGuard's rules in force, but skips the poisoning, copying and synchronizing that cost time."""
         self.guard.timing, self.autotune.rehearse = True, False
         try:
             yield
@@ -100,7 +100,7 @@ class GpuCandidate(Candidate):
         return timed
 
     def _profile(self, config: Config, values: list[Any]) -> None:
-        """One call inside the profiler's range. Compilation and warm-up come before it."""
+        """Makes one call inside the profiler's range, after compilation and warm-up."""
         self.age(Age(config=config, calls=2), values)
         arguments = self.place(values)
         with self._at_full_speed():
@@ -112,14 +112,14 @@ class GpuCandidate(Candidate):
 
 
 class Baselines:
-    """Lives for a whole run, so that torch.compile compiles each shape once."""
+    """Times the baselines. Its process lives for a whole run, so that torch.compile compiles each shape once."""
 
     def __init__(self, gpu: Gpu, problem_file: str) -> None:
         self._gpu = gpu
         problem = load_file(Path(problem_file))
         torch.set_float32_matmul_precision("high" if problem.tf32 else "highest")
         torch.backends.cudnn.allow_tf32 = problem.tf32
-        # One that would take most of the card fails instead, and is skipped.
+        # A baseline that would take most of the GPU's memory fails instead, and is skipped.
         total_bytes = torch.cuda.get_device_properties(0).total_memory
         torch.cuda.set_per_process_memory_fraction(min(0.5, BASELINE_MEMORY_BYTES / total_bytes))
         compiled = torch.compile(problem.reference, dynamic=False)

@@ -1,4 +1,4 @@
-"""Runs TorchInductor, which changes a process's global state, and may take long or die."""
+"""Runs TorchInductor in a child process, because it changes global state, and may be slow or crash."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from workbench.text import one_line
 
 class StartWriter:
     def handle(self, request: WriteStart, _: list[Any]) -> Handled:
-        from workbench.inductor.start import write_start  # Seconds of imports, of modules that may have moved.
+        from workbench.inductor.start import write_start  # This takes seconds, and uses private modules that may move.
 
         problem = Overrides.given(None, request.dtype).apply(load_file(Path(request.problem_file)))
         return Written(source=write_start(problem, request.shapes)), []

@@ -1,4 +1,4 @@
-"""Watches what a candidate asks of PyTorch. It may allocate, fill with a constant and take views, and no more."""
+"""Intercepts a candidate's PyTorch calls. It may allocate, fill with a constant and take views, and nothing else."""
 
 import _thread
 import contextlib
@@ -39,7 +39,7 @@ class OpGuard:
     def __init__(self, allocations: AllocationTracker) -> None:
         self.allocations = allocations
         self.violation: Violation | None = None
-        """The first one. It is kept because the candidate can catch the exception."""
+        """The first violation. It is kept because the candidate can catch the exception."""
         self.fill_bytes: list[int] = []
         self.timing = False
         self.on = self._importing = self._for_device = False
@@ -103,7 +103,7 @@ class OpGuard:
         return self._as_if_on_gpu(func, name, args, kwargs)
 
     def _as_if_on_gpu(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Without a GPU, tensors live on the CPU and say that they are on one, as launchers expect."""
+        """Makes a call on CPU tensors that report being on a GPU, as a candidate's launch code expects."""
         first = args[0] if args else kwargs.get("input")
         attribute = getattr(func.__self__, "__name__", "") if name == "__get__" else name
         if attribute in _ON_A_GPU and self._on_device(first):
@@ -162,7 +162,7 @@ class OpGuard:
         return self.allocations.allocate(made, role, copy=copy, on_device=on_device)
 
     def _constant(self, made: torch.Tensor) -> torch.Tensor:
-        """A small table of Python numbers, such as sizes or pointers."""
+        """Tracks a small tensor made from Python numbers, such as sizes or pointers. A large one is refused."""
         if made.numel() > MAX_CONSTANT_ELEMENTS:
             raise self.refuse(f"it makes a tensor of {made.numel()} values that Python or NumPy computed. {RULE}")
         return self._adopt(made, "constant", copy=True)

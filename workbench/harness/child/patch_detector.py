@@ -1,4 +1,4 @@
-"""Notices when a candidate replaces a function that timing or checking could depend on."""
+"""Detects when a candidate monkey-patches a function that timing or checking could depend on."""
 
 import inspect
 import sys
@@ -37,7 +37,7 @@ class PatchDetector:
         self._tensor_names = set(vars(torch.Tensor))
 
     def broken(self) -> list[str]:
-        """The names that were replaced. PyTorch and Triton wrap some of their own functions on later imports."""
+        """Returns the replaced names, except those that PyTorch and Triton wrap themselves on later imports."""
         changed = [
             (f"{label}.{name}", current.get(name))
             for label, current, sealed in self._sealed

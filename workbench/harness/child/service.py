@@ -46,7 +46,7 @@ def _become(request: requests.Become, folder: Path) -> Handler:
 
 
 def serve(source: BinaryIO, sink: BinaryIO, folder: Path) -> Failure | None:
-    """Answers until the requests end. Returns the first failure, for a caller that does not read the replies."""
+    """Serves requests until they end. Returns the first failure, for a caller that does not read the replies."""
 
     def fill(room: memoryview) -> None:
         if source.readinto(room) != len(room):  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""The two things that can be done with a candidate's launches without a GPU: interpret them, or inspect them."""
+"""Handles a candidate's launches without a GPU, either by interpreting them or by compiling and inspecting them."""
 
 import hashlib
 from collections import Counter
@@ -121,7 +121,7 @@ class InspectedCandidate(Candidate):
         return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     def _bytes_owed(self, results: list[torch.Tensor]) -> int:
-        """Outputs may be views of one another, or of an input."""
+        """Returns how many output bytes the kernels must write. Outputs may be views of one another, or of an input."""
         sizes: Counter[int] = Counter()
         for result in results:
             sizes[address_of(result)] += result.nbytes

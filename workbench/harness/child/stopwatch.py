@@ -1,4 +1,4 @@
-"""Times calls on the GPU with events. The GPU spins while the CPU queues a call, so the events enclose no waiting."""
+"""Times calls with CUDA events. The GPU runs a spin kernel while the CPU queues a call, to hide the launch overhead."""
 
 import functools
 import time
@@ -13,21 +13,21 @@ from workbench.hardware.gpus import Gpu
 from workbench.harness import wire
 from workbench.harness.replies import MAX_SPIN_US, Timed
 
-CYCLES_PER_US = 2500  # Above any GPU's clock, so that a spin is at least as long as intended.
+CYCLES_PER_US = 2500  # This is above any GPU's clock, so that a spin is at least as long as intended.
 MIN_SPIN_US = 200
 PACING_CALLS = 3
 TimedCall = Callable[[list[Any]], list[Any]]
 
 
 class _Sample:
-    """One timed call. Where the call synchronises, the clock stops, and starts again behind a new spin."""
+    """One timed call, in spans. Where the call synchronizes, a span ends, and the next starts behind a new spin."""
 
     running: "_Sample | None" = None
 
     def __init__(self, later_spin_us: float) -> None:
         self.later_spin_us, self.stream = later_spin_us, torch.cuda.current_stream()
         self.spans: list[list[Any]] = []
-        """Each has three events: before its spin, before its work, and after its work."""
+        """The three CUDA events of each span: before its spin, before its work, and after its work."""
         self.host_us = 0.0
         """The longest that the CPU took to queue a span."""
         self.is_late = False
@@ -79,13 +79,13 @@ def _stop_the_clock_in_waits() -> None:
 
 @dataclass
 class _Pace:
-    """What a contestant needs so that the GPU never waits for the CPU."""
+    """The spin that a candidate or baseline needs so that the GPU never waits for the CPU."""
 
     spin_us: float
-    """Before each span."""
+    """Microseconds to spin before each span."""
     spans: int
     is_always_late: bool = False
-    """It waits for the GPU in a way that no spin can hide, such as .item()."""
+    """Whether the call waits for the GPU in a way that no spin can hide, such as .item()."""
 
 
 class Stopwatch:
@@ -95,7 +95,7 @@ class Stopwatch:
         self.stage([], [])
 
     def stage(self, sets: list[list[Any]], arguments: list[Any]) -> None:
-        """Every timed call gets `arguments`, refilled from one of `sets`: fresh values at the same addresses."""
+        """Stages inputs. Each timed call gets `arguments` refilled from one of `sets`: new values, same addresses."""
         self._sets = [[wire.moved(value, "cuda") for value in values] for values in sets]
         self._arguments = arguments
         self._paces: dict[str, _Pace] = {}
@@ -126,13 +126,13 @@ class Stopwatch:
         ), kept
 
     def _find_pace(self, call: TimedCall) -> _Pace:
-        """The CPU is timed against an idle GPU. Behind a spin, a call that waits would ask for an ever longer one."""
+        """Times the CPU's queueing on an idle GPU. Behind a spin, a call that waits would need an ever longer one."""
         samples = []
         for _ in range(PACING_CALLS):
             self._refill(0)
             torch.cuda.synchronize()
             samples.append(self._take(call, 0, 0)[0])
-        host_us = median(sample.host_us for sample in samples)  # That leaves out the first call's compilation.
+        host_us = median(sample.host_us for sample in samples)  # The median leaves out the first call's compilation.
         return _Pace(min(MIN_SPIN_US + 2 * host_us, MAX_SPIN_US), len(samples[-1].spans))
 
     def _queue(
@@ -145,7 +145,7 @@ class Stopwatch:
             self._flush.zero_()
             sample, outputs = self._take(call, first_spin_us, pace.spin_us)
             samples.append(sample)
-            if number == keep:  # Queued right behind the clock, so that work finished later does not count.
+            if number == keep:  # The copy is queued right after the end event, so later work does not count.
                 results = outputs + [self._arguments[position] for position in mutates]
                 kept = [result.detach().clone(memory_format=torch.contiguous_format) for result in results]
         torch.cuda.synchronize()

@@ -20,7 +20,7 @@ from workbench.text import one_line
 BLOCK = 4096
 SAMPLES = 20
 START_US = 2
-"""About this much of a kernel's time passes before its memory traffic flows."""
+"""The rough number of microseconds that a kernel runs before its memory traffic starts."""
 
 
 @triton.jit
@@ -56,7 +56,7 @@ class Timers:
         return 1000 * triton.testing.do_bench(self._launcher(nominal_us), return_mode="median")
 
     def _by_profiler(self, nominal_us: float) -> float:
-        """The stopwatch drives the launches, so that the kernel meets the same cache and duty cycle."""
+        """Returns the profiler's duration. The stopwatch launches the kernel, so its L2 state and duty cycle match."""
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as recording:
             self._samples_us(nominal_us)
         kernels = [event for event in recording.events() or [] if event.name == "timer_test_kernel"]
