@@ -3,6 +3,7 @@
 Every compiler cache starts empty. Exits 1 if a target is missed.
 """
 
+import asyncio
 import contextlib
 import json
 import os
@@ -14,6 +15,7 @@ from pathlib import Path
 from statistics import median
 
 import psutil
+from mcp import Client, StdioServerParameters
 
 from workbench import content
 from workbench.evaluation.evaluator import Evaluator
@@ -56,6 +58,28 @@ def second_over_fresh(root: str) -> tuple[float, str]:
     return again / fresh, f"{again:.1f} s against {fresh:.1f} s"
 
 
+def later_check_over_mcp(root: str) -> tuple[float, str]:
+    """The later check is of another kernel, so that nothing of it has been compiled."""
+    problem = content.problems()["softmax"]
+
+    async def two_checks() -> list[float]:
+        async with Client(StdioServerParameters(command=WORKBENCH, args=["mcp"], env=dict(os.environ))) as client:
+            times = []
+            for file in (registry.start_of(problem), registry.variants_of(problem, "triton")[0]):
+                began = time.perf_counter()
+                result = await client.call_tool("check", {"problem": "softmax", "file": str(file)})
+                times.append(time.perf_counter() - began)
+                assert result.structured_content["verdict"] == "pass"
+            return times
+
+    pairs = []
+    for _ in range(3):
+        empty_caches(root)
+        pairs.append(asyncio.run(two_checks()))
+    first, later = map(median, zip(*pairs, strict=True))
+    return later / first, f"{later:.1f} s against {first:.1f} s"
+
+
 def run_with_peak_memory(command: list[str]) -> tuple[bytes, float]:
     """Its output, and the peak GiB of all its processes together, with shared pages counted once."""
     peak_bytes = 0
@@ -88,6 +112,7 @@ def main() -> int:
         rows = [
             ("--help over import torch", *help_over_import(), 1 / 4),
             ("second verdict over a fresh process", *second_over_fresh(root), 1 / 3),
+            ("later check over MCP, over the first", *later_check_over_mcp(root), 0.4),
             ("tune attention, minutes", minutes, kernels, 5),
             ("tune attention, GiB", gibibytes, kernels, 4),
         ]

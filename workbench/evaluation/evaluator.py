@@ -134,7 +134,8 @@ class Evaluator:
         `earlier` holds each shape's previous winning config, which the search tries early. Without `search`, those
         configs are judged and timed as they are. `on_timed` gets the timed evaluation before `conclude` does.
         """
-        timed = self._judged(source, progress, lambda pipeline: pipeline.bench(earlier, search and self.search_budget))
+        budget = self.search_budget if search else 0
+        timed = self._judged(source, progress, lambda pipeline: pipeline.bench(earlier, budget))
         if timed.verdict != "pass":
             return timed
         on_timed(timed)

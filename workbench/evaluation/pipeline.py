@@ -68,7 +68,7 @@ class Pipeline:
         """Judges the default config, each of @triton.autotune's, and those in the table of a best.py."""
         self._progress("compiling and checking")
         self._verifier.verify({}, self._problem.shapes)
-        self._verifier.verify_autotuned({})
+        self._verifier.verify_autotuned()
         for config in self.processes.loaded.winners:
             self._verifier.verify(config, [])
 

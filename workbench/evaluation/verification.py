@@ -35,11 +35,11 @@ class Verifier:
         except Failed as failed:
             raise failed.within(f"With the config {format_config(config)}") if config else failed from None
 
-    def verify_autotuned(self, config: Config) -> None:
+    def verify_autotuned(self) -> None:
         """Judges the other configs of @triton.autotune on every small shape, because once shipped it may pick any."""
         processes, cases = self.inspections.processes, self.oracle.cases.one_per_shape
         for choice in range(1, processes.loaded.autotune_configs):
-            runner = CaseRunner(processes, self.oracle, "interpreter", config | {AUTOTUNE: choice})
+            runner = CaseRunner(processes, self.oracle, "interpreter", {AUTOTUNE: choice})
             try:
                 outcomes = runner.run(cases)
                 self._accept(runner, outcomes)

@@ -84,7 +84,7 @@ class ForkServer:
                 self._start()
                 pid = self._ask(b"fork", [channel, output])
             if pid is None:
-                raise DeviceError(f"Worker processes do not start: {last_line(self._log)}. Run `workbench doctor`.")
+                raise DeviceError(f"Child processes do not start: {last_line(self._log)}. Run `workbench doctor`.")
             return pid
 
     def kill(self, pid: int) -> int | None:

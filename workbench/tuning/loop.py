@@ -117,8 +117,8 @@ class Loop:
         digest, saved, last = edits.digest(source), self.run.saved_timing(number), self.run.last_passing
 
         def save(timed: JobResult) -> None:
-            saved = SavedTiming(kernel_sha256=digest, evaluation=self._kept(number, timed))
-            self.writer.write(number, "timed.json", saved.model_dump_json(indent=1) + "\n")
+            timing = SavedTiming(kernel_sha256=digest, evaluation=self._save_attachments(number, timed))
+            self.writer.write(number, "timed.json", timing.model_dump_json(indent=1) + "\n")
 
         job = BenchJob(
             spec=self.spec,
@@ -131,7 +131,7 @@ class Loop:
         on_timed = save if self.run.info.evidence == "measured" else None
         return _Running(job, self.executor.start(job, progress, on_timed), time.monotonic())
 
-    def _kept(self, number: int, result: JobResult) -> Evaluation:
+    def _save_attachments(self, number: int, result: JobResult) -> Evaluation:
         """Writes the result's attachments to the round's folder, and returns its evaluation without them."""
         assert result.evaluation is not None
         for name, text in result.attachments.items():
@@ -155,11 +155,11 @@ class Loop:
         twin = similarity.twin_of(self.run, source, before=number)
         if twin is None or (evaluation := self.run.evaluation(twin)) is None:
             job, wait, began = self._running.pop(number) if number in self._running else self._bench(number, source)
-            evaluation, standing = self._kept(number, wait()), self._standing()
+            evaluation, standing = self._save_attachments(number, wait()), self._standing()
             if evaluation.verdict == "pass" and job.standing and job.standing.start != standing.start:
                 # The job started before any kernel had passed, so its estimated speedup is redone against the first.
                 again = job.model_copy(update={"timed": evaluation, "standing": standing})
-                evaluation = self._kept(number, self.executor.start(again, self.progress)())
+                evaluation = self._save_attachments(number, self.executor.start(again, self.progress)())
         if proposed.parent is not None:
             self.writer.write(number, "change.diff", changes.unified(self.run, proposed.parent, number))
         self.writer.write(number, "evaluation.json", evaluation.model_dump_json(indent=1) + "\n")
@@ -177,7 +177,7 @@ class Loop:
         if best and result and result.evidence == "measured" and self.run.retimed != best.number:
             self.progress("timing the best kernel afresh")
             job = RetimeJob(spec=self.spec, source=self.run.kernel(best.number) or "", earlier=result)
-            fresh = self._kept(best.number, self.executor.start(job, self.progress)())
+            fresh = self._save_attachments(best.number, self.executor.start(job, self.progress)())
             self.writer.write(best.number, "retimed.json", fresh.model_dump_json(indent=1) + "\n")
             self.writer.append(Retimed(round=best.number))
 

@@ -178,7 +178,7 @@ class Candidate:
     def _guarded(self, action: Callable[[], Any], *, importing: bool = False, sealed: bool = True) -> Any:
         self._fault = None
         try:
-            with self.guard.watching(importing=importing):
+            with self.guard.enforcing(importing=importing):
                 result = action()
         finally:
             if sealed:

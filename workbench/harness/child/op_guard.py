@@ -46,10 +46,10 @@ class OpGuard:
         sys.addaudithook(self._audit)
         # Python 3.11 has no audit event for a new thread.
         for owner, name in ((threading.Thread, "start"), (_thread, "start_new_thread"), (_thread, "start_new")):
-            setattr(owner, name, self._unless_watching(getattr(owner, name)))
+            setattr(owner, name, self._unless_enforcing(getattr(owner, name)))
 
     @contextlib.contextmanager
-    def watching(self, *, importing: bool = False) -> Iterator[None]:
+    def enforcing(self, *, importing: bool = False) -> Iterator[None]:
         self.on, self._importing, self.fill_bytes = True, importing, []
         try:
             with _Functions(self), _Operators(self):
@@ -75,7 +75,7 @@ class OpGuard:
         if self.on and event in _NEW_PROCESS and not self._importing:
             raise self.refuse(_ESCAPES.format("process"))
 
-    def _unless_watching(self, start_thread: Callable[..., Any]) -> Callable[..., Any]:
+    def _unless_enforcing(self, start_thread: Callable[..., Any]) -> Callable[..., Any]:
         def guarded(*args: Any, **kwargs: Any) -> Any:
             if self.on:
                 raise self.refuse(_ESCAPES.format("thread"))
