@@ -12,10 +12,10 @@ tune: install
 	$(BIN)/workbench tune attention
 
 test: install
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-quick: install
-	$(BIN)/python -m pytest -n 2 tests/unit
+	$(BIN)/python -m pytest -n 2 --dist worksteal tests/unit
 
 lint: install
 	$(BIN)/ruff check .

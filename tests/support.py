@@ -1,9 +1,12 @@
 """Paths, kernels and shortcuts that several test files share."""
 
+import atexit
 import json
 import subprocess
 import sys
+import tempfile
 import textwrap
+import threading
 from pathlib import Path
 
 import psutil
@@ -56,12 +59,49 @@ def environment(**more):
     )
 
 
+class WarmCommands:
+    """One process that runs command after command, as under MCP. It spares each some seconds of imports."""
+
+    def __init__(self):
+        self.lock, self._process, self._variables = threading.Lock(), None, None
+        atexit.register(self.close)
+
+    def close(self):
+        if self._process:
+            self._process.communicate()
+
+    def run(self, words, cwd, variables):
+        if variables != self._variables or self._process.poll() is not None:
+            self.close()
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            self._process = subprocess.Popen([sys.executable, "-m", "workbench.cli.warm"], env=variables, **pipes)
+            self._variables = variables
+        with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as err:
+            print(json.dumps([words, str(cwd or Path.cwd()), out.name, err.name]), file=self._process.stdin, flush=True)
+            status = json.loads(self._process.stdout.readline())
+            return subprocess.CompletedProcess(words, status, out.read(), err.read())
+
+
+_WARM = WarmCommands()
+
+
 def cli(*arguments, cwd=None, **variables):
-    """Runs the command line. With --json, the result has the printed object as `.data`."""
-    command = [*COMMAND, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=environment(**variables), timeout=600)
+    """Runs the command line. With --json, the result has the printed object as `.data`.
+
+    Commands that judge share a warm process, unless they are given variables of their own or run beside another.
+    """
+    words, given = list(map(str, arguments)), environment(**variables)
+    given.pop("PYTEST_CURRENT_TEST", None)
+    judges = words[:1] and words[0] in ("check", "bench", "tune", "start", "submit", "replay", "export", "doctor")
+    if judges and not variables and _WARM.lock.acquire(blocking=False):
+        try:
+            result = _WARM.run(words, cwd, given)
+        finally:
+            _WARM.lock.release()
+    else:
+        result = subprocess.run([*COMMAND, *words], capture_output=True, text=True, cwd=cwd, env=given, timeout=600)
     assert "Traceback" not in result.stderr, result.stderr
-    result.data = json.loads(result.stdout) if "--json" in command else None
+    result.data = json.loads(result.stdout) if "--json" in words else None
     return result
 
 

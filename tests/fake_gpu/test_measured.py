@@ -86,6 +86,9 @@ def test_a_measured_run(gpu, tmp_path):
     assert page.count('class="interval"') == 1 + len(shape.baselines) and "Speedup by round (measured)" in page
     assert "over the fastest PyTorch baseline" in page and "est. " not in page
 
+    elsewhere = cli("tune", "--resume", run.folder)
+    assert elsewhere.returncode == 2 and "cannot be compared" in elsewhere.stderr
+
     # A submission is a new process. It times only the fastest baseline, and compiles before it takes the GPU.
     before = len(events(tmp_path))
     (tmp_path / "new.py").write_text(FAST.replace("softmax", f"softmax_{uuid.uuid4().hex}"))
@@ -95,9 +98,6 @@ def test_a_measured_run(gpu, tmp_path):
     assert again["baselines"]["eager"]["samples_us"] == first.shapes[0].baselines["eager"].samples_us
     assert "timing the baseline" not in submitted.stderr and "torch.compile" not in {each["event"] for each in since}
     assert {each["locked"] for each in since if each["event"] == "compile"} == {False}
-
-    elsewhere = cli("tune", "--resume", run.folder)
-    assert elsewhere.returncode == 2 and "cannot be compared" in elsewhere.stderr
 
 
 def test_faults_that_only_the_device_shows_on_two_jobs_with_a_broken_card_and_a_refused_ncu(gpu, tmp_path):

@@ -1,7 +1,7 @@
 """A process that runs one command after another with a warm Evaluator. The MCP server keeps one for each problem.
 
-Each line on its standard input is JSON: the command's words, and the files for its output and its messages. It
-answers with a line that holds the exit status, and ends when its input closes or a signal stops a command.
+Each line on its standard input is JSON: the command's words, its working directory, and the files for its output and
+its messages. It answers with the exit status, and ends when its input closes or a signal stops a command.
 """
 
 import json
@@ -34,7 +34,8 @@ def main() -> None:
     LocalExecutor.outlives_commands = True
     try:
         for line in source:
-            words, *outputs = json.loads(line)
+            words, folder, *outputs = json.loads(line)
+            os.chdir(folder)
             for descriptor, path in enumerate(outputs, 1):
                 with Path(path).open("ab") as file:
                     os.dup2(file.fileno(), descriptor)

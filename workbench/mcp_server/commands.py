@@ -29,7 +29,9 @@ async def run(context: Context, words: list[str], problem: str | None) -> tuple[
     with tempfile.TemporaryDirectory() as folder:
         answer, messages = Path(folder, "answer"), Path(folder, "messages")
         messages.touch()
-        task = asyncio.ensure_future(_in_turn(problem, json.dumps([words, str(answer), str(messages)])))
+        task = asyncio.ensure_future(
+            _in_turn(problem, json.dumps([words, str(Path.cwd()), str(answer), str(messages)]))
+        )
         try:
             await _report_progress(context, task, messages)
         finally:
