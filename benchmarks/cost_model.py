@@ -25,7 +25,7 @@ SAMPLE, SEED = 160, 0
 def estimates(evaluator: Evaluator, tokens: int) -> pd.DataFrame:
     sweep = pd.read_csv(RECORDINGS / f"moe_h100_{tokens}.csv.gz").rename(columns=NAMES)
     sample = sweep.sample(SAMPLE, random_state=SEED).assign(estimate_us=float("nan"), roofline_us=float("nan"))
-    with evaluator.processes((EXPERTS / "start.py").read_text()) as processes:
+    with evaluator.context.processes((EXPERTS / "start.py").read_text(), evaluator.timeout_s) as processes:
         compiler = InspectionCache(processes, evaluator.context.cases)
         for block_m, rows in sample.groupby("BLOCK_SIZE_M"):
             shape = {"tokens": tokens, "block_m": int(block_m), **LAYER}

@@ -4,6 +4,7 @@ Each line on its standard input is JSON: the command's words, its working direct
 its messages. It answers with the exit status, and ends when its input closes or a signal stops a command.
 """
 
+import gc
 import json
 import os
 import sys
@@ -40,6 +41,7 @@ def main() -> None:
                 with Path(path).open("ab") as file:
                     os.dup2(file.fileno(), descriptor)
             status = _status_of(words)
+            gc.unfreeze()  # A command freezes the heap for its exit, and an old Evaluator must still be collected.
             sys.stdout.flush()
             print(json.dumps(status), file=sink, flush=True)
             if status == INTERRUPTED:

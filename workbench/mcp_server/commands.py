@@ -51,7 +51,7 @@ async def _in_turn(problem: str | None, line: str) -> Any:
             process.stdin.write(line.encode() + b"\n")
             status = json.loads(await process.stdout.readline() or "null")
         finally:
-            if problem and status is not None:
+            if problem and status not in (None, 2):  # After an error, the process may hold a broken CUDA context.
                 _idle[problem] = process, asyncio.get_running_loop().call_later(IDLE_S, _end, problem)
             elif process.returncode is None:
                 process.stdin.close()
