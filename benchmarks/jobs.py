@@ -10,7 +10,7 @@ import tempfile
 import time
 from contextlib import closing
 
-from workbench import content
+from workbench import catalog
 from workbench.cluster.launcher import LocalLauncher
 from workbench.cluster.pool import Pool
 from workbench.evaluation.jobs import BenchJob
@@ -20,7 +20,7 @@ from workbench.runs.schema import Settings
 from workbench.tuning.create_run import spec_for
 
 TARGET = 1.6
-SOFTMAX = content.problems()["softmax"]
+SOFTMAX = catalog.problems()["softmax"]
 
 
 def batches() -> dict[str, list[str]]:

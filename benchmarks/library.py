@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import workbench
-from workbench import content
+from workbench import catalog
 from workbench.evaluation.evaluator import Evaluator
 from workbench.languages import registry
 from workbench.problems.load import load_file
@@ -61,7 +61,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("problems", nargs="*", metavar="PROBLEM", help="shipped problems; the default is all")
     parser.add_argument("--check", action="store_true", help="also judge every start and variant")
-    options, shipped = parser.parse_args(), content.problems()
+    options, shipped = parser.parse_args(), catalog.problems()
     if unknown := [name for name in options.problems if name not in shipped]:
         parser.error(f"no problem {unknown[0]!r}; choose from {', '.join(shipped)}")
     print(ROW.format("problem", "stop", "best", "time, us", "evidence", "roofline", "spills", "tensor cores"))

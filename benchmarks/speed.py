@@ -17,7 +17,7 @@ from statistics import median
 import psutil
 from mcp import Client, StdioServerParameters
 
-from workbench import content
+from workbench import catalog
 from workbench.evaluation.evaluator import Evaluator
 from workbench.languages import registry
 
@@ -42,7 +42,7 @@ def help_over_import() -> tuple[float, str]:
 
 
 def second_over_fresh(root: str) -> tuple[float, str]:
-    problem = content.problems()["softmax"]
+    problem = catalog.problems()["softmax"]
     first, second = registry.start_of(problem), registry.variants_of(problem, "triton")[0]
     pairs = []
     for _ in range(3):
@@ -60,7 +60,7 @@ def second_over_fresh(root: str) -> tuple[float, str]:
 
 def later_check_over_mcp(root: str) -> tuple[float, str]:
     """The later check is of another kernel, so that nothing of it has been compiled."""
-    problem = content.problems()["softmax"]
+    problem = catalog.problems()["softmax"]
 
     async def two_checks() -> list[float]:
         async with Client(StdioServerParameters(command=WORKBENCH, args=["mcp"], env=dict(os.environ))) as client:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from workbench.blame import WORKBENCH_BUG
+from workbench.fault_attribution import WORKBENCH_BUG
 
 Verdict = Literal["pass", "wrong", "rejected", "compile_error", "crash", "timeout", "unverified", "error"]
 Evidence = Literal["measured", "estimated"]

@@ -22,7 +22,7 @@ from model_servers import (
     isolate,
 )
 
-from workbench import content
+from workbench import catalog
 from workbench.agents import endpoint, model
 from workbench.agents.choose import make_agent
 from workbench.agents.failure import ApiFailure
@@ -383,5 +383,5 @@ def test_shipped_profiles_name_models_that_the_sdks_list():
 
 def test_choosing_imports_neither_an_sdk_nor_torch():
     code = "import sys, workbench.agents.choose; print({'openai', 'anthropic', 'torch'} & sys.modules.keys())"
-    output = subprocess.check_output([sys.executable, "-c", code], cwd=content.SHIPPED, env=clean_environment())
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=catalog.SHIPPED, env=clean_environment())
     assert output.strip() == b"set()"

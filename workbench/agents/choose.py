@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from workbench import content
+from workbench import catalog
 from workbench.agents import interactive
 from workbench.agents.endpoint import HOSTED_URLS, Endpoint, find_endpoint
 from workbench.agents.model import ModelAgent
@@ -25,7 +25,7 @@ def make_agent(agent: str, *, base_url: str | None, variants: list[Path], timeou
 
         return BuiltinAgent(variants)
 
-    paths = content.agent_profiles()
+    paths = catalog.agent_profiles()
     profile = load_profile(paths[agent]) if agent in paths else _bare_profile(agent)
     if isinstance(profile, CommandProfile):
         if base_url is not None:
@@ -60,7 +60,7 @@ def _words(agent: str) -> list[str]:
 
 def _bare_profile(agent: str) -> ModelProfile | CommandProfile:
     provider, colon, model = agent.partition(":")
-    choices = ", ".join(["builtin", *content.agent_profiles(), "openai:MODEL", "anthropic:MODEL"]) + " or command:WORDS"
+    choices = ", ".join(["builtin", *catalog.agent_profiles(), "openai:MODEL", "anthropic:MODEL"]) + " or command:WORDS"
     if provider == "command" and colon:
         if any(word.startswith(LEFT_OUT) for word in _words(agent)):
             raise UserError(f"The log keeps no absolute path, and so has only {agent!r}. Give --agent again.")

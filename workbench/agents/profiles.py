@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 
-from workbench import content
+from workbench import catalog
 from workbench.agents.clients import Output
 from workbench.errors import UserError
 from workbench.records import Record, Usage
@@ -84,7 +84,7 @@ class CommandProfile(Record):
 
 def load_profiles() -> dict[str, ModelProfile | CommandProfile]:
     """Returns every agent profile by name, including those in the working directory."""
-    return {name: load_profile(path) for name, path in content.agent_profiles().items()}
+    return {name: load_profile(path) for name, path in catalog.agent_profiles().items()}
 
 
 def load_profile(path: Path) -> ModelProfile | CommandProfile:

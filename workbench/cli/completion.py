@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from workbench import content
+from workbench import catalog
 
 
 def problems() -> list[str]:
-    return list(content.problems())
+    return list(catalog.problems())
 
 
 def agents() -> list[str]:
-    return ["builtin", *content.agent_profiles()]
+    return ["builtin", *catalog.agent_profiles()]
 
 
 def gpus() -> list[str]:

@@ -12,7 +12,7 @@ from workbench.languages import registry
 
 def list_content(as_json: options.Json = False) -> None:
     """List the problems, agents and GPUs that can be named."""
-    from workbench import content
+    from workbench import catalog
     from workbench.agents.profiles import load_profiles
     from workbench.cli.screen import Screen
     from workbench.hardware.gpus import GPUS
@@ -20,7 +20,7 @@ def list_content(as_json: options.Json = False) -> None:
 
     screen = Screen(as_json)
     problems = {
-        name: (len(registry.variants_of(file)), locate.summary_of(file)) for name, file in content.problems().items()
+        name: (len(registry.variants_of(file)), locate.summary_of(file)) for name, file in catalog.problems().items()
     }
     agents = {"builtin": "no key; not a language model"} | {name: each.about for name, each in load_profiles().items()}
     if as_json:

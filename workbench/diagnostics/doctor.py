@@ -69,7 +69,7 @@ def checks(results: Path) -> Iterator[Check]:
 
 
 def _device() -> Iterator[Check]:
-    from workbench import content
+    from workbench import catalog
     from workbench.evaluation.evaluate import evaluate
     from workbench.hardware.detect import choose_target
     from workbench.profiling import toolkit
@@ -101,7 +101,7 @@ def _device() -> Iterator[Check]:
             "ok" if tool else "absent",
             tool or "it comes with the CUDA toolkit, and adds a memory check of each new best.",
         )
-    folder = content.SHIPPED / "kernels" / "attention"
+    folder = catalog.SHIPPED / "kernels" / "attention"
     try:
         evaluation = evaluate(folder, folder / "start.py", timed=False)
     except UserError as error:

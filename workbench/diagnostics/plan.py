@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from workbench import content
+from workbench import catalog
 from workbench.errors import UserError
 from workbench.languages import registry
 
-TESTS = content.SHIPPED / "tests"
+TESTS = catalog.SHIPPED / "tests"
 """The folder of the tests, which only a checkout has."""
 FIRST_PROBLEMS = ("softmax", "attention", "matmul")
 
@@ -24,7 +24,7 @@ class Step:
 
 
 def steps() -> list[Step]:
-    problems = content.problems()
+    problems = catalog.problems()
     with_variants = [name for name, file in problems.items() if len(registry.kernels_of(file)) > 1]
     tests = sorted(TESTS.glob("gpu/test_*.py"))
     return [

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from workbench import content, processes
+from workbench import catalog, processes
 from workbench.diagnostics import plan, tables, timer_test
 from workbench.diagnostics.gpu_check import NOTE, folder_of
 from workbench.diagnostics.plan import Step
@@ -50,7 +50,7 @@ def _kernels(step: Step, out: Path, server: ForkServer) -> bool:
     """Times default configs at the middle shape, last variant first. Only `variants` goes on after one has passed."""
     from workbench.problems.overrides import Overrides
 
-    file, folder = content.problems()[step.subject], folder_of(out, step)
+    file, folder = catalog.problems()[step.subject], folder_of(out, step)
     kernels = registry.kernels_of(file)[::-1]
     if step.kind == "variants":
         done = {each.kernel for each in tables.kernel_times(out) if each.problem == step.subject}
@@ -92,7 +92,7 @@ def _tune(step: Step, out: Path, server: ForkServer) -> bool:
     if begun.exists():
         run = tune(resume=begun.read_text("utf-8"), **shared)
     else:
-        file = content.problems()[step.subject]
+        file = catalog.problems()[step.subject]
         run = tune(file, shapes=[_middle_shape(file)], effort="quick", rounds=1, **shared)
     tables.write(out)
     evaluations = [evaluation for each in run.rounds if (evaluation := run.evaluation(each.number))]

@@ -30,6 +30,7 @@ class Pipeline:
         return self._passed()
 
     def bench(self, earlier: Sequence[Config], search_budget: int) -> Evaluation:
+        """Runs the stages up to the timing. Their result is saved before `conclude` starts NVIDIA's slow tools."""
         self._judge_defaults()
         winners = self._search(earlier, search_budget)
         self._judge_winners(winners)
@@ -37,6 +38,7 @@ class Pipeline:
         return self._explain(with_times(self._passed(), results, self._problem.weights))
 
     def conclude(self, timed: Evaluation, standing: Standing | None) -> Evaluation:
+        """Runs the stages that follow the timing."""
         self._continue_from(timed)
         evaluation = self._profile(timed)
         if standing and timed.evidence == "estimated":

@@ -24,8 +24,9 @@ class Language(Protocol):
     """A program that must be on PATH for this language's kernels to be judged on the CPU."""
     is_written_by_inductor: bool = False
     export_dependencies: tuple[str, ...] = ()
+    """The modules that an exported kernel imports."""
     export_tests: tuple[str, ...] = ()
-    """`export_dependencies` lists the modules that an exported kernel imports; `export_tests`, its test templates."""
+    """The templates that an export's tests need."""
 
     def warm_up(self) -> None:
         """Does imports and other work once, before any fork. It must not touch a GPU or start a thread."""

@@ -12,7 +12,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import Field
 
-from workbench import __version__, content
+from workbench import __version__, catalog
 from workbench.errors import UserError
 from workbench.languages.registry import languages
 from workbench.mcp_server import commands
@@ -47,7 +47,7 @@ server = MCPServer(
 
 @server.prompt(name="tune", description="The method for making a kernel faster with these tools.")
 def method() -> str:
-    return content.skill().read_text(encoding="utf-8-sig").split("---\n", 2)[-1]
+    return catalog.skill().read_text(encoding="utf-8-sig").split("---\n", 2)[-1]
 
 
 @server.tool(name="list", annotations=_READS)
@@ -173,7 +173,9 @@ async def _command(
     given = {option: value for option, value in options.items() if value is not None and value is not False}
     words = [name, *(f"--{option}" if value is True else f"--{option}={value}" for option, value in given.items())]
     words += ["--json", "--", *(str(each) for each in arguments if each is not None)]
-    problem = _problem_of(name, str(arguments[0]), options.get("out")) if name in _JUDGING else None
+    problem = (
+        _problem_of(name, str(arguments[0]), options.get("out")) if name in _JUDGING or options.get("sass") else None
+    )
     status, answer, last_message = await commands.run(context, words, problem)
     try:
         result = json.loads(answer, object_hook=None if whole else _without_bulk)
@@ -187,7 +189,7 @@ async def _command(
 def _problem_of(command: str, argument: str, out: str | None) -> str:
     """Returns the name under which a warm process is kept. A wrong guess costs only time."""
     with contextlib.suppress(UserError, OSError, ValueError):
-        if command == "submit":
+        if command in ("submit", "show"):
             return open_run(argument, out or RESULTS).info.problem
         return locate.name_of(locate.locate(argument))
     return argument

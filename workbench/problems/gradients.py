@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from workbench.blame import on_behalf
+from workbench.fault_attribution import on_behalf
 
 
 class NotDifferentiable(Exception):

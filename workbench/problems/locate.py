@@ -4,21 +4,18 @@ import ast
 import re
 from pathlib import Path
 
-from workbench import content
+from workbench import catalog
 from workbench.errors import UserError
 from workbench.problems.task_format import TaskFormat, formats
 from workbench.text import read_source
 
 
 def locate(problem: str | Path) -> Path:
-    path, shipped = Path(problem), content.problems()
+    path, shipped = Path(problem), catalog.problems()
     if path.is_file():
         names = defined_in(read_source(path))
-        if names & {each.solution_name for each in formats().values()} and not names & {
-            "problem",
-            "reference",
-            "Model",
-        }:
+        is_problem = names & {"reference", "Model"} or any(each.recognises(names) for each in formats().values())
+        if not is_problem and names & {each.solution_name for each in formats().values()}:
             raise UserError(f"{path} is a kernel, not a problem. The order is `workbench check PROBLEM FILE`.")
         return path.resolve()
     if (path / "problem.py").is_file():
@@ -53,7 +50,7 @@ def defined_in(source: str) -> set[str]:
 def problems_in(folder: str | Path) -> list[Path]:
     """Returns the tasks and problems in a folder that is not itself a problem, with 2_b.py before 10_a.py."""
     path = Path(folder)
-    if not path.is_dir() or (path / "problem.py").is_file() or str(folder) in content.problems():
+    if not path.is_dir() or (path / "problem.py").is_file() or str(folder) in catalog.problems():
         return []
 
     def is_one(file: Path) -> bool:

@@ -54,7 +54,7 @@ class TaskFormat(Protocol):
         """Returns whether a file that defines these names is of this format."""
 
     def load(self, source: str, file: Path) -> Any:
-        """Returns the file's Problem."""
+        """Returns the file's Problem. To take and export solutions in the format's own form, set its `task`."""
 
     def as_run(self, solution: Any, recipe: Recipe, pause: Callable[[], AbstractContextManager]) -> Callable[..., Any]:
         """Returns a solution as a candidate's `run`. The checks on the candidate are suspended inside `pause`."""

@@ -6,11 +6,14 @@ from pathlib import Path
 from workbench.errors import UserError
 from workbench.evaluation import pipeline
 from workbench.evaluation.evaluator import Evaluator
+from workbench.evaluation.jobs import EvalSpec
+from workbench.evaluation.local_executor import LocalExecutor
 from workbench.evaluation.standing import Standing
 from workbench.hardware import gpus
 from workbench.hardware.detect import Target
 from workbench.harness.child_process import Failed
 from workbench.harness.fork_server import ForkServer
+from workbench.problems.overrides import Overrides
 from workbench.records import Evaluation, Progress, labelled, quiet
 from workbench.replay import drift
 from workbench.replay.results import Difference, Replay, Replayed
@@ -148,10 +151,12 @@ def compile_again(run: Run, number: int) -> str:
     evaluation, source = run.evaluation(number), run.kernel(number)
     if evaluation is None or source is None:
         raise UserError(f"{run.file(number, 'kernel.py')} is missing. Restore it from a copy of the run.")
-    with Evaluator(run.folder / "problem" / "problem.py", timeout_s=run.settings.timeout_s) as evaluator:
+    file, settings = (run.folder / "problem" / "problem.py").resolve(), run.settings
+    with LocalExecutor.opened(run.info.gpu.key if run.info.gpu.key in gpus.GPUS else None) as executor:
+        spec = EvalSpec.of(file, Overrides(), seed=settings.seed, timeout_s=settings.timeout_s, search_budget=0)
         try:
             launches = [(each.shape, each.config) for each in evaluation.shapes]
-            return pipeline.listing_of(evaluator.inspect(source, launches, run.info.gpu))
+            return pipeline.listing_of(executor.evaluator(spec)[0].inspect(source, launches, run.info.gpu))
         except Failed as failed:
             raise UserError(f"Round {number} no longer compiles: {failed.failure.reason}") from None
 

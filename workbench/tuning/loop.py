@@ -41,6 +41,7 @@ class Loop:
     jobs: int
     progress: Progress
     on_round: Callable[[Run], None]
+    _lessons: list[lessons.Lesson] = field(default_factory=list)
     _running: dict[int, _Running] = field(default_factory=dict)
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from workbench import content, text
+from workbench import catalog, text
 from workbench.agents.protocol import Channel, Prompt
 from workbench.errors import UserError
 from workbench.languages.registry import languages
@@ -83,7 +83,7 @@ def _attempt(run: Run, each: Round) -> dict[str, Any]:
 
 
 def _render(name: str, values: dict[str, Any]) -> str:
-    templates = environment(content.folders("prompts"), speed=wording.speed, roofline=wording.roofline)
+    templates = environment(catalog.folders("prompts"), speed=wording.speed, roofline=wording.roofline)
     try:
         return templates.get_template(name).render(values).strip() + "\n"
     except (jinja2.TemplateError, UnicodeError) as error:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from workbench.blame import on_behalf
+from workbench.fault_attribution import on_behalf
 from workbench.hardware.gpus import Gpu
 from workbench.languages.faults import DeviceFault, NeedsGpu
 

@@ -14,7 +14,7 @@ from typing import Any
 import pynvml
 import torch
 
-from workbench.blame import WORKBENCH_BUG, on_behalf, own_frame
+from workbench.fault_attribution import WORKBENCH_BUG, on_behalf, own_frame
 from workbench.hardware.gpus import Gpu
 from workbench.harness import wire
 from workbench.harness.child.allocations import AllocationTracker, Violation, Wrong

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _device as default_device
 from torch.utils._pytree import tree_leaves
 
-from workbench.blame import on_behalf
+from workbench.fault_attribution import on_behalf
 from workbench.harness.child.absent_cuda import DEVICE
 from workbench.harness.child.allocations import AllocationTracker, Violation
 from workbench.problems.outline import Mode

@@ -21,9 +21,9 @@ from triton.runtime.autotuner import Autotuner
 from triton.runtime.cache import triton_key
 from triton.runtime.errors import OutOfResources
 
-from workbench.blame import on_behalf
 from workbench.costmodel import amdgcn, sass
 from workbench.costmodel.machine_code import MachineCode
+from workbench.fault_attribution import on_behalf
 from workbench.hardware.gpus import Gpu
 from workbench.hardware.occupancy import occupancy
 from workbench.languages.faults import NeedsGpu

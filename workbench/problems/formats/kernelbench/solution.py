@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map
 
-from workbench.blame import on_behalf
+from workbench.fault_attribution import on_behalf
 from workbench.problems.formats.kernelbench import model
 from workbench.problems.formats.kernelbench.script import TaskScript
 from workbench.problems.formats.kernelbench.task import ModelRecipe
