@@ -30,5 +30,6 @@ def install(launcher_of):
             launcher.run_on_stand_in(*raw)
 
     CudaLauncher.__init__, CudaLauncher.__call__ = created, launched
+    CudaDriver.get_empty_cache_for_benchmark = lambda _: torch.empty(2**16, device="cuda")  # Its L2 is tiny.
     torch._C._cuda_getCurrentRawStream = lambda device: torch.cuda.current_stream().cuda_stream
     assert CudaDriver.is_active() == torch.cuda.is_available()
