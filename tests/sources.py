@@ -62,3 +62,23 @@ LARGE_BYTES = 60 * 1024
 def scale(x, y, *, blocks=4, shared_bytes=LARGE_BYTES):
     kernel = CudaKernel(SCALE, "scale", defines={"LAST": LARGE_BYTES // 4 - 1})
     kernel.launch(grid=(blocks,), block=(256,), args=(x, y, len(x), 2), shared_bytes=shared_bytes)
+
+
+TWICE = f"""{IMPORTS}
+@triton.jit
+def twice_kernel(x_ptr, y_ptr, n):
+    at = tl.program_id(0) * 1024 + tl.arange(0, 1024)
+    tl.store(y_ptr + at, 2 * tl.load(x_ptr + at, at < n), at < n)
+
+def twice(x, y=None):
+    y = torch.empty_like(x) if y is None else y
+    twice_kernel[(triton.cdiv(x.numel(), 1024),)](x, y, x.numel())
+    return y
+"""
+VECTOR = "lambda n, dtype, device: torch.randn(n, dtype=dtype, device=device)"
+MATRICES = "lambda m, k, dtype, device: (torch.randn(m, k, device=device), torch.randn(24, k, device=device))"
+LINEAR = f"{TWICE}\ndef run(x, w):\n    return twice(torch.nn.functional.linear(x, w))\n"
+
+
+def linear_problem(folder, **fields):
+    return write_problem(folder, "lambda x, w: 2 * (x @ w.T)", MATRICES, shapes='[{"m": 512, "k": 256}]', **fields)

@@ -17,13 +17,13 @@ def on_behalf(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> 
     return function(*args, **kwargs)
 
 
-def own_frame(error: BaseException, candidate_file: str) -> traceback.FrameSummary | None:
+def own_frame(error: BaseException, candidate_folder: str) -> traceback.FrameSummary | None:
     """Returns the line of the workbench that is at fault, or None if the candidate is.
 
     A library's exception belongs to whichever of the two called the library.
     """
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if frame.filename in (candidate_file, __file__):
+        if frame.filename == __file__ or Path(frame.filename).is_relative_to(candidate_folder):
             return None
         if Path(frame.filename).is_relative_to(_PACKAGE) and frame.name not in _INTERCEPTORS:
             return frame

@@ -11,12 +11,20 @@ Verdict = Literal["pass", "wrong", "rejected", "compile_error", "crash", "timeou
 Evidence = Literal["measured", "estimated"]
 Flaw = Literal["truncated", "refused", "no_kernel", "too_long"]
 """The reason why an agent's reply holds no usable kernel."""
+Allow = Literal["library", "torch", "overwrite"]
 Shape = dict[str, int]
 Config = dict[str, bool | int | float | str | None]
 Interval = tuple[float, float]
 Table = tuple[list[str], list[list[str]]]
 """A table's column headings, and its rows."""
 Progress = Callable[[str], None]
+
+ALLOWS: dict[str, str] = {
+    "library": "call PyTorch's matrix products, convolutions and attention, which go to cuBLAS and cuDNN",
+    "torch": "call any PyTorch operator on the device, and read a value on the host",
+    "overwrite": "destroy its inputs, the tensors that it saved, and incoming gradients",
+}
+"""What each name in a problem's `allow` lets a candidate do."""
 
 AUTOTUNE = "@autotune"
 """The key in a config that picks among the configs of @triton.autotune. It is never passed to `run`."""
@@ -143,6 +151,8 @@ class ShapeResult(Record):
     speedup_interval: Interval | None = None
     roofline: Roofline
     estimate_us: float
+    own_share: float | None = None
+    """The part of the time that is spent in the candidate's own kernels, and not in PyTorch's."""
     samples_us: list[list[float]] = []
     duty_cycle: float | None = None
     """The duty cycle, as in Timing. The baselines that were timed alongside ran at the same one."""
@@ -191,12 +201,19 @@ class Evaluation(Record):
     gpu: str
     kernels: list[KernelInfo] = []
     coverage: Coverage | None = None
+    allow: list[Allow] = []
+    overwrites: list[int] = []
+    """The positions of the values that it destroys under `overwrite`. Incoming gradients follow the arguments."""
+    spoils_saved: bool = False
+    """Whether its backward pass destroys what a second one would need, which `overwrite` allows."""
     warnings: list[str] = []
     time_us: float | None = None
     interval_us: Interval | None = None
     speedup: float | None = None
     speedup_interval: Interval | None = None
     roofline_share: float | None = None
+    own_share: float | None = None
+    """The weighted mean of the shapes' own shares. It is 0 for a candidate that is rejected as only PyTorch's."""
     disturbed: bool = False
     """Whether the GPU was disturbed in every attempt to time some shape."""
     shapes: list[ShapeResult] = []

@@ -11,13 +11,17 @@ import pytest
 import torch
 from exporting import EXPORTS, exports, run_their_tests, tuned  # noqa: F401
 from fixtures.cuda.harness import H100, buffers
-from support import FORMAT_1, changed, cli
+from sources import PRODUCT, TWICE, product_problem
+from support import FORMAT_1, changed, cli, write_problem
 
 import workbench
 from workbench.errors import UserError
+from workbench.judge.cases import Cases
 from workbench.languages.cuda import api, launch
 from workbench.languages.schedule import Schedule
 from workbench.packaging.relocation import relocate
+from workbench.packaging.signature import noise_floors
+from workbench.problems.load import load_file
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -242,3 +246,68 @@ def test_a_kernelbench_task_as_a_solution_and_as_a_package(tuned, tmp_path, open
     )
     package.operator.device_type = "cpu"
     assert package.explain(x, scale) is None
+
+
+def imported(path, monkeypatch):
+    """Imports an export, with the CPU taken for its GPU."""
+    monkeypatch.syspath_prepend(path)
+    package = importlib.import_module(next(path.glob("*/operator.json")).parent.name)
+    package.operator.device_type = "cpu"
+    return package
+
+
+def test_a_file_beside_the_kernel_is_carried_and_scratch_tensors_limit_the_sizes(tuned, tmp_path, monkeypatch):
+    inputs = "lambda m, n, dtype, device: (torch.randn(m, 1, device=device), torch.randn(n, device=device))"
+    problem = write_problem(tmp_path / "pair", "lambda a, b: (2 * a, 2 * b)", inputs, shapes='[{"m": 64, "n": 64}]')
+    (tmp_path / "doubling.py").write_text(
+        changed(TWICE, "y_ptr, n)", "y_ptr, n, room)", "y=None)", "room, y=None)", "x.numel())\n", "x.numel(), room)\n")
+    )
+    start = "import doubling\ndef run(a, b):\n    room = a.new_empty(8, len(a), len(b))\n"
+    (tmp_path / "start.py").write_text(start + "    return doubling.twice(a, room), doubling.twice(b, room)\n")
+    run = tuned(problem, tmp_path / "start.py")
+    (tmp_path / "doubling.py").unlink()
+    assert (run.folder / "doubling.py").exists() and (run.folder / "rounds" / "000" / "doubling.py").exists()
+    path = workbench.export(run, tmp_path / "out", measure=False).path
+    package = imported(path, monkeypatch)
+    assert importlib.import_module("pair_kernel.kernel").doubling.twice
+    assert "m * n < 268,435,456" in (path / "README.md").read_text()
+    assert package.explain(torch.empty(2**14 - 1, 1), torch.empty(2**14)) is None
+    assert "`room` needs 64-bit offsets" in package.explain(torch.empty(2**14, 1), torch.empty(2**14))
+
+
+def test_an_export_raises_where_an_overwritten_tensor_is_used_again(tuned, tmp_path, monkeypatch):
+    reusing = changed(
+        PRODUCT,
+        *("times(x, y):", "times(x, y, out=None):", "device=x.device)", "device=x.device) if out is None else out"),
+        *("times(upstream, x)", "times(upstream, x, x)"),
+    )
+    (tmp_path / "start.py").write_text(reusing)
+    run = tuned(product_problem(tmp_path / "reusing", allow=["overwrite"]), tmp_path / "start.py")
+    path = workbench.export(run, tmp_path / "out", measure=False).path
+    assert "An eager call destroys `x`" in (path / "README.md").read_text()
+    package = imported(path, monkeypatch)
+    package.operator._run = package.reference
+    leaf, gate = torch.randn(8, requires_grad=True), torch.randn(8, requires_grad=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        package.reusing(leaf.exp(), gate).sum().backward()  # exp keeps its result for its own backward pass.
+    total = package.reusing(leaf + 1, gate).sum()
+    total.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match=r"inplace operation|cannot run again"):
+        total.backward()
+
+
+def test_a_fall_back_for_a_gradient_is_logged_once(spied, caplog):
+    package, calls = spied("softmax")
+    package.operator._logged.clear()
+    with caplog.at_level("INFO"):
+        for _ in range(2):
+            package.softmax(torch.randn(2, 8, dtype=package.operator.problem.dtype, requires_grad=True))
+    assert not calls and caplog.text.count("a gradient is needed") == 1
+
+
+def test_an_exports_floors_admit_the_noise_of_a_result_that_cancels(tmp_path):
+    inputs = "lambda rows, cols, dtype, device: torch.randn(rows, cols, dtype=dtype, device=device)"
+    fields = {"shapes": '[{"rows": 64, "cols": 64}]', "dtype": "torch.float16", "backward": True}
+    folder = write_problem(tmp_path, "lambda x: torch.nn.functional.layer_norm(x, x.shape[1:])", inputs, **fields)
+    narrow, wide = noise_floors(Cases(load_file(folder / "problem.py"), 0), [{"rows": 4, "cols": n} for n in (1, 64)])
+    assert narrow[1] > 1e-7 and 0 < wide[1] < 0.1  # At width 1 the gradient is exactly 0, and at 64 its norm is 16.

@@ -5,11 +5,14 @@ import shutil
 import pytest
 import torch
 from support import FIXTURES, IMPORTS, changed, cli
+from torch.utils._pytree import tree_leaves
 
 import workbench
 from workbench.errors import ProblemError
 from workbench.judge.cases import Cases
 from workbench.problems.load import load_file
+from workbench.problems.modes import WholeRecurrence
+from workbench.problems.outline import Meter
 from workbench.problems.overrides import Overrides
 
 TASKS = FIXTURES / "tasks"
@@ -104,14 +107,15 @@ def test_a_task_that_cannot_be_used_is_refused_with_the_cause(pairs, words, tmp_
     [
         ((), "pass", "Right on"),
         ((" * gain,", ","), "wrong", "redrawn"),
-        (("return y", "return torch.tanh(x) * self.weight"), "rejected", "aten.tanh"),
+        (("return y", "return torch.tanh(x) * self.weight"), "rejected", "none of its own kernels"),
+        (("return y", "return y + 0"), "pass", "Right on"),
         (("randn(features)", "randn(features, 7)"), "compile_error", "matches none of the task's tensors"),
-        (("class ModelNew", "load_inline()\nclass ModelNew"), "compile_error", "workbench.CudaKernel"),
+        (("class ModelNew", "load_inline()\nclass ModelNew"), "unverified", "workbench.CudaKernel"),
         (("class ModelNew", "class Model"), "compile_error", "no class `ModelNew`"),
     ],
 )
 def test_a_solution_is_judged_with_the_tasks_own_parameters(pairs, verdict, words, open_evaluator):
-    overrides = Overrides(shapes=[] if verdict == "pass" else [{"batch_size": 32, "features": 48}])
+    overrides = Overrides(shapes=[] if not pairs else [{"batch_size": 32, "features": 48}])
     evaluation = open_evaluator(TANH, overrides=overrides).check(changed(SOLUTION, *pairs))
     assert (evaluation.verdict, words in evaluation.reason) == (verdict, True), evaluation.reason
 
@@ -120,13 +124,23 @@ def test_a_folder_is_tuned_task_by_task_and_goes_on_where_it_stopped(tmp_path):
     folder, out = tmp_path / "tasks", tmp_path / "out"
     folder.mkdir()
     shutil.copy(TASKS / "10_labels.py", folder)
-    shutil.copy(TASKS / "2_convolution.py", folder)
+    (folder / "2_recurrent.py").write_text(
+        changed(
+            TANH.read_text(),
+            "nn.Dropout(0.5)",
+            "nn.GRU(features, features)",
+            "tanh(x) * self.gain)",
+            "tanh(x[None]))[0]",
+            "2048 * 8",
+            "32",
+        )
+    )
     (folder / "3_broken.py").write_text("def get_inputs(:\n")
     (folder / "notes.py").write_text("print('not a task')\n")
     first = cli("tune", folder, "--effort", "quick", "--out", out, "--json")
-    convolution, broken, labels = first.data["tasks"]
+    recurrent, broken, labels = first.data["tasks"]
     assert (broken["verdict"], labels["verdict"], first.returncode) == ("refused", "pass", 0)
-    assert convolution["verdict"] == "no_start" and "leaves `convolution` to PyTorch" in convolution["reason"]
+    assert recurrent["verdict"] == "no_start" and "leaves `gru` to PyTorch" in recurrent["reason"]
     assert "3_broken.py, line 1: SyntaxError" in broken["reason"]
     assert [first.data[name] for name in ("share_correct", "share_faster", "cost_usd")] == [1 / 3, 0, 0]
     assert first.data["geometric_mean_speedup"] == 1 and "Only a GPU can compare with PyTorch" in first.stderr
@@ -135,3 +149,29 @@ def test_a_folder_is_tuned_task_by_task_and_goes_on_where_it_stopped(tmp_path):
     again = cli("tune", folder, "--effort", "quick", "--out", out)
     assert "1 (33%)" in again.stdout and len(list(out.iterdir())) == 1
     assert (workbench.open_run(labels["run"]).folder / "log.jsonl").read_text() == log
+
+
+def test_a_length_that_a_table_bounds_is_an_axis(tmp_path):
+    problem = load_changed(
+        tmp_path,
+        "torch.tanh(x)",
+        "(x + self.table[: len(x), None])",
+        "super().__init__()",
+        "super().__init__()\n        self.register_buffer('table', torch.rand(capacity))",
+        "batch_size =",
+        "capacity = 262144\nbatch_size =",
+    )
+    assert problem.at_most == {"batch_size": "capacity"}
+    assert all(case.shape["batch_size"] <= case.shape["capacity"] for case in Cases(problem, 0).long)
+
+
+@pytest.mark.parametrize("layer", [torch.nn.LSTM, torch.nn.GRU])
+def test_a_recurrent_layer_has_its_sizes_and_flops_without_its_steps(layer):
+    def trace(device):
+        with torch.device(device), Meter() as meter, WholeRecurrence(), torch.no_grad():
+            results = layer(6, 5, 2, batch_first=True, bidirectional=True)(torch.zeros(3, 400, 6))
+        return [each.shape for each in tree_leaves(results)], meter
+
+    (sizes, meter), gates = trace("meta"), 4 if layer is torch.nn.LSTM else 3
+    assert sizes == trace("cpu")[0] and meter.operators.total() < 200
+    assert meter.flops == 2 * 3 * 400 * 2 * gates * 5 * (6 + 5 + 2 + 10 + 5 + 2)

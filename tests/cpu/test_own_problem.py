@@ -155,3 +155,10 @@ def test_a_bad_shape_or_dtype_is_refused(shape, dtype, words, tmp_path, open_eva
     folder = problem_in(tmp_path, "lambda x: x.exp()", "torch.randn(rows, cols)")
     with pytest.raises(UserError, match=words):
         open_evaluator(folder, overrides=Overrides.given([parse_shape(shape)], dtype)).prepare()
+
+
+def test_a_start_holds_the_references_small_constants(tmp_path, softmax):
+    inputs = "lambda n, dtype, device: (torch.randn(n, 3, device=device), torch.randn(n, device=device))"
+    reference = "lambda x, y: (x * torch.tensor([0.25, 2.0, -1.0], device=x.device)).sum(1) + y"
+    problem = write_problem(tmp_path / "weighted", reference, inputs, shapes='[{"n": 4096}]')
+    assert workbench.tune(problem, effort="quick", out=tmp_path, server=softmax.server).result.verdict == "pass"

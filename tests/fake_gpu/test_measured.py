@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from model_servers import ModelServer
-from sources import PRODUCT, STORE, WITH_WARPS, product_problem
+from sources import LINEAR, PRODUCT, STORE, WITH_WARPS, linear_problem, product_problem
 from stand_in_tools import STAND_IN, events, install_ncu, install_tool
 from support import FAST, SOFTMAX, changed, cli, in_run, reply
 
@@ -211,3 +211,12 @@ def test_a_workers_memory_limit_has_a_floor(softmax, monkeypatch, total_gib, lim
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=total_gib * 2**30))
     with Child(softmax.server, TimeLimit(10)) as worker:
         assert worker._memory_limit == limit_gib * 2**30
+
+
+def test_a_library_call_runs_on_the_device_and_its_share_is_measured(gpu, tmp_path):
+    (tmp_path / "kernel.py").write_text(LINEAR)
+    result = cli(
+        "bench", linear_problem(tmp_path / "linear"), tmp_path / "kernel.py", "--allow", "library", "--json", **gpu
+    )
+    assert (result.data["verdict"], result.data["evidence"]) == ("pass", "measured"), result.data["reason"]
+    assert 0 < result.data["own_share"] < 1

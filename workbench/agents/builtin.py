@@ -4,9 +4,10 @@ import ast
 from dataclasses import dataclass
 from pathlib import Path
 
+from workbench import bundle
 from workbench.agents.protocol import Channel, Prompt, Proposal
 from workbench.records import Progress
-from workbench.text import fenced, one_line, read_source
+from workbench.text import fenced, one_line
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,9 @@ class BuiltinAgent:
 
 def _read(path: Path) -> _Variant:
     """Parses a variant's file without running it. A broken variant is kept, so that the judge reports its error."""
-    origin, source = f"variants/{path.name}", read_source(path)
+    origin, source = f"variants/{path.name}", bundle.read(path)
     try:
-        tree = ast.parse(source)
+        tree = ast.parse(bundle.part(source)[0])
         assigned = {ast.unparse(node.targets[0]): node.value for node in tree.body if isinstance(node, ast.Assign)}
         addresses, builds_on = (ast.literal_eval(assigned.get(name, "None")) for name in ("ADDRESSES", "BUILDS_ON"))
         return _Variant(origin, source, ast.get_docstring(tree) or "", tuple(addresses or ()), builds_on)

@@ -6,14 +6,14 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from workbench import processes
+from workbench import bundle, processes
 from workbench.agents.clients import Printed, read_output
 from workbench.agents.profiles import CommandProfile
 from workbench.agents.protocol import Channel, Prompt, Proposal
 from workbench.agents.reply import parse_note
 from workbench.errors import AgentError, UserError
 from workbench.records import Progress, Usage
-from workbench.text import format_cost, one_line, publishable, read_source, shorten
+from workbench.text import format_cost, one_line, publishable, shorten
 
 MAX_OUTPUT_BYTES = 32 * 2**20
 MAX_NOTE_CHARACTERS = 100_000
@@ -44,7 +44,7 @@ class CommandAgent:
             printed = self._run(folder, progress)
             kernel, complaint = None, ""
             try:
-                kernel = read_source(folder / "kernel.py") if (folder / "kernel.py").is_file() else None
+                kernel = bundle.read(folder / "kernel.py") if (folder / "kernel.py").is_file() else None
             except UserError as error:
                 complaint = f"\n\n{error}"
         usage = self._usage(printed)

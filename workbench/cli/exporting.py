@@ -14,7 +14,7 @@ def export(
     run: options.Run,
     out: Annotated[Path, Option(metavar="DIR", help="Where to write. For a package, a new or empty folder.")],
     kind: Annotated[
-        str, Option("--format", metavar="F", help="package, or kernelbench for a file with `ModelNew`.")
+        str, Option("--format", metavar="F", help="package, or a task's own form: kernelbench, gpumode or solution.")
     ] = "package",
     name: Annotated[
         str | None, Option("--name", metavar="NAME", help="Of the package or the file.  [default: from the problem]")

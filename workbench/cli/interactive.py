@@ -30,6 +30,7 @@ def start(
     out: options.Out = Path("results"),
     shape: options.Shapes = None,
     dtype: options.Dtype = None,
+    allow: options.Allow = None,
     gpu: options.Gpu = None,
     seed: options.Seed = None,
     timeout: options.Timeout = None,

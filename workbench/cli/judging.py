@@ -7,7 +7,7 @@ import typer
 
 from workbench.cli import options
 
-File = Annotated[Path, typer.Argument(help="A Python file that defines `run`, or `ModelNew` for a KernelBench task.")]
+File = Annotated[Path, typer.Argument(help="A Python file that defines `run`, or a solution in its task's own form.")]
 
 
 def exit_status(verdict: str) -> int:
@@ -19,13 +19,16 @@ def check(
     file: File,
     shape: options.Shapes = None,
     dtype: options.Dtype = None,
+    allow: options.Allow = None,
     gpu: options.Gpu = None,
     seed: options.Seed = None,
     timeout: options.Timeout = None,
     as_json: options.Json = False,
 ) -> None:
     """Compile and judge one candidate."""
-    _evaluate(problem, file, shape, as_json, timed=False, dtype=dtype, gpu=gpu, seed=seed, timeout_s=timeout)
+    _evaluate(
+        problem, file, shape, as_json, timed=False, dtype=dtype, allow=allow, gpu=gpu, seed=seed, timeout_s=timeout
+    )
 
 
 def bench(
@@ -33,13 +36,16 @@ def bench(
     file: File,
     shape: options.Shapes = None,
     dtype: options.Dtype = None,
+    allow: options.Allow = None,
     gpu: options.Gpu = None,
     seed: options.Seed = None,
     timeout: options.Timeout = None,
     as_json: options.Json = False,
 ) -> None:
     """Judge one candidate, then search, time and profile it."""
-    _evaluate(problem, file, shape, as_json, timed=True, dtype=dtype, gpu=gpu, seed=seed, timeout_s=timeout)
+    _evaluate(
+        problem, file, shape, as_json, timed=True, dtype=dtype, allow=allow, gpu=gpu, seed=seed, timeout_s=timeout
+    )
 
 
 def _evaluate(problem: str, file: Path, shapes: list[str] | None, as_json: bool, **settings: Any) -> None:

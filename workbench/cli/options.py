@@ -9,7 +9,7 @@ from workbench.cli import completion
 from workbench.errors import UserError
 from workbench.languages.registry import languages
 
-PROBLEM_HELP = "A name under kernels/, a folder that holds problem.py, a problem file or a KernelBench task."
+PROBLEM_HELP = "A shipped problem, a problem's file or folder, or a KernelBench, GPU MODE or FlashInfer-Bench task."
 Problem = Annotated[str, Argument(help=PROBLEM_HELP, autocompletion=completion.problems)]
 Run = Annotated[str, Argument(help="A run's folder, its name, or `latest`.", autocompletion=completion.runs)]
 Json = Annotated[bool, Option("--json", help="Print one JSON object; progress goes to standard error.")]
@@ -29,6 +29,14 @@ Shapes = Annotated[
     ),
 ]
 Dtype = Annotated[str | None, Option(metavar="NAME", help="Instead of the problem's: float32, float16, bfloat16, ...")]
+Allow = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME",
+        help="Widen the rules: library (cuBLAS, cuDNN), torch or overwrite. May be given several times.",
+        autocompletion=lambda: ["library", "torch", "overwrite"],
+    ),
+]
 Seed = Annotated[int | None, Option(metavar="N", help="For the judge's cases and the search.  [default: 0]")]
 Timeout = Annotated[float | None, Option(min=0.001, metavar="SECONDS", help="For each candidate.  [default: 300]")]
 Language = Annotated[

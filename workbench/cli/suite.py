@@ -26,7 +26,7 @@ def tune_all(files: list[Path], out: Path, settings: dict[str, Any], ray: str | 
             screen.say(f"--max-cost is for each task: {format_cost(limit * len(files))} for all {len(files)}.")
         for each in suite.outcomes():
             outcomes.append(each)
-            verdict, why = _verdict(each)
+            verdict, why = verdict_of(each)
             screen.say(f"{len(outcomes)}/{len(files)} {each.name}: {verdict}. {one_line(why, 600)}".rstrip())
 
     measured, figures = suite.target.evidence == "measured", totals(outcomes)
@@ -34,7 +34,7 @@ def tune_all(files: list[Path], out: Path, settings: dict[str, Any], ray: str | 
     rows = [
         [
             one_line(each.name, 60),
-            _verdict(each)[0],
+            verdict_of(each)[0],
             *([format_time(result.time_us or 0), f"{result.speedup:.2f}x"] if (result := each.result) else ["", ""]),
             format_cost(each.run.cost_usd) if each.run else "",
         ]
@@ -59,7 +59,7 @@ def tune_all(files: list[Path], out: Path, settings: dict[str, Any], ray: str | 
     screen.verbatim(f"Runs:    {out}")
     if as_json:
         tasks = [
-            {"name": each.name, "verdict": _verdict(each)[0], "reason": _verdict(each)[1]}
+            {"name": each.name, "verdict": verdict_of(each)[0], "reason": verdict_of(each)[1]}
             | (each.run.summary() if each.run else {"run": None, "best": None})
             for each in outcomes
         ]
@@ -69,7 +69,7 @@ def tune_all(files: list[Path], out: Path, settings: dict[str, Any], ray: str | 
     return 130 if stop_reason == "interrupted" else int(stop_reason is not None or not figures["correct"])
 
 
-def _verdict(outcome: "TaskResult") -> tuple[str, str]:
+def verdict_of(outcome: "TaskResult") -> tuple[str, str]:
     """Returns a task's verdict in one word, and the reason if it is not `pass`."""
     run = outcome.run
     if outcome.result:
@@ -78,5 +78,7 @@ def _verdict(outcome: "TaskResult") -> tuple[str, str]:
         return "no_start" if outcome.lacks_a_start else "refused", outcome.refusal
     if run.stopped and (not run.rounds or run.stopped.reason in ("interrupted", "agent_error")):
         return run.stopped.reason, run.stopped.detail
+    if run.starts_from_pytorch and not run.agent_rounds:
+        return "pytorch", "The start is PyTorch's, with no kernel of its own."
     last = run.result or run.evaluation(run.rounds[-1].number)
     return (last.verdict, last.reason) if last else (run.rounds[-1].outcome, "")

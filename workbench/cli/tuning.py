@@ -60,6 +60,7 @@ def tune(
     out: options.Out = Path("results"),
     shape: options.Shapes = None,
     dtype: options.Dtype = None,
+    allow: options.Allow = None,
     gpu: options.Gpu = None,
     seed: options.Seed = None,
     timeout: options.Timeout = None,
@@ -111,7 +112,7 @@ def tune(
         screen.verbatim(f"Next:    {resuming}")
     elif run.best and run.best is not run.first_passing:
         screen.verbatim(f"Next:    workbench diff {folder}")
-    elif run.best and not run.agent_rounds:
+    elif (run.best or run.starts_from_pytorch) and not run.agent_rounds:
         screen.verbatim(f"Next:    {resuming} --agent MODEL    (`workbench list` names them)")
     elif run.rounds:
         screen.verbatim(f"Next:    workbench show {folder} {run.agent_rounds}")

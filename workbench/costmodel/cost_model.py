@@ -23,6 +23,7 @@ BARRIER_CYCLES = 25  # The delay from the last warp's arrival at a barrier until
 L1_BYTES = 32 * 2**10  # The L1 capacity that is left when shared memory takes its maximum.
 SPILL_MISS_CYCLES = 100  # A spill that misses L1 waits over 200 cycles for L2; half of spill instructions are loads.
 CONTENTION = 4  # SM time and DRAM time combine as a p-norm with this p, since queues form as both near their limits.
+LIBRARY_EFFICIENCY = 0.72  # On an H100, cuBLAS reaches 67% of the peak in 16 bits and 77% in float32, on large shapes.
 LAUNCH_US = 2.0  # The time of an empty kernel, measured between two device events.
 
 # Lanes per scheduler in each pipe. A warp's instruction holds the pipe until all its threads have passed.
@@ -65,6 +66,10 @@ class Workload:
     sections: list[Section] = field(default_factory=list)
     wasted_bytes: float = 0.0
     """Bytes of 32-byte sectors that are moved but not used."""
+    library_flops: float = 0.0
+    """The FLOPs of a call to cuBLAS or cuDNN, which has no sections."""
+    library_bits: int | None = None
+    """The width of that call's operands, or None if tensor cores may not take them."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +83,9 @@ class Estimate:
 def estimate(gpu: Gpu, work: Workload) -> Estimate:
     dram_us = work.dram_bytes / (gpu.bandwidth_gbps * SUSTAINED_DRAM) / 1e3
     if not work.sections or not work.programs:
-        return Estimate(LAUNCH_US + dram_us, dram_us, LAUNCH_US + dram_us)
+        tflops = gpu.matrix_tflops(work.library_bits) if work.library_bits else gpu.fp32_tflops
+        time_us = LAUNCH_US + max(dram_us, work.library_flops / (LIBRARY_EFFICIENCY * tflops) / 1e6)
+        return Estimate(time_us, dram_us, time_us)
     resident = min(work.blocks_per_sm, math.ceil(work.programs / gpu.sms))
     cycles = sum(section.trips * _cycles_per_trip(gpu, work, section, resident) for section in work.sections)
     durations_us = np.asarray(cycles) / gpu.clock_mhz

@@ -24,7 +24,7 @@ _CUDA_ADVICE = {
 
 
 def diagnose(gpu: Gpu, needed: Work, launches: list[tuple[KernelInfo | None, Workload]]) -> list[Finding]:
-    """Returns the findings for one call of a candidate. A launch whose kernel is None is one of PyTorch's fills."""
+    """Returns the findings for one call of a candidate. A launch whose kernel is None is one of PyTorch's own."""
     total_us = sum(cost_model.estimate(gpu, work).time_us for _, work in launches)
     found = list(_of_the_whole(gpu, needed, [work for _, work in launches], total_us))
     for kernel, work in launches:
@@ -50,6 +50,7 @@ def rank(per_shape: list[list[Finding]], weights: list[float]) -> list[Finding]:
 
 def _of_the_whole(gpu: Gpu, needed: Work, launches: list[Workload], total_us: float) -> Iterator[Finding]:
     flops = sum(s.matrix_flops * s.trips.mean() * work.programs for work in launches for s in work.sections)
+    flops += sum(work.library_flops for work in launches)
     if needed.flops and flops > 1.1 * needed.flops:
         yield Finding(
             id="wasted_flops",
@@ -84,7 +85,7 @@ def _of_the_whole(gpu: Gpu, needed: Work, launches: list[Workload], total_us: fl
     if len(launches) > 1:
         yield Finding(
             id="launches",
-            message=f"One call makes {len(launches)} launches, fills included.",
+            message=f"One call makes {len(launches)} launches, PyTorch's included.",
             advice="Fuse them, and allocate with torch.empty where a kernel writes every element.",
             share=(len(launches) - 1) * cost_model.LAUNCH_US / total_us,
         )

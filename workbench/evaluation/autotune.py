@@ -24,7 +24,7 @@ KEPT_SHARE = 0.5
 
 def configs_of(loaded: Loaded, seed: int) -> list[Config]:
     """Returns the configs to search, the defaults first. A space larger than MAX_CONFIGS is sampled at random."""
-    space = _space(loaded)
+    space = loaded.space
     if math.prod(map(len, space.values())) <= MAX_CONFIGS:
         choices = list(itertools.product(*space.values()))
     else:
@@ -34,15 +34,11 @@ def configs_of(loaded: Loaded, seed: int) -> list[Config]:
     return [dict(zip(space, choice, strict=True)) for choice in dict.fromkeys([first, *choices])]
 
 
-def _space(loaded: Loaded) -> dict[str, list]:
-    return loaded.space | ({AUTOTUNE: list(range(loaded.autotune_configs))} if loaded.autotune_configs > 1 else {})
-
-
 def _within(loaded: Loaded, config: Config) -> Config:
     """Returns the values of another kernel's config that this kernel's SPACE allows, and its defaults for the rest."""
     return {
         key: config[key] if key in config and config[key] in values else loaded.defaults.get(key, values[0])
-        for key, values in _space(loaded).items()
+        for key, values in loaded.space.items()
     }
 
 
@@ -62,6 +58,8 @@ def search(
     warnings: list[str],
 ) -> list[BestConfig]:
     loaded, shapes = inspections.processes.loaded, context.problem.shapes
+    if (count := inspections.processes.autotuned.configs) > 1:
+        loaded = loaded.model_copy(update={"space": loaded.space | {AUTOTUNE: list(range(count))}})
     configs, keep_s = configs_of(loaded, context.seed), KEPT_SHARE * inspections.processes.time_limit.limit_s
     if len(configs) <= budget:
         progress(f"compiling {len(configs)} configs")

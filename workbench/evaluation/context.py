@@ -14,16 +14,18 @@ from workbench.judge import soundness
 from workbench.judge.cases import Cases
 from workbench.judge.oracle import Oracle
 from workbench.problems.problem import Problem
+from workbench.problems.time_limit import limited
 
 
 class ProblemContext:
-    def __init__(self, machine: Machine, problem: Problem, cases: Cases, seed: int) -> None:
+    def __init__(self, machine: Machine, problem: Problem, cases: Cases, seed: int, timeout_s: float) -> None:
         """Tests the problem, and raises ProblemError if nothing can be judged against it."""
         self.machine, self.problem, self.cases, self.seed = machine, problem, cases, seed
         gpu, uuid = machine.target.gpu, machine.target.uuid
         self.oracle = Oracle(problem, cases, seed=seed, device="cuda" if uuid else "cpu", lock=machine.lock)
         with probe.doubting_the_device(machine), machine.lock:
-            self.warnings = soundness.examine(self.oracle)
+            with limited("Testing the problem", timeout_s):
+                self.warnings = soundness.examine(self.oracle)
             for case in cases.small + cases.long + cases.beyond if uuid else []:
                 self.oracle.answer(case)  # Done later, this would hold the GPU's lock while kernels compile.
         self.timer: Timer = (
@@ -36,5 +38,5 @@ class ProblemContext:
         machine, problem, target = self.machine, self.problem, self.machine.target
         is_present = gpu is None and target.uuid is not None
         become = Become(kind="gpu", gpu=gpu or target.gpu, gpu_is_present=is_present, cold=problem.cache == "cold")
-        load = Load(source=source, backward=problem.backward, task=problem.task.recipe if problem.task else None)
+        load = Load.of(source, problem)
         return CandidateProcesses(machine.server, become, load, TimeLimit(timeout_s, machine.lock.waited_s))

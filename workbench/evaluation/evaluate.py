@@ -1,5 +1,6 @@
 """`workbench.evaluate`: judges one candidate, outside any run."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,10 +9,10 @@ from workbench.errors import DeviceError, ProblemError
 from workbench.evaluation.evaluator import DEFAULT_SEARCH_BUDGET, DEFAULT_TIMEOUT_S, Evaluator
 from workbench.evaluation.jobs import EvalSpec
 from workbench.evaluation.local_executor import LocalExecutor
-from workbench.problems.locate import locate
+from workbench.problems.locate import locate, read_candidate
 from workbench.problems.overrides import Overrides
 from workbench.records import Evaluation, Progress, Shape, quiet
-from workbench.text import publishable, read_source
+from workbench.text import publishable
 
 if TYPE_CHECKING:
     import torch
@@ -26,6 +27,7 @@ def evaluate(
     timed: bool = True,
     shapes: list[Shape] | None = None,
     dtype: "torch.dtype | str | None" = None,
+    allow: Sequence[str] = (),
     gpu: str | None = None,
     seed: int = 0,
     timeout_s: float = DEFAULT_TIMEOUT_S,
@@ -40,6 +42,7 @@ def evaluate(
         timed: Whether to go on and search its configs, time it and profile it.
         shapes: Shapes to time in place of the problem's.
         dtype: A dtype in place of the problem's.
+        allow: What the candidate may do beside what the problem allows: `library`, `torch` or `overwrite`.
         gpu: The target GPU. `all` judges for the usual one, and adds where else the candidate compiles and fits.
         seed: Seeds the judge's cases and the search.
         timeout_s: The most that the candidate's evaluation may take.
@@ -49,7 +52,7 @@ def evaluate(
     Raises:
         UserError: An argument is bad.
     """
-    source, overrides = read_source(Path(candidate)), Overrides.given(shapes, dtype)
+    source, overrides = read_candidate(Path(candidate)), Overrides.given(shapes, dtype, allow)
     given, key = locate(problem) if isinstance(problem, str | Path) else problem, None if gpu == "all" else gpu
     settings: dict = {"seed": seed, "timeout_s": timeout_s, "search_budget": DEFAULT_SEARCH_BUDGET}
     with LocalExecutor.opened(key) as executor, ExitStack() as opened:

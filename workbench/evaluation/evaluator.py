@@ -14,6 +14,7 @@ from workbench.harness.fork_server import ForkServer
 from workbench.harness.gpu_lock import GpuLock
 from workbench.problems.locate import locate
 from workbench.problems.overrides import Overrides
+from workbench.problems.time_limit import limited
 from workbench.records import Config, Evaluation, Fit, Progress, Shape, quiet
 from workbench.text import publishable
 
@@ -81,12 +82,11 @@ class Evaluator:
         self._machine.lock.progress = progress
         if self._context is None:
             progress("testing the problem")
-            problem = self._overrides.apply(
-                load_file(self._problem) if isinstance(self._problem, Path) else self._problem
-            )
-            cases = Cases(problem, self._seed)
+            with limited("Loading the problem", self.timeout_s):
+                given = load_file(self._problem) if isinstance(self._problem, Path) else self._problem
+                cases = Cases(problem := self._overrides.apply(given), self._seed)
             self._overrides.check_heeded(cases.outline(problem.shapes[0]).inputs)
-            self._context = ProblemContext(self._machine, problem, cases, self._seed)
+            self._context = ProblemContext(self._machine, problem, cases, self._seed, self.timeout_s)
             self._opened.callback(self._context.timer.close)
         if timed:
             with probe.doubting_the_device(self._machine):

@@ -3,8 +3,12 @@
 from workbench.evaluation.context import ProblemContext
 from workbench.harness.child_process import Child, Failed, TimeLimit
 from workbench.harness.requests import Become, WriteStart
+from workbench.problems.time_limit import LEAST_S, SHARE_OF_TIMEOUT
 from workbench.records import Shape
 from workbench.text import one_line
+
+MAX_EXTRA_OPERATORS = 50
+"""A reference may call this many more operators at a large size, as a matmul does that has to copy its operands."""
 
 
 class Inductor:
@@ -15,9 +19,17 @@ class Inductor:
 
     def start_for(self, context: ProblemContext, timeout_s: float) -> tuple[str | None, str]:
         """Returns a candidate's source, which has not been judged, or else why there is none."""
-        problem, time_limit = context.problem, TimeLimit(timeout_s)
+        problem, time_limit = context.problem, TimeLimit(limit_s := max(LEAST_S, SHARE_OF_TIMEOUT * timeout_s))
+        small, timed = (
+            context.cases.outline(each).operators.total() for each in (context.cases.small[0].shape, problem.shapes[0])
+        )
+        if timed > 2 * small + MAX_EXTRA_OPERATORS and set(problem.shapes[0]) - set(problem.fixed):
+            return None, "the reference loops in Python over an axis, and its code would suit only one size of that"
         request = WriteStart(
-            problem_file=str(problem.file), shapes=shapes_to_compare(context), dtype=str(problem.dtype)
+            problem_file=str(problem.file),
+            shapes=shapes_to_compare(context),
+            dtype=str(problem.dtype),
+            allow=list(problem.allow),
         )
         try:
             if not (self._child and self._child.alive):
@@ -26,6 +38,8 @@ class Inductor:
             self._child.time_limit = time_limit
             return self._child.ask(request)[0].source, ""
         except Failed as failed:
+            if failed.failure.verdict == "timeout":
+                return None, f"it had not finished after {limit_s:g} s, which a higher --timeout would raise"
             return None, one_line(failed.failure.reason, 300).rstrip(".")
 
     def close(self) -> None:
@@ -36,6 +50,7 @@ class Inductor:
 def shapes_to_compare(context: ProblemContext) -> list[Shape]:
     """Returns two shapes whose free axes all differ in size, the first near a timed one, and then the timed shapes."""
     problem = context.problem
+    listed = [*problem.shapes, *problem.check_shapes]
     timed = max(problem.shapes, key=lambda shape: min(shape[axis] for axis in shape))
     free = [axis for axis in timed if axis not in problem.fixed]
     near: Shape = {}
@@ -49,4 +64,6 @@ def shapes_to_compare(context: ProblemContext) -> list[Shape]:
         for place, (axis, size) in enumerate(near.items())
     }
     legal = [context.cases.legal(timed | sizes) for sizes in (near, other)]
-    return [*filter(None, legal), *problem.shapes]
+    shapes = [*filter(None, legal), *listed]
+    # Inductor takes a size of 1 in the first shape for a constant, and sizes that are equal there for one.
+    return sorted(shapes, key=lambda shape: (1 in shape.values(), -len(set(shape.values())))) if not free else shapes

@@ -48,7 +48,7 @@ class InspectionCache:
             return self.inspect(shape, config, check_bounds=True)
         except Failed as failed:
             if failed.failure.verdict == "compile_error" and AUTOTUNE not in config:
-                for choice in range(1, self.processes.loaded.autotune_configs):
+                for choice in range(1, self.processes.autotuned.configs):
                     with contextlib.suppress(Failed):
                         return self.inspect(shape, config | {AUTOTUNE: choice}, check_bounds=True)
             raise

@@ -10,6 +10,7 @@ from workbench.evaluation.standing import Standing
 from workbench.hardware.detect import Target
 from workbench.languages.registry import DEFAULT
 from workbench.problems.overrides import Overrides
+from workbench.problems.time_limit import limited
 from workbench.records import Config, Evaluation, Progress, Record
 from workbench.text import read_source
 
@@ -32,10 +33,16 @@ class EvalSpec(Record):
         """Loads the problem in `file`, and returns its spec. Raises ProblemError."""
         from workbench.problems.load import helpers_of, load_file
 
-        problem, source = overrides.apply(load_file(file)), read_source(file)
+        with limited("Loading the problem", settings["timeout_s"]):
+            problem, source = overrides.apply(load_file(file)), read_source(file)
         for note in (problem.task.note if problem.task else "", overrides.record(problem)):
             source += "" if note in source else note
         helpers = {path.relative_to(file.parent).as_posix(): read_source(path) for path in helpers_of(file)}
+        helpers |= {
+            name: text
+            for name, text in (problem.task.recipe.modules if problem.task else {}).items()
+            if text != read_source(file)
+        }
         return cls(files=helpers | {"problem.py": source}, overrides=overrides, loaded=problem, **settings)
 
 

@@ -5,7 +5,7 @@ import gc
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
@@ -68,6 +68,11 @@ class LocalExecutor:
         else:
             with closing(cls(gpu, server=server, inductor=inductor)) as executor:
                 yield executor
+
+    @classmethod
+    def a_server(cls) -> AbstractContextManager[ForkServer]:
+        """Returns the fork server that this process keeps between commands, or else a new one."""
+        return nullcontext(cls._kept.server) if cls._kept else closing(ForkServer())
 
     @classmethod
     def close_the_kept_one(cls) -> None:

@@ -18,7 +18,7 @@ from workbench.harness.candidate_processes import CandidateProcesses
 from workbench.harness.child_process import Child, Failed, TimeLimit
 from workbench.harness.fork_server import ForkServer
 from workbench.harness.replies import Timed
-from workbench.harness.requests import Become, MeasureCeiling, Stage, Time
+from workbench.harness.requests import Become, MeasureCeiling, Stage, Time, TimeOwnShare
 from workbench.judge import mismatch, statistics
 from workbench.judge.cases import Case
 from workbench.judge.oracle import Oracle, OracleResult
@@ -105,7 +105,7 @@ class MeasuredTimer:
         screened, skipped = self._screened[repr(shape)]
         fastest_us = min(timing.time_us for timing in screened.values())
         names = _in_the_race(screened)
-        estimate_us = inspections.inspect(shape, config).estimate_us  # That also compiles it, before the lock is taken.
+        inspected = inspections.inspect(shape, config)  # That also compiles it, before the lock is taken.
         with self._lock, inspections.processes.borrow("gpu") as child:
             count = _samples(max(fastest_us, self._block(child, shape, config, 2, checked=True).samples_us[-1]))
 
@@ -116,6 +116,9 @@ class MeasuredTimer:
 
             race = functools.partial(self._alternate, [None, *names], take_block)
             (blocks, doubts), state = health.watched(self._card, race)
+            own_share = (
+                child.ask(TimeOwnShare(config=config))[0].share if 0 < inspected.own_share < 1 else inspected.own_share
+            )
         warnings += doubts
         ours = _timing(blocks.pop(None))
         theirs = {name: _timing(blocks[name]) for name in names}
@@ -145,7 +148,8 @@ class MeasuredTimer:
             speedup=speedup,
             speedup_interval=interval,
             roofline=place.model_copy(update={"measured_ceiling": self._ceiling(place.bound, work)}),
-            estimate_us=estimate_us,
+            estimate_us=inspected.estimate_us,
+            own_share=own_share,
             baselines=screened | theirs,
             skipped_baselines=skipped,
             health=state,

@@ -1,6 +1,7 @@
 """The stages that take one candidate from its source to its verdict. A stage that finds a fault raises Failed."""
 
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 from workbench.costmodel import findings
@@ -9,7 +10,7 @@ from workbench.evaluation.autotune import BestConfig
 from workbench.evaluation.context import ProblemContext
 from workbench.evaluation.inspection_cache import InspectionCache
 from workbench.evaluation.standing import Standing, is_better
-from workbench.evaluation.verification import Verifier, distinct_kernels
+from workbench.evaluation.verification import NOT_OWN, Verifier, distinct_kernels
 from workbench.harness.candidate_processes import CandidateProcesses
 from workbench.harness.child_process import Failed
 from workbench.harness.replies import Inspected
@@ -59,6 +60,7 @@ class Pipeline:
     def evaluation(self, verdict: Verdict, reason: str, **fields: Any) -> Evaluation:
         """Returns a verdict, with what the stages have gathered so far."""
         target, warnings = self._context.machine.target, list(dict.fromkeys(self._warnings))
+        fields |= {"allow": self._problem.allow} | ({"own_share": 0.0} if reason.endswith(NOT_OWN) else {})
         fields |= {"kernels": self._verifier.kernels, "warnings": warnings, "attachments": self._attachments}
         return Evaluation(verdict=verdict, reason=reason, evidence=target.evidence, gpu=target.gpu.name, **fields)
 
@@ -103,7 +105,18 @@ class Pipeline:
             for axis, size in coverage.sizes_reached.items()
         )
         reason = f"Right on {coverage.cases} cases, using at most {coverage.budget_used:.0%} of the error budget."
-        return self.evaluation("pass", f"{reason} Sizes reached: {reached}.", coverage=coverage)
+        reason += f" Sizes reached: {reached}."
+        if masked := self._verifier.masked:
+            reason += f" Masks of -inf were tried in {' and '.join(map(self._problem.name_of, masked))}."
+        calls = self._verifier.calls
+        self._warnings += sorted({warning for each in calls for warning in each.warnings})[:3]
+        return self.evaluation(
+            "pass",
+            reason,
+            coverage=coverage,
+            overwrites=sorted({position for each in calls for position in each.overwrites}),
+            spoils_saved=any(each.spoils_saved for each in calls),
+        )
 
     def _explain(self, timed: Evaluation) -> Evaluation:
         """Adds the winners' machine code, and the cost model's findings on it."""
@@ -167,6 +180,7 @@ def with_times(evaluation: Evaluation, results: list[ShapeResult], weights: Sequ
             "speedup": statistics.overall(speedups, weights) if speedups else None,
             "speedup_interval": statistics.overall_interval([result.speedup_interval for result in results], weights),
             "roofline_share": statistics.overall([result.roofline.share for result in results], weights),
+            "own_share": fmean([result.own_share or 0 for result in results], weights),
             "disturbed": any(result.disturbances for result in results),
         }
     )

@@ -5,15 +5,17 @@ from dataclasses import dataclass, field, replace
 
 from workbench.evaluation.inspection_cache import InspectionCache
 from workbench.harness.child_process import Failed
-from workbench.harness.replies import Inspected
+from workbench.harness.replies import Called, Inspected
 from workbench.judge.case_runner import CaseResult, CaseRunner
 from workbench.judge.cases import STRETCH, Case
 from workbench.judge.diagnosis import diagnose
 from workbench.judge.oracle import Oracle
+from workbench.judge.values import MASKED
 from workbench.records import AUTOTUNE, Config, Coverage, KernelInfo, Shape
 from workbench.text import format_config, format_shape
 
 LONG_BATCHES = 4  # This is not the number of cores, so that a verdict is the same on every machine.
+NOT_OWN = "none of its own kernels reaches the result, which is PyTorch's alone. Do some of the work in a kernel."
 LEFT_TO_THE_GPU = ("unverified", "crash", "error")
 """The interpreter's verdicts that do not count if there is a GPU, because the run on the GPU decides instead."""
 
@@ -38,7 +40,7 @@ class Verifier:
     def verify_autotuned(self) -> None:
         """Judges the other configs of @triton.autotune on every small shape, because once shipped it may pick any."""
         processes, cases = self.inspections.processes, self.oracle.cases.one_per_shape
-        for choice in range(1, processes.loaded.autotune_configs):
+        for choice in [each for each in processes.autotuned.distinct if each]:
             runner = CaseRunner(processes, self.oracle, "interpreter", {AUTOTUNE: choice})
             try:
                 outcomes = runner.run(cases)
@@ -51,6 +53,15 @@ class Verifier:
             except Failed as failed:
                 if failed.failure.verdict != "compile_error":  # Triton's autotuner skips configs that do not compile.
                     raise failed.within(f"With config number {choice} of @triton.autotune") from None
+
+    @property
+    def calls(self) -> list[Called]:
+        return [outcome.called for outcome in self._passed]
+
+    @property
+    def masked(self) -> list[int]:
+        """The positions of the arguments in which masks of -inf were tried."""
+        return self.oracle.cases.maskable if any(each.case.values == MASKED for each in self._passed) else []
 
     @property
     def coverage(self) -> Coverage:
@@ -66,6 +77,7 @@ class Verifier:
     def _verify(self, config: Config, shapes: list[Shape]) -> None:
         processes, cases = self.inspections.processes, self.oracle.cases
         runner = CaseRunner(processes, self.oracle, "interpreter", config)
+        earlier = len(self._passed)
         is_new = self._in_full(config) not in self._judged
         # With a GPU, the interpreter still runs the small cases, because it sees every out-of-bounds access, and those
         # the timed sizes, where a block as wide as the row would keep the assembler busy for minutes.
@@ -83,6 +95,8 @@ class Verifier:
             error = compiled.exception()
             if isinstance(error, Failed) and error.failure.verdict in ("compile_error", "timeout"):
                 raise error
+            if not error and shapes and not any(each.own_share for each in compiled.result()) and processes.load.allow:
+                raise Failed("rejected", NOT_OWN)
             self.kernels = self.kernels if error or not shapes else distinct_kernels(compiled.result())
             for batch in judged:
                 self._passed += [result for result in batch.result() if not result.failure]
@@ -100,6 +114,8 @@ class Verifier:
         else:
             for shape, each in zip(shapes, inspected, strict=True):
                 self._reach(runner, shape, each)
+        if is_new and not any(each.is_own for each in self.calls[earlier:]):
+            raise Failed("rejected", NOT_OWN)
         self._judged.append(self._in_full(config))
 
     def _run_on_gpu(self, config: Config, cases: list[Case], shapes: list[Shape], compiling: list) -> list[CaseResult]:

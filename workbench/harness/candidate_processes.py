@@ -2,14 +2,15 @@
 
 import contextlib
 import os
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from workbench.harness.child_process import Child, TimeLimit
+from workbench.harness.child_process import Child, Failed, TimeLimit
 from workbench.harness.fork_server import ForkServer
-from workbench.harness.replies import Loaded
-from workbench.harness.requests import Become, ChildKind, Load
+from workbench.harness.replies import Autotuned, Loaded
+from workbench.harness.requests import Become, ChildKind, ListAutotuned, Load
 
 LANES = min(int(os.environ.get("WORKBENCH_LANES", 8)), len(os.sched_getaffinity(0)))
 """The number of child processes that work at once. Ray tells a worker how many cores it has, but not which ones."""
@@ -19,9 +20,11 @@ class CandidateProcesses:
     def __init__(self, server: ForkServer, become: Become, load: Load, time_limit: TimeLimit) -> None:
         """Each new child is sent `become`, with `kind` replaced by the one that is asked for, and then `load`."""
         self.become, self.load, self.time_limit = become, load, time_limit
-        self._server = server
+        self._server, self._lock = server, threading.Lock()
         self._idle: dict[ChildKind, list[Child]] = defaultdict(list)
         self.loaded = Loaded(space={}, defaults={}, winners=[])
+        self.autotuned = Autotuned()
+        """The configs of the autotuners that have been launched. One that is only imported costs nothing."""
 
     def __enter__(self) -> "CandidateProcesses":
         return self
@@ -51,6 +54,11 @@ class CandidateProcesses:
         try:
             yield child
         finally:
+            with contextlib.suppress(Failed):
+                if child.alive and (seen := child.ask(ListAutotuned(), timeout_s=self.timeout_s(kind))[0]).configs > 1:
+                    with self._lock:
+                        distinct = sorted({*seen.distinct, *self.autotuned.distinct})
+                        self.autotuned = Autotuned(configs=max(seen.configs, self.autotuned.configs), distinct=distinct)
             if child.alive:
                 self._idle[kind].append(child)
 

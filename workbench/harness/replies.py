@@ -15,8 +15,18 @@ class Loaded(Record):
     defaults: Config
     winners: list[Config]
     """The configs in the WINNERS table of a best.py."""
-    autotune_configs: int = 1
-    """The most configs that any @triton.autotune in the file has."""
+
+
+class Autotuned(Record):
+    configs: int = 1
+    """The most configs that a launched @triton.autotune has."""
+    distinct: list[int] = [0]
+    """The numbers of the configs that differ from all earlier ones in more than their warps and stages."""
+
+
+class LaunchTensors(Record):
+    tensors: list[tuple[str, int]]
+    """The name and the number of elements of each tensor that the call's launches are given."""
 
 
 class Called(Record):
@@ -25,10 +35,17 @@ class Called(Record):
     outputs: int
     lines: list[int] = []
     undefined_lines: list[int] = []
+    undefined_in: str = ""
+    """Words that name the file of those lines, if it is a library's."""
     coarse: list[str] = []
     """Places where the kernel computes in less than float32."""
     unread: list[int] = []
     """The positions of the arguments that no kernel read."""
+    warnings: list[str] = []
+    is_own: bool = True
+    """Whether something that one of the candidate's own kernels wrote has reached a result."""
+    overwrites: list[int] = []
+    spoils_saved: bool = False
 
 
 class Inspected(Record):
@@ -36,10 +53,12 @@ class Inspected(Record):
     listings: list[str]
     """Each kernel's machine code. It is filled only if the request had `check_bounds`."""
     estimate_us: float
+    own_share: float = 1.0
+    """The estimated part of the time in the candidate's own kernels. It is 0 if none of them reaches a result."""
     findings: list[Finding]
     lines: list[int]
     guessed: bool
-    """Whether some loop or branch depends on data that the cost model does not have."""
+    """Whether some loop, branch or size depends on data that the cost model does not have."""
     fingerprint: str
     """A hash that is the same for two configs that launch the same binaries in the same way."""
 
@@ -61,6 +80,10 @@ class Timed(Record):
 class Ceiling(Record):
     rate: float
     """The measured peak, in TFLOP/s or GB/s."""
+
+
+class Share(Record):
+    share: float
 
 
 class Duration(Record):

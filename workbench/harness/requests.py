@@ -1,12 +1,15 @@
 """The judge's requests to a child process. Each names the type of its reply, and its tensors are sent alongside."""
 
-from typing import Generic, Literal, TypeVar
+from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 
 from workbench.hardware.gpus import Gpu
 from workbench.harness import replies
 from workbench.languages.schedule import Schedule
 from workbench.problems.task_format import Recipe
-from workbench.records import Config, Record, Shape, Work
+from workbench.records import Allow, Config, Record, Shape, Work
+
+if TYPE_CHECKING:
+    from workbench.problems.problem import Problem
 
 Reply = TypeVar("Reply", bound=Record)
 ChildKind = Literal["interpreter", "inspector", "gpu", "baselines", "inductor", "timers"]
@@ -34,6 +37,8 @@ class Become(Request[replies.Done]):
     gpu_is_present: bool = False
     cold: bool = True
     guard_bands: bool = True
+    front_end_only: bool = False
+    """Whether an inspector makes no machine code, because only the tensors of its launches are wanted."""
     problem_file: str = ""
 
 
@@ -41,6 +46,16 @@ class Load(Request[replies.Loaded]):
     source: str
     backward: bool = False
     task: Recipe | None = None
+    allow: list[Allow] = []
+    tf32: bool = False
+    mutates: list[int] = []
+    buffers: list[int] = []
+
+    @classmethod
+    def of(cls, source: str, problem: "Problem") -> "Load":
+        places = {name: problem.positions(getattr(problem, name)) for name in ("mutates", "buffers")}
+        rules = {name: getattr(problem, name) for name in ("backward", "allow", "tf32")}
+        return cls(source=source, task=problem.task.recipe if problem.task else None, **(places | rules))
 
 
 class Call(Request[replies.Called]):
@@ -58,7 +73,11 @@ class Age(Request[replies.Done]):
     calls: int
 
 
-class Compile(Request[replies.Done]):
+class ListAutotuned(Request[replies.Autotuned]):
+    """Asks for the configs of the autotuners that the candidate has launched so far."""
+
+
+class Compile(Request[replies.LaunchTensors]):
     """Compiles the binaries that a call needs into the compilers' caches, without running them."""
 
     config: Config
@@ -87,6 +106,12 @@ class Time(Request[replies.Timed]):
     spin_us: float
 
 
+class TimeOwnShare(Request[replies.Share]):
+    """Times the candidate's own launches within a call on the staged inputs."""
+
+    config: Config
+
+
 class Profile(Request[replies.Done]):
     """Makes one call inside the profiler's range."""
 
@@ -107,3 +132,4 @@ class WriteStart(Request[replies.Written]):
     problem_file: str
     shapes: list[Shape]
     dtype: str
+    allow: list[Allow]

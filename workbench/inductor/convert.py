@@ -4,11 +4,29 @@ import ast
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from workbench.inductor import library
 from workbench.inductor.layout import Names
 from workbench.inductor.private import HELPERS_FILE
 
-_HOST_FUNCTIONS = ("min", "max", "abs", "int", "float", "round", "math.", "torch.empty_strided", "_view", "_launch")
+MAX_CONSTANT_ELEMENTS = 256
+_CONSTANT = """@functools.cache
+def _constant(values, dtype, device):
+    return torch.tensor(values, dtype=dtype, device=device)"""
+_HOST_FUNCTIONS = (
+    "min",
+    "max",
+    "abs",
+    "int",
+    "float",
+    "round",
+    "math.",
+    "torch.empty_strided",
+    "_view",
+    "_launch",
+    "_laid_out",
+)
 _BOOKKEEPING = re.compile(r"\bargs\b|get_raw_stream|^assert_|^s\d+ = |^\w+ = \w+\.(size|stride)\(\)$")
 _STRIDED_REDUCTION = re.compile(r"tl\.load\((?=.*r0_\d).*[( ]x\d+ \+")
 
@@ -18,12 +36,17 @@ class Converted:
     """Collects the converted kernels of one operator's forward and backward passes."""
 
     names: Names
+    may_call_pytorch: bool
     functions: dict[str, str] = field(default_factory=dict)
     """The source of each kernel and of each helper that it calls, by name."""
     parameters: set[str] = field(default_factory=set)
     """The keys of SPACE that the launches use."""
+    has_kernels: bool = False
+    _by_code: dict[str, str] = field(default_factory=dict)
 
-    def add(self, source: str, renames: dict[str, str], table: str, slots: list[str], wide: bool) -> list[str]:
+    def add(
+        self, source: str, constants: dict[str, Any], renames: dict[str, str], table: str, slots: list[str], wide: bool
+    ) -> list[str]:
         """Converts a module and returns its launcher's body. Raises ValueError if some work is not in Triton.
 
         `table` is Inductor's name for the table of scalars, `slots` the code for each, and `wide` asks for float64.
@@ -37,11 +60,14 @@ class Converted:
             and isinstance(node.value, ast.Call)
             and ast.unparse(node.value.func) == "async_compile.triton"
         }
-        host, body = _Host(renames), []
+        host, body = _Host(renames, constants, self), []
         numels: dict[str, ast.expr] = {}
         for statement in call.body:
             code = ast.unparse(statement)
-            if isinstance(statement, ast.Delete) or _BOOKKEEPING.search(code):
+            if found := re.match(r"assert_size_stride\((buf\d+), ", code):
+                layout = ", ".join(map(ast.unparse, statement.value.args[:3]))  # type: ignore[attr-defined]
+                statement = ast.parse(f"{found[1]} = _laid_out({layout})").body[0]
+            elif isinstance(statement, ast.Delete) or _BOOKKEEPING.search(code):
                 continue
             if isinstance(statement, ast.Assign) and code.startswith("triton_"):
                 numels[ast.unparse(statement.targets[0])] = statement.value
@@ -52,7 +78,8 @@ class Converted:
                 given = [numels.get(ast.unparse(each), each) for each in statement.value.args]  # type: ignore[attr-defined]
                 statement = ast.parse(self._launch(kernels[launch[1]], given, table, slots, wide)).body[0]
             body.append(ast.unparse(host.visit(statement)))
-        if not kernels:
+        self.has_kernels |= bool(kernels)
+        if not kernels and not host.calls_pytorch:
             raise ValueError("the reference only takes views, and needs no kernel")
         return body
 
@@ -85,14 +112,18 @@ class Converted:
             helper.name = own
             self._define(helper)
         signature = ", ".join([*arguments, *scalars, *numels, *(f"{each}: tl.constexpr" for each in constants)])
-        definition = ast.parse(f"@triton.jit\ndef {name}({signature}): ...").body[0]
+        options = f"(do_not_specialize={sizes})" if sizes else ""
+        definition = ast.parse(f"@triton.jit{options}\ndef {name}({signature}): ...").body[0]
         assert isinstance(definition, ast.FunctionDef)
         definition.body = ast.parse(body).body
-        self._define(definition)
+        # The layers of a deep model, and the trips of an unrolled loop, often get the same kernel.
+        first = self._by_code.setdefault(signature + body, name)
+        if first == name:
+            self._define(definition)
         rows = [] if len(numels) == 1 else ["COLUMNS" if _STRIDED_REDUCTION.search(body) else "ROWS"]
         self.parameters.update(rows)
         values = ", ".join([*arguments.values(), *scalars.values()])
-        return f"_launch({name}, [{values}], {', '.join(['BLOCK', 'num_warps', *numels.values(), *rows])})"
+        return f"_launch({first}, [{values}], {', '.join(['BLOCK', 'num_warps', *numels.values(), *rows])})"
 
     def _define(self, function: ast.FunctionDef) -> None:
         """Adds a function after copies of the PyTorch helpers it calls, so that any PyTorch version runs the file."""
@@ -127,13 +158,19 @@ def _drop_unused(kernel: ast.FunctionDef) -> None:
 
 
 class _Host(ast.NodeTransformer):
-    def __init__(self, renames: dict[str, str]) -> None:
-        self._renames = renames
+    def __init__(self, renames: dict[str, str], constants: dict[str, Any], converted: Converted) -> None:
+        self._renames, self._constants, self._converted = renames, constants, converted
+        self.calls_pytorch = False
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
-        if re.fullmatch(r"_tensor_constant\d+|constant\d+", node.id):
+        if (constant := self._constants.get(node.id)) is None:
+            return ast.Name(self._renames.get(node.id, node.id))
+        if constant.numel() > MAX_CONSTANT_ELEMENTS or not constant.is_contiguous() or not constant.isfinite().all():
             raise ValueError("the reference holds a tensor that is not among its arguments")
-        return ast.Name(self._renames.get(node.id, node.id))
+        self._converted.functions["_constant"] = _CONSTANT
+        return ast.Name(
+            f"_constant({tuple(constant.flatten().tolist())}, {constant.dtype}, device).view({list(constant.shape)})"
+        )
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         name = ast.unparse(node.func)
@@ -142,7 +179,18 @@ class _Host(ast.NodeTransformer):
             node = ast.Call(ast.Name("torch.empty_strided"), node.args[:2], keywords)
         elif name == "reinterpret_tensor":
             node.func = ast.Name("_view")
+        elif name == "device":
+            return ast.Name("device")
         elif not name.startswith(_HOST_FUNCTIONS):
-            operator = re.sub(r"^(extern_kernels|torch\.ops\.aten|aten|buf\d+|arg\w+)\.|\.default$", "", name)
-            raise ValueError(f"it leaves `{operator}` to PyTorch")
+            operator = re.sub(r"^(extern_kernels|torch\.ops\.\w+|aten|buf\d+|arg\w+)\.|\.default$", "", name)
+            if not self._converted.may_call_pytorch:
+                raise ValueError(f"it leaves `{operator}` to PyTorch")
+            self.calls_pytorch = True
+            if name.startswith("torch.ops.workbench."):
+                self._converted.functions[f"_{operator}"] = library.SOURCES[operator]
+                node.func = ast.Name(f"_{operator}")
+            elif name.startswith(("extern_kernels.", "aten.")):
+                node.func = ast.Name(
+                    name.replace("extern_kernels.", "torch.") if name[0] == "e" else f"torch.ops.{name}"
+                )
         return self.generic_visit(node)

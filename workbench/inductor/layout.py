@@ -10,7 +10,10 @@ import torch
 from workbench.records import Shape
 
 _TAKEN = re.compile(r"(buf|ps|s|arg)\d+(_1)?")
-_BUILT_IN = "BLOCK ROWS COLUMNS num_warps device run tl torch triton math min max abs float int round _launch _view"
+_BUILT_IN = (
+    "BLOCK ROWS COLUMNS num_warps device run tl torch triton math min max abs float int round _launch _view _laid_out "
+    "_convolution _attention _constant functools sizes"
+)
 
 
 class Names:
@@ -22,8 +25,9 @@ class Names:
     def take(self, wanted: str) -> str:
         name = re.sub(r"\W|^(?=\d)", "_", wanted)
         name = f"_{name}" if _TAKEN.fullmatch(name) else name
+        stem, count = name, 1
         while name in self._used:
-            name += "_"
+            name, count = f"{stem}_" if count == 1 else f"{stem}_{count}", count + 1
         self._used.add(name)
         return name
 
@@ -31,7 +35,12 @@ class Names:
 @dataclass(frozen=True)
 class Size:
     name: str
-    example: int
+    values: tuple[int, ...]
+    """The size at each of the shapes that were compared."""
+
+    @property
+    def example(self) -> int:
+        return self.values[0]
 
 
 @dataclass(frozen=True)
@@ -82,5 +91,5 @@ class Layout:
             return values[0]
         if values not in self._sizes:
             axes = (axis for axis in self.shapes[0] if tuple(shape[axis] for shape in self.shapes) == values)
-            self._sizes[values] = Size(self.names.take(next(axes, name)), values[0])
+            self._sizes[values] = Size(self.names.take(next(axes, name)), values)
         return self._sizes[values]

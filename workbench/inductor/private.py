@@ -26,16 +26,20 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from workbench.hardware import gpus
+from workbench.inductor import library
 from workbench.inductor.layout import Size, Tensor
 from workbench.inductor.scalars import Scalar
 from workbench.languages.triton.hooks import AbsentDriver
+from workbench.problems.modes import RECURRENT
 
 HELPERS_FILE = triton_helpers.__file__
 PROGRAMS_WANTED = 1024
 """The number of programs that fills a GPU. A long reduction with fewer results is split into two steps."""
 LEAST_TERMS_PER_PROGRAM = 2**14
+_LIBRARY_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot", "_int_mm", "_scaled_mm")
 _SETTINGS = {
     "cpu_backend": "triton",
     "force_disable_caches": True,
@@ -47,7 +51,9 @@ _SETTINGS = {
     "graph_partition": False,
     "pattern_matcher": False,
     "comprehensive_padding": False,
-    "size_asserts": False,
+    "layout_optimization": False,
+    "shape_padding": False,
+    "size_asserts": True,  # They say how Inductor expects PyTorch's results to be laid out.
     "alignment_asserts": False,
     "scalar_asserts": False,
     "assert_indirect_indexing": False,
@@ -63,10 +69,20 @@ class Generated:
     """Inductor's name for each tensor."""
     symbols: dict[str, str]
     """Our name for each of Inductor's symbols."""
-    frozen: list[str]
-    """The sizes that should have stayed symbolic, but that Inductor specialised to constants."""
     reloads_rounded_values: bool
     """Whether a 16-bit intermediate is stored and read back, so that only some of its consumers see it rounded."""
+    constants: dict[str, torch.Tensor]
+    """The tensors that the function holds, by Inductor's names for them."""
+
+
+class Frozen(ValueError):
+    """A size that should have stayed symbolic was taken for a constant."""
+
+    def __str__(self) -> str:
+        return (
+            f"its code would suit only one size of {self.args[0]}. Name that axis in `fixed`, or look for a len() or "
+            "int() of it in the reference"
+        )
 
 
 class _Taken(BaseException):
@@ -77,27 +93,78 @@ class _LeftToPyTorch(BaseException):
     pass
 
 
-def generate(function: Callable[..., Any], tensors: Sequence[Tensor], *, round_every_step: bool = False) -> Generated:
-    """Returns Inductor's Triton code for the function. Any exception from Inductor propagates."""
+class _Untraceable(TorchFunctionMode):
+    """Stops at a recurrent layer, as torch.compile does, and avoids the CPU's max_pool1d, which fixes its sizes."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in RECURRENT:
+            raise ValueError(f"it leaves `{func.__name__}` to PyTorch")
+        if getattr(func, "__name__", "") == "max_pool1d":
+            return _max_pool1d(*args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+def _max_pool1d(
+    x: torch.Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    **_: Any,
+) -> Any:
+    def wide(value: Any, height: int) -> tuple[int, int]:
+        return height, value if isinstance(value, int) else value[0]
+
+    window = (wide(kernel_size, 1), wide(stride or kernel_size, 1), wide(padding, 0), wide(dilation, 1))
+    return torch.max_pool2d(x.unsqueeze(-2), *window, ceil_mode).squeeze(-2)
+
+
+def generate(
+    function: Callable[..., Any], tensors: Sequence[Tensor], allow: Sequence[str], *, round_every_step: bool = False
+) -> Generated:
+    """Returns Inductor's Triton code with the calls to PyTorch that `allow` admits. Its exceptions propagate."""
     mode, symbols = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), dict[Size, Any]()
-    graph, examples = _trace(function, tensors, mode, symbols)
+    graph, examples = _trace(function, tensors, allow, mode, symbols)
+    if frozen := _frozen(mode.shape_env, symbols):
+        raise Frozen(frozen[0])
     try:
-        with _for_any_size(), config.patch(emulate_precision_casts=round_every_step), torch.no_grad():
-            compile_fx(graph, examples, decompositions=select_decomp_table() | _PRODUCTS)
+        with _for_any_size(allow), config.patch(emulate_precision_casts=round_every_step), torch.no_grad():
+            compile_fx(
+                graph, examples, decompositions=select_decomp_table() | ({} if _keeps_libraries(allow) else _PRODUCTS)
+            )
     except _LeftToPyTorch as left:
         raise ValueError(f"it leaves `{left}` to PyTorch") from None
     except _Taken as taken:
-        source, inputs, reloads = taken.args
+        source, inputs, reloads, constants = taken.args
         names = {str(symbol.node._expr): size.name for size, symbol in symbols.items()}
-        frozen = [size.name for size, symbol in symbols.items() if symbol.node.expr.is_number]
-        return Generated(source, inputs, names, frozen, reloads)
+        if frozen := _frozen(mode.shape_env, symbols):
+            raise Frozen(frozen[0]) from None
+        held = [*graph.parameters(), *graph.buffers()]  # These become the first inputs.
+        constants |= dict(zip(inputs, held, strict=False))
+        return Generated(source, inputs[len(held) :], names, reloads, constants)
     raise ValueError("it wrote no code for the reference")
 
 
-def results_of(function: Callable[..., Any], tensors: Sequence[Tensor]) -> list[torch.dtype]:
+def _frozen(shape_env: Any, symbols: dict[Size, Any]) -> list[str]:
+    """Returns the sizes that became constants, or that are in an equation which the code needs and a shape breaks."""
+    if constants := [size.name for size, symbol in symbols.items() if symbol.node.expr.is_number]:
+        return constants
+    sizes = {symbol.node._expr: size for size, symbol in symbols.items()}
+    for equation in (guard.expr for guard in shape_env.guards if guard.expr.is_Equality):
+        if equation.free_symbols <= sizes.keys():
+            points = zip(*(sizes[each].values for each in equation.free_symbols), strict=True)
+            if not all(equation.subs(dict(zip(equation.free_symbols, each, strict=True))) for each in points):
+                return sorted(sizes[each].name for each in equation.free_symbols)
+    return []
+
+
+def results_of(function: Callable[..., Any], tensors: Sequence[Tensor], allow: Sequence[str]) -> list[torch.dtype]:
     """Returns the dtypes of the function's results. Raises if the function cannot be traced."""
     try:
-        graph, _ = _trace(function, tensors, FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), {})
+        graph, _ = _trace(
+            function, tensors, allow, FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True), {}
+        )
     except GuardOnDataDependentSymNode:
         raise ValueError("the reference's course depends on a tensor's values") from None
     if any(node.target is torch.ops.aten._local_scalar_dense.default for node in graph.graph.nodes):
@@ -105,8 +172,12 @@ def results_of(function: Callable[..., Any], tensors: Sequence[Tensor]) -> list[
     return [each.meta["val"].dtype for each in graph.graph.output_node().args[0]]
 
 
+def _keeps_libraries(allow: Sequence[str]) -> bool:
+    return "library" in allow or "torch" in allow
+
+
 def _trace(
-    function: Callable[..., Any], tensors: Sequence[Tensor], mode: Any, symbols: dict[Size, Any]
+    function: Callable[..., Any], tensors: Sequence[Tensor], allow: Sequence[str], mode: Any, symbols: dict[Size, Any]
 ) -> tuple[Any, list[torch.Tensor]]:
     def symbolic(size: Size | int) -> Any:
         if isinstance(size, Size) and size not in symbols:
@@ -129,26 +200,30 @@ def _trace(
             )
             for each in tensors
         ]
-    with sdpa_kernel(SDPBackend.MATH), patch("math.sqrt", square_root), torch.no_grad():
-        graph = make_fx(lambda *values: function(*values), tracing_mode="symbolic", _allow_non_fake_inputs=True)(
-            *examples
-        )
+    attention = library.keeping_attention() if _keeps_libraries(allow) else contextlib.nullcontext()
+    table = library.DECOMPOSITIONS if _keeps_libraries(allow) else {}
+    with sdpa_kernel(SDPBackend.MATH), attention, patch("math.sqrt", square_root), _Untraceable(), torch.no_grad():
+        tracer = make_fx(lambda *values: function(*values), table, "symbolic", _allow_non_fake_inputs=True)
+        graph = tracer(*examples)
     return graph, examples
 
 
 @contextlib.contextmanager
-def _for_any_size() -> Iterator[None]:
+def _for_any_size(allow: Sequence[str]) -> Iterator[None]:
     codegen, num_splits = GraphLowering.codegen, ir.Reduction.num_splits
 
     def take(graph: Any) -> None:
         for each in graph.operations:
             if isinstance(each, ir.ExternKernel) and (operator := getattr(each.op_overload, "__name__", "")):
-                raise _LeftToPyTorch(operator.partition(".")[0])
+                name = operator.partition(".")[0]
+                if "torch" not in allow and not ("library" in allow and name in (*_LIBRARY_PRODUCTS, *library.SOURCES)):
+                    raise _LeftToPyTorch(name)
         source = codegen(graph)[0].value
-        read = {name for each in graph.operations for name in each.get_read_names()} - set(graph.removed_buffers)
         narrow = (torch.float16, torch.bfloat16)
-        reloads = any(each.get_name() in read and each.get_dtype() in narrow for each in graph.buffers)
-        raise _Taken(source, list(graph.graph_input_names), reloads)
+        own = [each for each in graph.buffers if isinstance(each, ir.ComputedBuffer)]
+        read = {name for each in own for name in each.get_read_names()} - set(graph.removed_buffers)
+        reloads = any(each.get_name() in read and each.get_dtype() in narrow for each in own)
+        raise _Taken(source, list(graph.graph_input_names), reloads, dict(graph.constants))
 
     def splits(*args: Any, **kwargs: Any) -> tuple[Any, int]:
         given = dict(zip(num_splits.__code__.co_varnames, args, strict=False)) | kwargs

@@ -11,6 +11,10 @@ from workbench.judge.compare import Error, Expected, measure
 FLOAT32_EPS = 2.0**-23
 TF32_EPS = 2.0**-10
 MANY = 2**14
+ENOUGH_CODES = 1024
+"""The number of FP8 values from which the RMS of their rounding errors hardly depends on luck."""
+FP8_NOISE = 2.0**-6
+"""The RMS error above which rounding to FP8 dominates. For e4m3 it is about 2.6%."""
 LOST = 0.5
 """The error in PyTorch's own result, as a fraction of a row's largest element, above which a case is dropped."""
 CANCELLED = 2.0**-10
@@ -45,6 +49,8 @@ class Yardstick:
     """An upper bound on the number of terms in the longest sum."""
     working_eps: float
     least_scale: float = 0.0
+    quantises: bool = False
+    """Whether the reference rounds to FP8, in its output or on the way."""
 
     @functools.cached_property
     def slack(self) -> float:
@@ -81,6 +87,10 @@ class Yardstick:
             *self._errors(self.jittered, growth),
         ]
         budget = Error(factor * max(error.worst for error in errors), factor * max(error.rms for error in errors))
+        if self.quantises and self.own.numel() >= ENOUGH_CODES and self.own_error.rms > FP8_NOISE:
+            # That rounding is nearly all of the error, and every right kernel has it. Truncation doubles it.
+            others = max([0.0, *(error.rms for error in errors[2:])])
+            budget = Error(budget.worst, min(budget.rms, tolerance * 1.4 * self.own_error.rms + factor * others))
         return Expected(self.exact, self.own.dtype, budget, self.slack, least_scale=self.least_scale)
 
     def _errors(self, results: list[torch.Tensor], growth: float) -> list[Error]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from workbench.problems.modes import WholeRecurrence
 from workbench.problems.outline import Meter
 from workbench.problems.problem import to_meta
 
@@ -64,7 +65,7 @@ def in_pieces(
 
 
 def _peak_bytes(function: Function, values: list[Any]) -> int:
-    with Meter() as meter:
+    with Meter() as meter, WholeRecurrence():
         try:
             function([to_meta(value) for value in values])
         except Exception:  # A reference that needs real values is run whole.

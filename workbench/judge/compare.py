@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+
+from workbench.judge.ties import Ranking
 
 ROW_ELEMENTS = 32
 """The least length of a row. A shorter one gives too noisy a scale, and is pooled with its neighbours."""
@@ -32,6 +34,13 @@ class Expected:
     """Other accepted values of an integer output, which rounding or a tie may give instead."""
     least_scale: float = 0.0
     """The lower bound on a row's scale. A smaller row is measured as if it were this large."""
+    ranking: Ranking | None = None
+    """The `topk` or `sort` whose indices the output is, if some of its keys are equal."""
+
+    def on_cpu(self) -> "Expected":
+        ranking = self.ranking and Ranking(self.ranking.keys.cpu(), self.ranking.indices.cpu(), self.ranking.dim)
+        also_right = tuple(each.cpu() for each in self.also_right)
+        return replace(self, exact=self.exact.cpu(), also_right=also_right, ranking=ranking)
 
 
 def as_rows(tensor: torch.Tensor) -> torch.Tensor:
@@ -78,7 +87,13 @@ def excess(got: torch.Tensor, expected: Expected) -> float:
 def wrong_elements(got: torch.Tensor, expected: Expected) -> torch.Tensor:
     if not expected.dtype.is_floating_point:
         got = got.to(expected.exact.device)
-        return torch.stack([got != right for right in (expected.exact, *expected.also_right)]).all(0)
+        wrong = [got != right for right in (expected.exact, *expected.also_right)]
+        if expected.ranking is None:
+            return torch.stack(wrong).all(0)
+        # Elements of several right answers may together name an index twice, so one answer must fit a whole ranking.
+        ranking, wrong = expected.ranking, [~expected.ranking.accepts(got).to(got.device), *wrong]
+        rows = [each.reshape(ranking.indices.shape).any(ranking.dim, keepdim=True) for each in wrong]
+        return (torch.stack(rows).all(0) & wrong[0].reshape(ranking.indices.shape)).reshape(got.shape)
     errors = torch.cat(
         [error for error, _ in _relative(got, expected.exact, expected.slack, expected.least_scale)]
     ).reshape(got.shape)

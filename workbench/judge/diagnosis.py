@@ -46,7 +46,7 @@ def _causes(runner: CaseRunner, failed: CaseResult) -> list[str]:
     if found is None or found.malformed or "left unwritten" in found.mismatch:
         return []
     if called.undefined_lines and _passes_afresh(runner, failed, undefined_byte=0):
-        lines = ", ".join(map(str, called.undefined_lines))
+        lines = ", ".join(map(str, called.undefined_lines)) + called.undefined_in
         return [
             f"Cause: undefined values from line {lines} reach the result. They are the masked lanes of a load "
             "without `other=`, shared memory that nothing has written, or a shuffle from an absent lane."
@@ -56,7 +56,7 @@ def _causes(runner: CaseRunner, failed: CaseResult) -> list[str]:
             "Cause: it reads, or adds to, memory from torch.empty that nothing has written. Write it first, "
             "or use torch.zeros."
         ]
-    if runner.processes.loaded.autotune_configs > 1 and _passes_afresh(runner, failed, rehearse=False):
+    if runner.processes.autotuned.configs > 1 and _passes_afresh(runner, failed, rehearse=False):
         return [
             "Cause: @triton.autotune runs the kernel repeatedly on the same buffers. Give it reset_to_zero "
             "or restore_value."
@@ -65,7 +65,7 @@ def _causes(runner: CaseRunner, failed: CaseResult) -> list[str]:
         return [
             "Cause: a race. It is right only if programs run one at a time, in order. Use atomics or a second launch."
         ]
-    unread = sorted(set(called.unread) - set(runner.oracle.mutates))
+    unread = sorted(set(called.unread) - set(runner.oracle.mutates) - set(runner.processes.load.buffers))
     notes = [f"No kernel reads {runner.oracle.problem.name_of(position)}." for position in unread]
     if found.slight and called.coarse:
         notes.append(f"Likely cause: {'; '.join(called.coarse[:3])}.")

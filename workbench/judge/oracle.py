@@ -14,16 +14,18 @@ from torch.utils._pytree import tree_map
 from workbench.errors import DeviceError, ProblemError
 from workbench.harness import wire
 from workbench.harness.gpu_lock import GpuLock
-from workbench.judge import chunks, compare, values
+from workbench.judge import chunks, compare, masks, ties, values
 from workbench.judge.budget import FLOAT32_EPS, TF32_EPS, Yardstick, gradient_scale
 from workbench.judge.cases import LONG, SMALL, Case, Cases
 from workbench.judge.compare import Expected
 from workbench.problems import gradients
 from workbench.problems.mistakes import blame
-from workbench.problems.outline import Mode
+from workbench.problems.modes import Mode
 from workbench.problems.problem import Problem, as_outputs
 from workbench.text import format_shape
 
+CHAIN_ULPS = 8
+"""The rounding error of one operator in a chain, in ULPs. A mean or an approximate function has several."""
 PIECE_BYTES = {"cpu": 2**30, "cuda": 8 * 2**30}
 
 
@@ -63,7 +65,7 @@ class _Rounding(Mode):
         return result if func.is_view or func._schema.is_mutable else tree_map(self._move, result)
 
     def _move(self, x: Any) -> Any:
-        return x * (1 + self._eps * torch.randn_like(x)) if is_float(x) else x
+        return x.addcmul(x, torch.randn_like(x, dtype=torch.float32), value=self._eps) if is_float(x) else x
 
 
 def _widen(value: Any) -> Any:
@@ -114,11 +116,14 @@ class Oracle:
     def draw(self, case: Case) -> list[Any]:
         # Each tensor gets memory of its own, so that changing one leaves the others, and the user's, alone.
         inputs = [wire.moved(value, self.device) for value in self.problem.make_inputs(case.shape, self.device)]
-        values.apply(case.values, [inputs[position] for position in self.varied(inputs)])
+        if case.values == values.MASKED:
+            masks.apply(inputs, self.cases.maskable)
+        else:
+            values.apply(case.values, [inputs[position] for position in self.varied(inputs)])
         return inputs
 
     def varied(self, inputs: list[Any]) -> list[int]:
-        kept = self.problem.positions(self.problem.keep)
+        kept = self.problem.positions([*self.problem.keep, *self.problem.buffers])
         return [position for position, value in enumerate(inputs) if is_float(value) and position not in kept]
 
     def own(self, inputs: list[Any]) -> list[torch.Tensor]:
@@ -131,7 +136,9 @@ class Oracle:
         wide = [_widen(each) for each in inputs]
         for position in self.varied(inputs) if jitter or shift else []:
             x = wide[position]
-            wide[position] = torch.rand_like(x).mul_(2 * jitter).add_(shift - jitter).mul_(x.abs()).add_(x)
+            wide[position] = (
+                torch.rand_like(x).mul_(2 * jitter).add_(shift - jitter).mul_(x.abs().nan_to_num(0, 0)).add_(x)
+            )
         with _InFloat64():
             return self.own(wide)
 
@@ -157,8 +164,7 @@ class Oracle:
         if isinstance(expected, str):
             return expected
         if self.device == "cuda" and self.cases.affordable(case.shape, LONG):
-            on_cpu = [(each, each.exact.cpu(), tuple(right.cpu() for right in each.also_right)) for each in expected]
-            expected = [replace(each, exact=exact, also_right=also_right) for each, exact, also_right in on_cpu]
+            expected = [each.on_cpu() for each in expected]
         wanted = gradients.wanted_of(inputs) if self.problem.backward else []
         return OracleResult(
             [wire.moved(each, "cpu", shared) for each in inputs], expected, tuple(map(self.problem.name_of, wanted))
@@ -169,15 +175,21 @@ class Oracle:
             return function(inputs)
         return chunks.in_pieces(function, inputs, self._splits, PIECE_BYTES[self.device])
 
-    def expect(self, case: Case, inputs: list[Any]) -> list[Expected] | str:
+    def expect(self, case: Case, inputs: list[Any], *, drops: bool = True) -> list[Expected] | str:
         owns, exacts = self.run(self.own, case, inputs), self.run(self.exact, case, inputs)
         if not owns:
             raise ProblemError("the reference returns nothing, and `mutates` names no argument")
         if case.values != "given" and not all(exact.isfinite().all() for exact in exacts if is_float(exact)):
             return "the reference is not finite"
         eps = 2.0**-52 if self.problem.dtype == torch.float64 else TF32_EPS if self.problem.tf32 else FLOAT32_EPS
-        draws = 2 if self.cases.affordable(case.shape, SMALL) else 1
+        is_chain = bool({"library", "torch"} & set(self.problem.allow))
+        draws = 2 if self.cases.affordable(case.shape, SMALL) and not is_chain else 1
         jittered = [each for _ in range(draws) for each in self._jittered(case, inputs, 2 * eps)]
+        if is_chain:  # A later step may magnify an earlier one's rounding, in ways that moving the inputs does not.
+            with _Rounding(eps if self.problem.tf32 else CHAIN_ULPS * eps):
+                jittered.append(self.run(self.exact, case, inputs))
+        rankings, others = self._in_both_orders(case, inputs)
+        jittered += others
         # On a few elements PyTorch may be lucky where a sum cancels, so its typical error is simulated as well.
         unlucky = []
         if min(own.numel() for own in owns) < compare.ROW_ELEMENTS:
@@ -188,6 +200,7 @@ class Oracle:
         ordinary = owns if case.values == "given" else self.run(self.own, case, self.draw(Case(case.sizes)))
         largest_input = max(each.numel() for each in inputs if isinstance(each, torch.Tensor))
         most_terms = max(largest_input, self.cases.outline(case.shape).counted_flops / 2)
+        quantises = self.cases.outline(case.shape).quantises
         scales = self._least_scales(case, inputs, owns, exacts, eps)
 
         expected = []
@@ -196,11 +209,26 @@ class Oracle:
                 [each[place] for each in some if each[place].shape == exact.shape] for some in (jittered, unlucky)
             ]
             terms = max(*case.shape.values(), most_terms / max(own.numel(), 1))
-            yardstick = Yardstick(exact, own, ordinary[place], nearby[0], nearby[1], terms, eps, scales[place])
-            if yardstick.is_lost:
+            yardstick = Yardstick(
+                exact, own, ordinary[place], nearby[0], nearby[1], terms, eps, scales[place], quantises
+            )
+            if drops and yardstick.is_lost:
                 return f"PyTorch's own result in {own.dtype} is lost"
-            expected.append(yardstick.expected(self.problem.tolerance))
+            ranking = next((each for each in rankings if each.gives(others[0][place])), None)
+            expected.append(replace(yardstick.expected(self.problem.tolerance), ranking=ranking))
         return expected
+
+    def _in_both_orders(self, case: Case, inputs: list[Any]) -> tuple[list[ties.Ranking], list[list[torch.Tensor]]]:
+        """Returns the reference's rankings that have equal keys, and its results with those in either order."""
+        sketch = self.cases.outline(case.shape)
+        if sketch.outputs is not None and not ties.RANKINGS & sketch.operators.keys():
+            return [], []
+        with ties.TieBreaker(highest_first=False) as breaker:
+            first = self.run(self.exact, case, inputs)
+        if not breaker.tied:
+            return [], []
+        with ties.TieBreaker(highest_first=True):
+            return breaker.tied, [first, self.run(self.exact, case, inputs)]
 
     def _least_scales(
         self, case: Case, inputs: list[Any], owns: list[torch.Tensor], exacts: list[torch.Tensor], eps: float

@@ -15,6 +15,7 @@ from workbench.text import format_shape
 Planted = Callable[[Oracle, OracleResult], list[torch.Tensor]]
 
 MAX_INPUT_BYTES = 2**39
+MAX_LEAST_ELEMENTS = 2**28
 
 
 def examine(oracle: Oracle) -> list[str]:
@@ -27,6 +28,14 @@ def examine(oracle: Oracle) -> list[str]:
                 f"The inputs at {format_shape(shape)} take {size >> 30:,} GiB, and the limit is "
                 f"{MAX_INPUT_BYTES >> 30}, which is more than any GPU holds. Time a smaller shape."
             )
+    if (
+        oracle.cases.small
+        and (count := oracle.cases.outline(oracle.cases.small[0].shape).elements) > MAX_LEAST_ELEMENTS
+    ):
+        raise ProblemError(
+            f"The problem cannot be made small enough to judge: its tensors hold at least {count:,} values, and the "
+            f"limit is {MAX_LEAST_ELEMENTS:,}. Let more of its sizes vary, or time a smaller shape."
+        )
     if not oracle.cases.small:
         raise ProblemError("No small shape satisfies `valid`. Use `multiple_of` or `fixed` for what it demands.")
     ordinary = [case for case in oracle.cases.small if case.values == "given"]
@@ -46,6 +55,9 @@ def examine(oracle: Oracle) -> list[str]:
                 f"Only {len(ordinary) - len(dropped)} of the {len(ordinary)} small cases on ordinary values can be "
                 f"judged. At {format_shape(dropped[0].shape)}: {oracle.answer(dropped[0])}."
             )
+    if left_out := oracle.cases.left_out:
+        tried = len([*oracle.cases.small, *oracle.cases.long, *oracle.cases.beyond])
+        warnings.append(f"The problem's cases are so large that only {tried} of {tried + left_out} are tried.")
     if problem.tolerance != 1:
         warnings.append(f"The problem multiplies the error budget by {problem.tolerance:g}.")
     return warnings

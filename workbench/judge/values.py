@@ -49,6 +49,17 @@ def _alike(x: torch.Tensor) -> torch.Tensor:
     return (torch.rand(x.shape[-1:], device=x.device) + 1) * (0.99 + 0.02 * torch.rand_like(x))
 
 
+def _masked(x: torch.Tensor) -> torch.Tensor:
+    """Bans a row's beginning, its end or scattered elements, in turn. At least one element of each row is left."""
+    at, number = torch.arange(x.shape[-1], device=x.device), torch.arange(x[..., :1].numel(), device=x.device)
+    number = number.view(*x.shape[:-1], 1)
+    left = (torch.where(number == 0, 1.0, _rows(x, torch.rand)) * (x.shape[-1] - 1)).long()
+    banned = torch.where(number % 3 == 0, at < left, torch.where(number % 3 == 1, at > left, torch.rand_like(x) < 0.5))
+    return x.masked_fill(banned & (at != left), -torch.inf)
+
+
+MASKED = "masked"
+"""The kind of values that is tried only in the arguments that `workbench.judge.masks` picks."""
 _ASSUMED = "The kernel assumes something about the values, such as a sign or a weight of ones."
 _SMALL = "Look for a missing or misplaced epsilon, or an underflow."
 _LARGE = "Look for an overflow, a maximum that is not subtracted, or a finite stand-in for -inf."
@@ -78,6 +89,9 @@ KINDS = {
         "values that rise along each row", _rising, "Look at the rescaling when a running maximum changes."
     ),
     "outliers": Values("one outlier in each row", _outliers, "Look for elements that a maximum or a sum leaves out."),
+    MASKED: Values(
+        "logits masked with -inf", _masked, "Look for -inf taken from -inf, where a whole tile is masked, or 0 * -inf."
+    ),
     "mixed": Values(
         "rows of very different scales", lambda x: torch.randn_like(x) * 10 ** (3 * _rows(x, torch.rand) - 2)
     ),

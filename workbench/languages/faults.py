@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 
 class LaunchFault(Exception):
-    """The base class of launch failures. `line` is the line of the candidate's file, or 0 if it is unknown."""
+    """The base class of launch failures. `line` is 0 if it is unknown, and `file` empty for the candidate's own."""
 
-    line = 0
+    line, file = 0, ""
 
 
 class BadAccess(LaunchFault):

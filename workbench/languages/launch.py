@@ -42,6 +42,9 @@ class Simulated:
     """The lines that produced undefined values, such as masked loads without `other`."""
     coarse: list[str] = field(default_factory=list)
     """Descriptions of the places that compute in less precision than float32."""
+    file: str = ""
+    """The file that the lines are in, or nothing for the candidate's own."""
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass

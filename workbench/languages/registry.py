@@ -5,9 +5,9 @@ import io
 import tokenize
 from pathlib import Path
 
+from workbench import bundle
 from workbench.languages.language import Language
 from workbench.plugins import discover
-from workbench.text import read_source
 
 DEFAULT = "triton"
 
@@ -22,7 +22,7 @@ def language_of(kernel: Path) -> str:
     """Returns a file's language, from the names in its code and not its comments or strings. The file may be broken."""
     names = set()
     with contextlib.suppress(SyntaxError, tokenize.TokenError):
-        for token in tokenize.generate_tokens(io.StringIO(read_source(kernel)).readline):
+        for token in tokenize.generate_tokens(io.StringIO(bundle.read(kernel)).readline):
             names.add(token.string)
     return next((name for name, language in languages().items() if language.markers & names), DEFAULT)
 

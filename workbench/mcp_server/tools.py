@@ -17,6 +17,7 @@ from workbench.errors import UserError
 from workbench.languages.registry import languages
 from workbench.mcp_server import commands
 from workbench.problems import locate
+from workbench.records import Allow
 from workbench.runs.reader import RESULTS, open_run
 
 MOST_ROWS = 15
@@ -32,6 +33,9 @@ File = Annotated[str | None, Field(description="The path of a Python file that d
 Source = Annotated[str | None, Field(description="The whole text of such a file.")]
 Gpu = Annotated[
     str | None, Field(description="A GPU that `list` names. By default the one that is here, else an H100.")
+]
+Allowed = Annotated[
+    list[Allow] | None, Field(description="Widens the problem's rules. Use it only if the user asks for that.")
 ]
 Out = Annotated[str | None, Field(description="The folder that holds the runs. By default results/.")]
 
@@ -69,6 +73,7 @@ async def start(
     gpu: Gpu = None,
     seed: int | None = None,
     out: Out = None,
+    allow: Allowed = None,
 ) -> dict[str, Any]:
     """Open a logged run, and judge and time its starting kernel. It may take minutes.
 
@@ -76,19 +81,19 @@ async def start(
     `best.file` the kernel to copy and change.
     """
     options = {"by": by, "language": language, "effort": effort, "start": start, "gpu": gpu, "seed": seed, "out": out}
-    return await _command(context, "start", problem, **options)
+    return await _command(context, "start", problem, allow=allow, **options)
 
 
 @server.tool(annotations=_RUNS_CODE)
 async def check(
-    context: Context, problem: Problem, file: File = None, source: Source = None, gpu: Gpu = None
+    context: Context, problem: Problem, file: File = None, source: Source = None, gpu: Gpu = None, allow: Allowed = None
 ) -> dict[str, Any]:
     """Compile a kernel and judge it against the reference, without timing it. Nothing is logged, and no round is used.
 
     Gives the `verdict`, the `reason` with the failing case and line, and each kernel's registers and spills.
     """
     with _kernel(file, source) as path:
-        return await _command(context, "check", problem, path, gpu=gpu)
+        return await _command(context, "check", problem, path, gpu=gpu, allow=allow)
 
 
 @server.tool(annotations=_RUNS_CODE)
@@ -170,8 +175,13 @@ def _kernel(file: str | None, source: str | None) -> Iterator[str]:
 async def _command(
     context: Context, name: str, *arguments: object, whole: object = False, **options: Any
 ) -> dict[str, Any]:
-    given = {option: value for option, value in options.items() if value is not None and value is not False}
-    words = [name, *(f"--{option}" if value is True else f"--{option}={value}" for option, value in given.items())]
+    given = [
+        (option, value)
+        for option, values in options.items()
+        for value in (values if isinstance(values, list) else [values])
+        if value is not None and value is not False
+    ]
+    words = [name, *(f"--{option}" if value is True else f"--{option}={value}" for option, value in given)]
     words += ["--json", "--", *(str(each) for each in arguments if each is not None)]
     problem = (
         _problem_of(name, str(arguments[0]), options.get("out")) if name in _JUDGING or options.get("sass") else None

@@ -1,24 +1,29 @@
 """`workbench.export` writes a run's best kernel as a package that does not need the workbench."""
 
+import contextlib
 import json
 import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from workbench import processes
 from workbench.errors import UserError
+from workbench.evaluation.local_executor import LocalExecutor
 from workbench.hardware.detect import device_uuid
 from workbench.harness.fork_server import child_environment
 from workbench.harness.gpu_lock import GpuLock
 from workbench.packaging.winner import Winner, winner_of
-from workbench.problems.task_format import formats
+from workbench.problems.task_format import TaskFormat, formats
 from workbench.records import Progress, quiet
 from workbench.runs import wording
 from workbench.runs.reader import Run, open_run
 from workbench.runs.writer import write_file
 from workbench.text import one_line, publishable
+
+if TYPE_CHECKING:
+    from workbench.problems.problem import Problem
 
 MEASURING_S = 1200
 _WITHOUT_WORKBENCH = "import importlib, runpy, sys; sys.modules['workbench'] = None; sys.path.insert(0, '.'); "
@@ -50,7 +55,7 @@ def export(
     Args:
         run: A Run, its folder, its name under results/, or `latest`.
         out: The folder to write to. For a package it must be new or empty.
-        format: `package`, or the name of the task's format, such as `kernelbench`, for a solution in that form.
+        format: `package`, or `kernelbench`, `gpumode` or `solution` for a solution in the task's own form.
         name: The name of the package or the file. By default it comes from the problem.
         measure: Whether to time the operator against PyTorch, if there is a GPU. That decides its fall-backs.
         progress: Is called with the current step.
@@ -58,8 +63,9 @@ def export(
     Raises:
         UserError: The run has no winner, was edited, or cannot be written there.
     """
-    if format not in (known := ["package", *sorted(formats().keys() - {"native"})]):
-        raise UserError(f"There is no format {format!r}. The formats are {' and '.join(known)}.")
+    known = {each.export_name: each for each in formats().values() if each.export_name}
+    if format not in ("package", *known):
+        raise UserError(f"There is no format {format!r}. The formats are package, {', '.join(sorted(known))}.")
     winner, out = winner_of(_opened(run)), Path(out)
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file. Give a folder as --out.")
@@ -67,31 +73,17 @@ def export(
         raise UserError(f"{out} is not empty, and is left as it is. Remove it, or give a new folder as --out.")
 
     progress("reading the problem")
-    from workbench.packaging import package as packages
-    from workbench.packaging.package_readme import readme
-    from workbench.problems.load import load_file  # PyTorch is imported only once the arguments are good.
+    with LocalExecutor.a_server() if format == "package" else contextlib.nullcontext() as server:
+        from workbench.packaging import package as packages
+        from workbench.packaging.package_readme import readme
+        from workbench.problems.load import load_file  # PyTorch is imported only once the arguments are good.
 
-    if name is not None:
-        packages.check_package_name(name)
-    problem = load_file((winner.run.folder / "problem" / "problem.py").resolve())
-    if format != "package":
-        if problem.task is None or problem.task.recipe.format != format:
-            raise UserError(
-                f"{winner.run.folder} is not a run of a {formats()[format].title} task. Leave out --format."
-            )
-        heading = (
-            f"# Round {winner.round} of {one_line(winner.run.name)}.\n# {one_line(wording.speed(winner.result))}\n"
-        )
-        file, text = (
-            out / f"{name or winner.run.info.problem.replace('/', '_')}.py",
-            heading + problem.task.solution(winner.source),
-        )
-        if file.exists():
-            raise UserError(f"{file} exists, and is left as it is. Remove it, or give another --out or --name.")
-        write_file(file, text)
-        return Export(winner, file)
-
-    package = packages.Package(winner, problem, name)
+        if name is not None:
+            packages.check_package_name(name)
+        problem = load_file((winner.run.folder / "problem" / "problem.py").resolve())
+        if server is None:
+            return Export(winner, _write_solution(winner, problem, known[format], out, name))
+        package = packages.Package(winner, problem, name, server)
     files = package.files()
     out.resolve().parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out if out.exists() else out.resolve().parent, prefix=".export-") as scratch:
@@ -108,6 +100,17 @@ def export(
         for entry in draft.iterdir():
             entry.rename(out / entry.name)
     return Export(winner, out, package.name, package.function, measured, why_unmeasured)
+
+
+def _write_solution(winner: Winner, problem: "Problem", task_format: TaskFormat, out: Path, name: str | None) -> Path:
+    if problem.task is None or formats()[problem.task.recipe.format] is not task_format:
+        raise UserError(f"{winner.run.folder} is not a run of a {task_format.title} task. Leave out --format.")
+    about = [f"Round {winner.round} of {one_line(winner.run.name)}.", one_line(wording.speed(winner.result), 400)]
+    file = out / f"{name or winner.run.info.problem.replace('/', '_')}{task_format.export_suffix}"
+    if file.exists():
+        raise UserError(f"{file} exists, and is left as it is. Remove it, or give another --out or --name.")
+    write_file(file, problem.task.solution(winner.source, about))
+    return file
 
 
 def _opened(run: Run | str | Path) -> Run:

@@ -10,11 +10,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from workbench import records
+from workbench import bundle, records
 from workbench.errors import UserError
+from workbench.harness.fork_server import ForkServer
+from workbench.judge.cases import Cases
 from workbench.languages import registry
 from workbench.languages.cuda.api import CudaKernel
-from workbench.packaging import signature
+from workbench.packaging import signature, size_limits
 from workbench.packaging.relocation import imported_at_top, relocate
 from workbench.packaging.runtime.operator import mode_name
 from workbench.packaging.winner import Winner
@@ -50,16 +52,28 @@ def check_package_name(name: str) -> None:
 
 
 class Package:
-    def __init__(self, winner: Winner, problem: Problem, name: str | None) -> None:
+    def __init__(self, winner: Winner, problem: Problem, name: str | None, server: ForkServer) -> None:
         self.winner, self.problem, self._language = winner, problem, registry.languages()[winner.language]
         self.function = function_name(winner.run.info.problem)
         self.name = name or f"{self.function}_kernel"
+        self._kernel, self._helpers = bundle.part(winner.source)
+        self._helpers = (problem.task.recipe.modules if problem.task else {}) | self._helpers
+        if problem.task and problem.task.is_own_form(self._kernel):
+            raise UserError(
+                "The best kernel is a solution in its task's own form, and a package needs a `run` that returns the "
+                "results. Give the task's --format."
+            )
+        described, cases = signature.describe(problem), Cases(problem, seed=0)
         self.spec = {
             "package": self.name,
             "name": self.function,
             "language": winner.language,
             "allocator": "make_tensor_descriptor" in winner.source,
-            **signature.describe(problem),
+            **described,
+            "overwrites": winner.result.overwrites,
+            "spoils_saved": winner.result.spoils_saved,
+            "limits": size_limits.limits_of(winner, cases, server),
+            "floors": signature.noise_floors(cases, described["test_shapes"]),
         }
 
     @functools.cached_property
@@ -97,7 +111,7 @@ class Package:
         inside = {
             "__init__.py": render("__init__.py", **self.values),
             "measure.py": render("measure.py", **self.values),
-            "kernel.py": relocate(self.winner.source, "kernel.py", _PUBLIC),
+            **self._kernel_files(),
             "operator.json": json.dumps(self.spec, indent=1) + "\n",
             "measured.json": json.dumps({"run": self.lost_in_the_run, "gpus": {}}, indent=1) + "\n",
             **self._problem_files(),
@@ -110,9 +124,17 @@ class Package:
             **{f"{self.name}/{path}": text for path, text in inside.items()},
         }
 
+    def _kernel_files(self) -> dict[str, str]:
+        """Returns kernel.py, and in kernel_imports/ the files beside it, or of its task, that it imports."""
+        helpers = bundle.part(bundle.join(self._kernel, self._helpers.get))[1]
+        homes = _PUBLIC | {top: f"kernel_imports.{top}" for top in (re.split(r"[./]", path)[0] for path in helpers)}
+        sources = {f"kernel_imports/{path}": text for path, text in helpers.items()} | {"kernel.py": self._kernel}
+        sources |= {"kernel_imports/__init__.py": ""} if helpers else {}
+        return {path: relocate(text, path, homes) for path, text in sources.items()}
+
     def _dependencies(self) -> list[str]:
         """Returns the package's requirements. A CUDA kernel needs Triton too, whose wheel holds the CUDA headers."""
-        sources = [self.winner.source, *self._problem_files().values()]
+        sources = [*self._kernel_files().values(), *self._problem_files().values()]
         modules = {name for source in sources for name in imported_at_top(source)}
         modules |= set(self._language.export_dependencies)
         modules -= {"torch", "triton", "workbench", *sys.stdlib_module_names}
@@ -127,7 +149,10 @@ class Package:
         homes = _PUBLIC | {helper: f"problem.{helper}" for helper in helpers}
         files = {path: relocate(text, f"problem/{path}", homes) for path, text in sources.items()}
         if self.problem.task:
-            files |= {"task.py": sources["problem.py"], "problem.py": self.problem.task.exported_problem(self.problem)}
+            files |= {
+                "original.py": files["problem.py"],
+                "problem.py": self.problem.task.exported_problem(self.problem),
+            }
         return {f"problem/{path}": text for path, text in ({"__init__.py": ""} | files).items()}
 
     def _runtime_files(self) -> dict[str, str]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from workbench.packaging import size_limits
 from workbench.packaging.package import Package, render
 from workbench.pages.markdown import markdown_table
 from workbench.problems.outline import outline
@@ -38,6 +39,13 @@ def readme(package: Package, measured: dict[str, Any], why_unmeasured: str) -> s
         first_shape=format_shape(problem.shapes[0]),
         argument_table=markdown_table(_arguments(package)),
         axes=_axes(package),
+        limits="; ".join(map(size_limits.in_words, spec["limits"])),
+        rules=wording.rules(winner.result.allow),
+        destroyed=", ".join(
+            f"`{each['name']}`"
+            for at, each in enumerate(spec["arguments"])
+            if at in spec["overwrites"] + spec["buffers"]
+        ),
         result=winner.result,
         speed=wording.speed(
             winner.result, f"round {first.number}" if first and first.number else "the starting kernel"
@@ -68,9 +76,10 @@ def _axes(package: Package) -> str:
 
     def rule(axis: str) -> str:
         if axis not in read:
-            return " or ".join(map(str, sorted({shape[axis] for shape in problem.shapes})))
+            return " or ".join(map(str, sorted({shape[axis] for shape in (*problem.shapes, *problem.check_shapes)})))
         unit, least = problem.multiple_of.get(axis, 1), problem.at_least.get(axis, 1)
-        return ("any size" if unit == 1 else f"any multiple of {unit}") + (f" from {least}" if least > 1 else "")
+        most = f" up to {problem.at_most[axis]}" if axis in problem.at_most else ""
+        return ("any size" if unit == 1 else f"any multiple of {unit}") + f" from {least}" * (least > 1) + most
 
     rules = "; ".join(f"{axis} may be {rule(axis)}" for axis in problem.shapes[0])
     return f"Of the axes, {rules}{', where the function valid in the problem agrees' if problem.valid else ''}."

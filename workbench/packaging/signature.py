@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import keyword
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,10 @@ from typing import Any
 import torch
 
 from workbench.errors import ProblemError, UserError
-from workbench.judge.cases import Cases
+from workbench.judge.budget import LOST
+from workbench.judge.cases import Case, Cases
+from workbench.judge.compare import Expected
+from workbench.judge.oracle import Oracle
 from workbench.packaging.runtime.coverage import numbers_of, span
 from workbench.problems.mistakes import blame
 from workbench.problems.problem import Problem, as_outputs
@@ -43,13 +47,14 @@ def _describe(problem: Problem, cases: Cases, backward: bool) -> dict[str, Any]:
     first_shape, args, result = calls[0]
     redrawn = [numbers_of(problem.make_inputs(first_shape, "cpu")) for _ in range(DRAWS)]
     drawn = [key for key, value in redrawn[0].items() if any(each.get(key) != value for each in redrawn)]
-    mutates, kept = problem.positions(problem.mutates), problem.positions(problem.keep)
+    mutates, kept = problem.positions(problem.mutates), problem.positions([*problem.keep, *problem.buffers])
     floats = [at for at, each in enumerate(args) if isinstance(each, torch.Tensor) and each.is_floating_point()]
     timed = [cases.outline(shape) for shape in problem.shapes]
     return {
         "arguments": _arguments(problem, args),
         "tuples": [position for position, value in enumerate(args) if isinstance(value, tuple)],
         "mutates": mutates,
+        "buffers": problem.positions(problem.buffers),
         "differentiable": [at for at in floats if at not in kept] if backward else [],
         "returns": "none" if result is None else "tensor" if isinstance(result, torch.Tensor) else "tuple",
         "outputs": [_output(place, calls, mutates) for place in range(len(as_outputs(result)))],
@@ -60,8 +65,39 @@ def _describe(problem: Problem, cases: Cases, backward: bool) -> dict[str, Any]:
         "tf32": problem.tf32,
         "tolerance": problem.tolerance,
         "shapes": [{"shape": shape, "axes": _axes(problem, shape, probes, drawn)} for shape in problem.shapes],
+        "checked_shapes": [
+            {"shape": shape, "axes": _axes(problem, shape, probes, drawn)}
+            for shape in problem.check_shapes
+            if not any(all(shape[axis] == each[axis] for axis in problem.fixed) for each in problem.shapes)
+        ],
         "test_shapes": [shape for shape, _, _ in calls[:2]],
     }
+
+
+def noise_floors(cases: Cases, shapes: list[Shape]) -> list[list[float]]:
+    """Returns, for each shape of an export's tests, the norm of the error that the judge allows in each result.
+
+    It is on the very inputs that the tests draw, and from PyTorch's result, with which they compare.
+    """
+    problem, floors = cases.problem, []
+    oracle = Oracle(problem, cases, seed=0, device="cpu")
+    for shape in shapes:
+        with oracle.seeded("floors"):
+            torch.default_generator.manual_seed(0)
+            inputs = problem.make_inputs(shape, "cpu")
+            expected = oracle.expect(Case(tuple(shape.items())), inputs, drops=False)
+            assert not isinstance(expected, str)
+            floors.append([_allowed_norm(*pair) for pair in zip(oracle.own(inputs), expected, strict=True)])
+    return floors
+
+
+def _allowed_norm(own: torch.Tensor, expected: Expected) -> float:
+    if not own.is_floating_point():
+        return 0.0
+    exact, root = expected.exact.nan_to_num(0, 1, -1), math.sqrt(own.numel())
+    scale = max(float(exact.norm()), expected.least_scale * root)
+    relative = min(expected.budget.rms, LOST) * scale
+    return relative + expected.slack * root + 3 * float((own.double().nan_to_num(0, 1, -1) - exact).norm())
 
 
 def _distinct(shapes: list[Shape]) -> list[Shape]:

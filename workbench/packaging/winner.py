@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
+from workbench import bundle
 from workbench.errors import UserError
 from workbench.languages.registry import DEFAULT
 from workbench.records import Evaluation
 from workbench.runs import best_file, edits
 from workbench.runs.reader import Run
 from workbench.runs.writer import problem_is_edited
-from workbench.text import one_line, read_source
+from workbench.text import one_line
 
 
 @dataclass(frozen=True)
@@ -46,4 +47,4 @@ def winner_of(run: Run) -> Winner:
             f"`workbench tune {run.folder / 'problem'} --start {published} --rounds 0`. To ship the judged kernel, "
             "move best.py away."
         )
-    return Winner(run, best.number, result, best_file.compose(read_source(own), result.shapes))
+    return Winner(run, best.number, result, best_file.compose(bundle.read(own), result.shapes))

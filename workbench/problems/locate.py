@@ -1,10 +1,13 @@
 """Finds the file that a PROBLEM argument means, and what lies beside it, without importing anything."""
 
 import ast
+import functools
+import hashlib
 import re
+import tempfile
 from pathlib import Path
 
-from workbench import catalog
+from workbench import bundle, catalog
 from workbench.errors import UserError
 from workbench.problems.task_format import TaskFormat, formats
 from workbench.text import read_source
@@ -12,9 +15,13 @@ from workbench.text import read_source
 
 def locate(problem: str | Path) -> Path:
     path, shipped = Path(problem), catalog.problems()
+    if str(problem) not in shipped and (file := _translated(path)):
+        return file
     if path.is_file():
         names = defined_in(read_source(path))
-        is_problem = names & {"reference", "Model"} or any(each.recognises(names) for each in formats().values())
+        is_problem = names & {"reference", "Model", "ref_kernel"} or any(
+            each.recognises(names) for each in formats().values()
+        )
         if not is_problem and names & {each.solution_name for each in formats().values()}:
             raise UserError(f"{path} is a kernel, not a problem. The order is `workbench check PROBLEM FILE`.")
         return path.resolve()
@@ -26,8 +33,32 @@ def locate(problem: str | Path) -> Path:
         example = path / inside[0].relative_to(path.absolute())
         raise UserError(f"{path} is a folder of {len(inside)} problems. Name one, such as {example}.")
     raise UserError(
-        f"No problem {str(problem)!r}. Give a file, a folder that holds problem.py, or one of: {', '.join(shipped)}."
+        f"No problem {str(problem)!r}. Give a problem's or a task's file or folder, or one of: {', '.join(shipped)}."
     )
+
+
+def _translated(path: Path) -> Path | None:
+    """Returns the problem file that stands for another project's task, if the path is one that is no Python file."""
+    if (path / "problem.py").is_file():
+        return None
+    task = next(filter(None, (each.translate(path) for each in formats().values())), None)
+    if task is None:
+        return None
+    folder = Path(_scratch().name, hashlib.sha256(task.model_dump_json().encode()).hexdigest()[:12], task.name)
+    for name, text in task.files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")
+    return folder / "problem.py"
+
+
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory:
+    return tempfile.TemporaryDirectory(prefix="workbench-")
+
+
+def read_candidate(path: Path) -> str:
+    """Returns a candidate's text, with the files beside it that it imports, or that of a solution in another form."""
+    return next(filter(None, (each.read_solution(path) for each in formats().values())), None) or bundle.read(path)
 
 
 def format_of(source: str) -> TaskFormat:
@@ -50,23 +81,26 @@ def defined_in(source: str) -> set[str]:
 def problems_in(folder: str | Path) -> list[Path]:
     """Returns the tasks and problems in a folder that is not itself a problem, with 2_b.py before 10_a.py."""
     path = Path(folder)
-    if not path.is_dir() or (path / "problem.py").is_file() or str(folder) in catalog.problems():
+    markers = [each.marker for each in formats().values() if each.marker]
+    if not path.is_dir() or any((path / name).is_file() for name in markers) or str(folder) in catalog.problems():
         return []
 
     def is_one(file: Path) -> bool:
         """Searches the text instead of parsing it, so that a broken problem is reported and not skipped."""
-        pattern = b"|".join(each.pattern for each in formats().values())
+        pattern = b"|".join(each.pattern for each in formats().values() if each.pattern)
         return file.is_file() and bool(re.search(pattern, file.read_bytes().replace(b"\0", b"")))
 
     def order(file: Path) -> list[tuple[int, str]]:
         return [(int(number or 0), rest) for number, rest in re.findall(r"([0-9]*)([^0-9]*)", name_of(file))]
 
     files = [*filter(is_one, path.glob("[!_.]*.py")), *path.glob("[!_.]*/problem.py")]
+    tasks = {file.parent for name in markers for file in path.glob(f"[!_.]*/{name}")} - {each.parent for each in files}
+    files += tasks
     return sorted((file.absolute() for file in files), key=order)
 
 
 def name_of(file: Path) -> str:
-    return file.parent.name if file.name == "problem.py" else file.stem
+    return file.parent.name if file.name == "problem.py" else file.name if file.is_dir() else file.stem
 
 
 def summary_of(file: Path) -> str:

@@ -65,6 +65,8 @@ def _advice(error: BaseException, file: Path | None) -> str:
 def why_no_problem(names: dict[str, Any]) -> str:
     if others := [name for name, value in names.items() if isinstance(value, Problem)]:
         return f"its Problem is called `{others[0]}`. Call it `problem`"
+    if "ref_kernel" in names:
+        return "it is the reference of a GPU MODE task. Give the task's folder"
     if "Model" in names:
         return "it has a `Model` and no `get_inputs()`, which a KernelBench task needs. Add one"
     return "it defines no `problem = Problem(...)`. `workbench new NAME` writes one to start from"

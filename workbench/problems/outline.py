@@ -2,28 +2,23 @@
 
 import math
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.flop_counter import flop_registry
 
 from workbench.errors import ProblemError
 from workbench.problems.mistakes import blame
+from workbench.problems.modes import Mode, WholeRecurrence
 from workbench.problems.problem import Problem, as_outputs, to_meta
 from workbench.records import Shape, Work
 
 MAX_REAL_INTEGERS = 2**24
-
-
-class Mode(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # The default imports torch._dynamo, which takes a second.
 
 
 @dataclass(frozen=True)
@@ -35,10 +30,17 @@ class Outline:
     work: Work
     counted_flops: float
     """The matrix FLOPs of the reference as it is written."""
+    operators: Counter[str]
+    """How often the reference calls each operator, as far as it runs without values."""
+    quantises: bool
+    """Whether the reference rounds to an 8-bit floating-point type."""
+    convolved: int
+    """The elements that the reference's convolutions give, which are often many more than its inputs and outputs."""
 
     @property
     def elements(self) -> int:
-        return sum(each.numel() for each in (*self.inputs, *(self.outputs or [])) if isinstance(each, torch.Tensor))
+        tensors = [each for each in (*self.inputs, *(self.outputs or [])) if isinstance(each, torch.Tensor)]
+        return max(sum(each.numel() for each in tensors), 2 * self.convolved)
 
 
 class _FloatsOnMeta(Mode):
@@ -54,6 +56,22 @@ class _FloatsOnMeta(Mode):
         return func(*args, **kwargs)
 
 
+def matrix_flops(func: Any, args: tuple, kwargs: dict[str, Any], result: Any) -> float:
+    """Returns the FLOPs of one operator if it is a matrix product, a convolution or attention, and otherwise 0."""
+    name = func.overloadpacket.__name__
+    if name.startswith("_scaled_dot_product_flash_attention_for_cpu"):  # PyTorch's counter lacks this one.
+        backward = name.endswith("backward")
+        query, key = args[backward : backward + 2]
+        causal = any(each is True for each in (*args, kwargs.get("is_causal")))
+        return (10 if backward else 4) * query.numel() * key.shape[-2] / (1 + causal)
+    if name in ("mv", "addmv", "dot"):
+        return 2 * args[name == "addmv"].numel()
+    if func.overloadpacket not in flop_registry:
+        return 0
+    options = {key: value for key, value in kwargs.items() if key != "out"}
+    return flop_registry[func.overloadpacket](*args, **options, out_val=result)
+
+
 class Meter(Mode):
     """Counts the matrix FLOPs of what runs, and the most bytes that its tensors hold at once."""
 
@@ -61,12 +79,17 @@ class Meter(Mode):
         super().__init__()
         self.flops = 0.0
         self.peak_bytes = 0
+        self.operators: Counter[str] = Counter()
+        self.quantises, self.convolved = False, 0
         self._alive: weakref.WeakSet = weakref.WeakSet()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func.overloadpacket in flop_registry:
-            self.flops += flop_registry[func.overloadpacket](*args, **(kwargs or {}), out_val=result)
+        self.operators[func.overloadpacket.__name__] += 1
+        if func.overloadpacket.__name__ in ("_to_copy", "copy_"):
+            self.quantises |= result.is_floating_point() and result.itemsize == 1
+        self.convolved += result.numel() if func.overloadpacket.__name__ == "convolution" else 0
+        self.flops += matrix_flops(func, args, kwargs or {}, result)
         self._alive.update(each.untyped_storage() for each in tree_leaves(result) if isinstance(each, torch.Tensor))
         self.peak_bytes = max(self.peak_bytes, sum(storage.nbytes() for storage in self._alive))
         return result
@@ -94,12 +117,13 @@ class _CausalWaste(TorchFunctionMode):
 
 def outline(problem: Problem, shape: Shape) -> Outline:
     inputs = _inputs(problem, shape)
-    with Meter() as meter, _CausalWaste() as waste, torch.no_grad():
+    with Meter() as meter, _CausalWaste() as waste, WholeRecurrence(), torch.no_grad():
         try:
             outputs = as_outputs(problem.step(problem.reference)(*map(to_meta, inputs)))
         except Exception:  # The reference may only need real values. If it is broken, a run on them will say so.
             outputs = None
-    tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
+    buffers = problem.positions(problem.buffers)
+    tensors = [each for at, each in enumerate(inputs) if isinstance(each, torch.Tensor) and at not in buffers]
     written = [*(outputs or []), *(inputs[position] for position in problem.positions(problem.mutates))]
     least_bytes = sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in (*tensors, *written))
     bits = min((8 * each.element_size() for each in tensors if each.is_floating_point() and each.dim() > 1), default=32)
@@ -109,7 +133,7 @@ def outline(problem: Problem, shape: Shape) -> Outline:
         bytes=_declared(problem, problem.bytes, shape, least_bytes),
         matrix_bits=bits if meter.flops and (bits < 32 or (bits == 32 and problem.tf32)) else None,
     )
-    return Outline(inputs, outputs, work, max(meter.flops, flops))
+    return Outline(inputs, outputs, work, max(meter.flops, flops), meter.operators, meter.quantises, meter.convolved)
 
 
 def _inputs(problem: Problem, shape: Shape) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Applies --shape and --dtype. A run appends them to its copy of the problem, so that the copy is self-contained."""
+"""Applies --shape, --dtype and --allow. A run appends them to its copy of the problem, which is then complete."""
 
 import ast
 import dataclasses
@@ -6,7 +6,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from workbench.errors import ProblemError, UserError
-from workbench.records import Record, Shape
+from workbench.records import ALLOWS, Allow, Record, Shape
 
 if TYPE_CHECKING:
     from workbench.problems.problem import Problem
@@ -30,13 +30,18 @@ class Overrides(Record):
     shapes: list[Shape] = []
     """The shapes to time instead of the problem's. An omitted axis keeps its size in the problem's first shape."""
     dtype: str | None = None
+    allow: list[Allow] = []
+    """What is allowed beside the problem's own `allow`."""
 
     @classmethod
-    def given(cls, shapes: Any, dtype: Any) -> "Overrides":
+    def given(cls, shapes: Any, dtype: Any, allow: Any = None) -> "Overrides":
         """Validates the overrides as the user gave them. `dtype` is a torch.dtype or its name."""
         name = str(dtype).removeprefix("torch.")
+        names = [allow] if isinstance(allow, str) else list(allow or [])
+        if unknown := [each for each in names if each not in ALLOWS]:
+            raise UserError(f"--allow names {unknown[0]!r}. Give it once for each of: {', '.join(ALLOWS)}.")
         try:
-            return cls(shapes=shapes or [], dtype=_SHORT.get(name, name) if dtype else None)
+            return cls(shapes=shapes or [], dtype=_SHORT.get(name, name) if dtype else None, allow=sorted(set(names)))
         except ValueError:
             raise UserError('`shapes` must be a list such as [{"rows": 1024, "cols": 512}].') from None
 
@@ -52,10 +57,12 @@ class Overrides(Record):
 
     def record(self, problem: "Problem") -> str:
         """Returns the lines to append to a problem's source so that it records these overrides."""
-        if not (self.shapes or self.dtype):
+        if not (self.shapes or self.dtype or self.allow):
             return ""
-        values = {"shapes": list(problem.shapes), "dtype": str(problem.dtype).removeprefix("torch.")}
-        return f"\n# From --shape and --dtype: they take the place of those above.\n{RECORD_NAME} = {values!r}\n"
+        values: dict[str, Any] = {"shapes": list(problem.shapes), "dtype": str(problem.dtype).removeprefix("torch.")}
+        values |= {"allow": list(problem.allow)} if problem.allow else {}
+        flags = "--shape, --dtype and --allow" if self.allow else "--shape and --dtype"
+        return f"\n# From {flags}: they take the place of those above.\n{RECORD_NAME} = {values!r}\n"
 
     def check_heeded(self, inputs: list[Any]) -> None:
         if self.dtype and f"torch.{self.dtype}" not in [str(getattr(each, "dtype", "")) for each in inputs]:
@@ -78,6 +85,8 @@ class Overrides(Record):
                 raise ProblemError(
                     f"PyTorch has no dtype {self.dtype!r}. Give one such as float32, float16 or bfloat16."
                 )
+        if more := [name for name in self.allow if name not in problem.allow]:
+            changes["allow"] = [*problem.allow, *more]
         if not changes:
             return problem
         try:

@@ -1,5 +1,6 @@
 """`Problem`, with which a user describes an operator. docs/problems.md has examples."""
 
+import copy
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ import torch
 from workbench.errors import ProblemError
 from workbench.problems import gradients
 from workbench.problems.task_format import Task
-from workbench.records import Shape
+from workbench.records import ALLOWS, Allow, Shape
 
 
 @dataclass(kw_only=True)
@@ -28,10 +29,13 @@ class Problem:
         valid: A function of the axes that says whether a shape is legal.
         multiple_of: The number that an axis's size must be a multiple of, such as `{"cols": 8}`.
         at_least: The smallest legal size of an axis, such as `{"length": 5}`. The default is 1.
+        at_most: The largest legal size of an axis, or the axis that bounds it, such as `{"length": "capacity"}`.
         check_shapes: More shapes to check correctness on, whatever they cost.
         keep: Names or positions of floating-point arguments, such as masks, whose values the judge must not vary.
         mutates: Names or positions of arguments that are written in place. They are compared like outputs.
-        backward: Whether the backward pass is checked and timed too. It cannot be combined with `mutates`.
+        buffers: Names or positions of arguments that are only room for results, which a candidate may write.
+        backward: Whether the backward pass is checked and timed too.
+        allow: What a candidate may do beyond the strict rules: any of `library`, `torch` and `overwrite`.
         baselines: More implementations to time, by name, beside eager PyTorch and `torch.compile`.
         flops: A function of the axes that gives the least FLOPs, for the roofline. By default, the matrix FLOPs.
         bytes: A function of the axes that gives the least bytes moved. By default, each input and output once.
@@ -49,10 +53,13 @@ class Problem:
     valid: Callable[..., bool] | None = None
     multiple_of: dict[str, int] = field(default_factory=dict)
     at_least: dict[str, int] = field(default_factory=dict)
+    at_most: dict[str, int | str] = field(default_factory=dict)
     check_shapes: Sequence[Shape] = ()
     keep: Sequence[str | int] = ()
     mutates: Sequence[str | int] = ()
+    buffers: Sequence[str | int] = ()
     backward: bool = False
+    allow: Sequence[Allow] = ()
     baselines: dict[str, Callable[..., Any]] = field(default_factory=dict)
     flops: Callable[..., float] | None = None
     bytes: Callable[..., float] | None = None
@@ -75,9 +82,12 @@ class Problem:
                 f"{example}, with whole sizes of 1 or more",
             )
             _require(shape.keys() == self.shapes[0].keys(), f"every shape must have the same axes, and {shape} differs")
-        for name in ("fixed", "keep", "mutates"):
+        for name in ("fixed", "keep", "mutates", "buffers", "allow"):
             _require(not isinstance(getattr(self, name), str), f"`{name}` must be a list of names")
-        for axis in (*self.fixed, *self.multiple_of, *self.at_least):
+        for name in self.allow:
+            _require(name in ALLOWS, f"`allow` names {name!r}, and may name {', '.join(ALLOWS)}")
+        bounds = [bound for bound in self.at_most.values() if not isinstance(bound, int)]
+        for axis in (*self.fixed, *self.multiple_of, *self.at_least, *self.at_most, *bounds):
             _require(axis in self.shapes[0], f"{axis!r} is not an axis; the axes are {', '.join(self.shapes[0])}")
         for name in ("multiple_of", "at_least"):
             _require(
@@ -86,7 +96,7 @@ class Problem:
         for shape in (*self.shapes, *self.check_shapes):
             for axis, least in self.at_least.items():
                 _require(shape[axis] >= least, f"the shape {shape} is too small: {axis} must be at least {least}")
-            _require(self.allows(shape), f"the shape {shape} breaks `valid` or `multiple_of`")
+            _require(self.allows(shape), f"the shape {shape} breaks `valid`, `multiple_of` or `at_most`")
         self.weights = list(self.weights) or [1.0] * len(self.shapes)
         _require(
             len(self.weights) == len(self.shapes) and min(self.weights) > 0,
@@ -95,7 +105,6 @@ class Problem:
         _require(isinstance(self.dtype, torch.dtype), "`dtype` must be one of PyTorch's, such as torch.bfloat16")
         _require(self.cache in ("cold", "warm"), '`cache` must be "cold" or "warm"')
         _require(self.tolerance > 0, "`tolerance` must be a positive factor")
-        _require(not (self.backward and self.mutates), "`backward=True` cannot be combined with `mutates`")
         _require(
             isinstance(self.baselines, dict) and all(map(callable, self.baselines.values())),
             "`baselines` must map names to functions",
@@ -104,7 +113,7 @@ class Problem:
             all(each is None or callable(each) for each in (self.flops, self.bytes)),
             "`flops` and `bytes` must be functions of the axes",
         )
-        self.positions([*self.keep, *self.mutates])
+        self.positions([*self.keep, *self.mutates, *self.buffers])
 
     @property
     def argument_names(self) -> list[str]:
@@ -129,11 +138,16 @@ class Problem:
     def allows(self, shape: Shape) -> bool:
         aligned = all(shape[axis] % unit == 0 for axis, unit in self.multiple_of.items())
         large_enough = all(shape[axis] >= least for axis, least in self.at_least.items())
-        return aligned and large_enough and (self.valid is None or bool(self.valid(**shape)))
+        small_enough = all(shape[axis] <= self.most(axis, shape) for axis in self.at_most)
+        return aligned and large_enough and small_enough and (self.valid is None or bool(self.valid(**shape)))
+
+    def most(self, axis: str, shape: Shape) -> int:
+        """Returns the largest size that `at_most` allows for an axis, given the others' sizes."""
+        return shape[bound] if isinstance(bound := self.at_most[axis], str) else bound
 
     def step(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Returns the reference or a baseline as it is judged and timed: a function of what `make_inputs` returns."""
-        return gradients.forward_and_backward(function) if self.backward else function
+        return gradients.forward_and_backward(function, self.positions(self.mutates)) if self.backward else function
 
     def arguments_in(self, values: list[Any]) -> list[Any]:
         """Returns the values from `make_inputs` that `run` is given, without the upstream gradients."""
@@ -144,10 +158,13 @@ class Problem:
         if not self.backward:
             return arguments
         try:
-            outputs = as_outputs(self.reference(*map(to_meta, arguments)))
+            outputs = as_outputs(self.reference(*(given := list(map(to_meta, arguments)))))
         except Exception:  # The reference may need real values.
-            outputs = as_outputs(self.reference(*arguments))
-        values = gradients.with_upstream(arguments, outputs, self.positions(self.keep), device)
+            outputs = as_outputs(self.reference(*(given := copy.deepcopy(arguments))))
+        kept, mutates = self.positions([*self.keep, *self.buffers]), self.positions(self.mutates)
+        values = gradients.with_upstream(
+            arguments, outputs, [given[at] for at in mutates if at not in kept], kept, device
+        )
         _require(bool(gradients.wanted_of(values)), "`backward=True` needs a floating-point argument outside `keep`")
         return values
 

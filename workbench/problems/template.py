@@ -29,6 +29,7 @@ problem = Problem(
     inputs=inputs,
     shapes=[{{"rows": 8192, "cols": 4096}}],  # What is timed. A kernel must be right at every other size too.
     dtype=torch.bfloat16,
+    allow=["library"],  # Matrix products, convolutions and attention may stay with cuBLAS and cuDNN.
     # fixed=["cols"],  # Axes that never have another size.
     # keep=["bias"],  # Arguments whose values mean something, such as masks. The judge varies the others.
     # mutates=["x"],  # Arguments that the reference writes in place.

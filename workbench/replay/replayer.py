@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from workbench import bundle
 from workbench.errors import UserError
 from workbench.evaluation import pipeline
 from workbench.evaluation.evaluator import Evaluator
@@ -22,7 +23,6 @@ from workbench.runs.environment import COST_MODEL
 from workbench.runs.reader import Run
 from workbench.runs.schema import Round
 from workbench.runs.writer import problem_is_edited
-from workbench.text import read_source
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Replayer:
         target, name = evaluator.target, file.relative_to(run.folder).as_posix()
         threshold, progress = self._threshold(target), labelled(name, self.progress)
         try:
-            source = read_source(file)
+            source = bundle.read(file)
         except UserError as error:
             now = target.error(str(error))
             return Replayed(

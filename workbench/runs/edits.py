@@ -3,6 +3,7 @@
 import hashlib
 from pathlib import Path
 
+from workbench import bundle
 from workbench.agents.reply import parse_reply
 from workbench.errors import UserError
 from workbench.runs import best_file
@@ -55,6 +56,6 @@ def _was_judged(run: Run, each: Round, source: str) -> bool:
 
 def _read(path: Path) -> str | None:
     try:
-        return read_source(path)
+        return bundle.read(path) if path.suffix == ".py" else read_source(path)
     except UserError:
         return None

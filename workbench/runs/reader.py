@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
+from workbench import bundle
 from workbench.errors import UserError
 from workbench.records import Evaluation, KernelInfo
 from workbench.runs import sanity
@@ -24,7 +25,6 @@ from workbench.runs.schema import (
     SavedTiming,
     Stopped,
 )
-from workbench.text import read_source
 
 if TYPE_CHECKING:
     import pandas
@@ -106,6 +106,10 @@ class Run:
         return next((self.evaluation(each.number) for each in reversed(self.rounds) if each.outcome == "pass"), None)
 
     @property
+    def starts_from_pytorch(self) -> bool:
+        return bool(self.rounds) and self.rounds[0].is_pytorchs
+
+    @property
     def agent_rounds(self) -> int:
         return self.rounds[-1].number if self.rounds else 0
 
@@ -136,7 +140,7 @@ class Run:
 
     def kernel(self, number: int) -> str | None:
         path = self.file(number, "kernel.py")
-        return read_source(path) if path.exists() else None
+        return bundle.read(path) if path.exists() else None
 
     def evaluation(self, number: int, name: str = "evaluation.json") -> Evaluation | None:
         """Returns a round's evaluation, or None if its reply held no kernel."""
@@ -206,12 +210,14 @@ class Run:
         """Returns the summary that `workbench tune --json` prints."""
         best, result = self.best, self.result
         fields = {"evidence", "verdict", "time_us", "interval_us", "speedup", "speedup_interval", "roofline_share"}
+        fields |= {"own_share"}
         return {
             "run": str(self.folder),
             "problem": self.info.problem,
             "agent": self.settings.agent,
             "gpu": self.info.gpu.name,
             "evidence": self.info.evidence,
+            "allow": self.info.allow,
             "rounds": self.agent_rounds,
             "stop_reason": self.stopped.reason if self.stopped else None,
             "stop_detail": self.stopped.detail if self.stopped else None,

@@ -28,7 +28,9 @@ def files(run: Run) -> dict[str, str]:
     parts = [
         f"# {escaped(info.problem)} on the {escaped(info.gpu.name)} ({info.evidence})",
         escaped(outcome),
-        escaped(" ".join([f"Proposed by {run.agent_description}.", ending, *cost])),
+        escaped(
+            " ".join(filter(None, [f"Proposed by {run.agent_description}.", wording.rules(info.allow), ending, *cost]))
+        ),
         "\n".join(f"![Chart: {path.removeprefix('charts/').removesuffix('.svg')}]({path})" for path in drawn),
         *_pair(run),
         "## Reproduce it",
@@ -71,7 +73,7 @@ def _pair(run: Run) -> list[str]:
 def _round(run: Run, each: Round) -> list[str]:
     parts = [f"### Round {each.number}: {escaped(each.proposed.idea)}"]
     parts += [prose(paragraph) for paragraph in each.proposed.plan.split("\n\n")]
-    if each.outcome != "pass" and (evaluation := run.evaluation(each.number)):
+    if each.outcome != "pass" and not each.is_pytorchs and (evaluation := run.evaluation(each.number)):
         parts.append(fenced(f"{evaluation.verdict}: {printable(evaluation.reason)}", "text"))
     else:
         parts.append(f"**{escaped(wording.round_result(run, each))}**")

@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from workbench.errors import UserError
 from workbench.hardware.gpus import Gpu
 from workbench.languages import registry
-from workbench.records import Evaluation, Evidence, Flaw, Interval, Record, Shape, Usage, Verdict
+from workbench.records import Allow, Evaluation, Evidence, Flaw, Interval, Record, Shape, Usage, Verdict
 
 FORMAT = 1
 MAX_JOBS = 64
@@ -35,7 +35,8 @@ class Settings(Record):
     hint: str | None = None
     shapes: list[Shape] = []
     dtype: str | None = None
-    """`shapes` and `dtype` are the values of --shape and --dtype. The run's problem.py already has them applied."""
+    allow: list[Allow] = []
+    """These three are the values of --shape, --dtype and --allow. The run's problem.py already has them applied."""
 
     @classmethod
     def given(cls, values: dict[str, Any]) -> Self:
@@ -60,6 +61,8 @@ class RunInfo(Record):
     gpu_state: dict[str, str | int] = {}
     agent_description: str
     settings: Settings
+    allow: list[Allow] = []
+    """All that candidates may do beyond the strict rules, by the problem, its format or --allow."""
     versions: dict[str, str]
     git_commit: str | None = None
 
@@ -94,6 +97,7 @@ class Judged(Record):
     speedup: float | None = None
     speedup_interval: Interval | None = None
     roofline_share: float | None = None
+    own_share: float | None = None
     disturbed: bool = False
     improved: bool = False
     same_as: int | None = None
@@ -144,6 +148,11 @@ class Round(Record):
     def batch(self) -> int:
         """The number of the first round in this one's batch. Rounds of one batch do not see each other's verdicts."""
         return self.proposed.batch or self.number
+
+    @property
+    def is_pytorchs(self) -> bool:
+        """Whether this is a start with no kernel of its own, which solves nothing."""
+        return self.number == 0 and self.judged.own_share == 0
 
     @property
     def outcome(self) -> str:

@@ -1,12 +1,14 @@
 """Formats a run's figures as text, for the terminal and the run's README. An estimate is always labelled as one."""
 
 import re
+from collections.abc import Sequence
 
-from workbench.records import Evaluation, Evidence, Fit, Interval, Roofline, Shape, Table
+from workbench.records import ALLOWS, Evaluation, Evidence, Fit, Interval, Roofline, Shape, Table
 from workbench.runs.reader import Run
 from workbench.runs.schema import Round
 from workbench.text import format_config, format_cost, format_shape, format_time, one_line
 
+_PYTORCHS = "The start is PyTorch's: it has no kernel of its own."
 _DISTURBED = " The GPU was disturbed while it was timed."
 
 
@@ -36,7 +38,9 @@ def round_row(each: Round) -> list[str]:
     return [
         str(each.number),
         one_line(each.proposed.idea, 100),
-        each.outcome + ", best" * (judged.improved and each.number > 0) + ", disturbed" * judged.disturbed,
+        ("PyTorch's" if each.is_pytorchs else each.outcome)
+        + ", best" * (judged.improved and each.number > 0)
+        + ", disturbed" * judged.disturbed,
         time_with_interval(judged.time_us, judged.interval_us),
         f"{judged.speedup:.2f}x" if judged.speedup else "",
         f"{judged.roofline_share:.0%}" if judged.roofline_share else "",
@@ -66,6 +70,8 @@ def round_result(run: Run, each: Round) -> str:
     judged = each.judged
     if judged.verdict is None:
         return f"The reply held no kernel ({each.outcome})."
+    if each.is_pytorchs:
+        return _PYTORCHS
     if judged.same_as is not None:
         return f"The same code as in round {judged.same_as}."
     if judged.verdict != "pass":
@@ -81,7 +87,12 @@ def environment_table(run: Run) -> Table:
     info, settings = run.info, run.settings
     facts = {"GPU": info.gpu.name + " (the target; not present)" * (info.evidence == "estimated"), **info.gpu_state}
     facts |= {"agent": settings.agent, "language": settings.language, "effort": settings.effort, "seed": settings.seed}
-    facts |= {"hint": settings.hint or "", "started": info.started[:10], **info.versions}
+    facts |= {
+        "allow": ", ".join(info.allow),
+        "hint": settings.hint or "",
+        "started": info.started[:10],
+        **info.versions,
+    }
     facts |= {"git commit": (info.git_commit or "")[:12], "problem's hash": info.problem_sha256[:12]}
     return ["what", "value"], [[name, str(value)] for name, value in facts.items() if value != ""]
 
@@ -135,12 +146,25 @@ def speed(evaluation: Evaluation, over: str = "the starting kernel") -> str:
     time = time_with_interval(evaluation.time_us, evaluation.interval_us)
     if evaluation.evidence == "estimated":
         gain = f", {evaluation.speedup:.2f}x {over} by the same model" if evaluation.speedup not in (None, 1) else ""
-        return f"Estimated for the {evaluation.gpu} by a cost model, not measured: {time}{gain}."
+        return (
+            f"Estimated for the {evaluation.gpu} by a cost model, not measured: {time}{gain}.{_own_share(evaluation)}"
+        )
     low, high = evaluation.speedup_interval or (0, 0)
     return (
         f"Measured on the {evaluation.gpu}: {time}, {evaluation.speedup:.2f}x the fastest PyTorch baseline "
-        f"(95% interval {low:.2f} to {high:.2f}).{_DISTURBED * evaluation.disturbed}"
+        f"(95% interval {low:.2f} to {high:.2f}).{_own_share(evaluation)}{_DISTURBED * evaluation.disturbed}"
     )
+
+
+def _own_share(evaluation: Evaluation) -> str:
+    if evaluation.own_share in (None, 1) or not {"library", "torch"} & set(evaluation.allow):
+        return ""
+    return f" Its own kernels take {evaluation.own_share:.0%} of that time, and PyTorch's the rest."
+
+
+def rules(allow: Sequence[str]) -> str:
+    """Returns a sentence on what candidates may do beyond the strict rules, or nothing."""
+    return f"A candidate may {'; '.join(f'{ALLOWS[name]} ({name})' for name in allow)}." if allow else ""
 
 
 def conclusion(run: Run) -> list[str]:
@@ -160,7 +184,7 @@ def conclusion(run: Run) -> list[str]:
         else:
             lines.append(f"{name} Do not ship it: timed again, it got the verdict {result.verdict}. {result.reason}")
     else:
-        lines.append("No kernel has passed.")
+        lines.append("No kernel has passed." + f" {_PYTORCHS}" * run.starts_from_pytorch)
     usage = [each.usage for each in run.proposals]
     if tokens_in := sum(each.input_tokens for each in usage):
         cached, tokens_out = sum(each.cache_read_tokens for each in usage), sum(each.output_tokens for each in usage)

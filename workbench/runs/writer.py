@@ -11,6 +11,7 @@ import time
 from datetime import date
 from pathlib import Path
 
+from workbench import bundle
 from workbench.errors import UserError
 from workbench.runs import best_file, readme
 from workbench.runs.reader import Run
@@ -55,6 +56,11 @@ def write_file(path: Path, text: str) -> None:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _write_kernel(path: Path, source: str) -> None:
+    for name, text in bundle.files(path.name, source).items():
+        write_file(path.parent / name, text)
 
 
 def write_readme(run: Run) -> None:
@@ -121,6 +127,8 @@ class Writer:
         """Writes one of a round's files. None removes the file, which an interrupted attempt may have left."""
         if text is None:
             self.run.file(number, name).unlink(missing_ok=True)
+        elif name == "kernel.py":
+            _write_kernel(self.run.file(number, name), text)
         else:
             write_file(self.run.file(number, name), text)
 
@@ -128,7 +136,7 @@ class Writer:
         """Writes best.py and the README. `if_cheap` limits the README, which grows with the run, to 2% of the time."""
         run = self.run
         if run.best and (result := run.evaluation(run.best.number)):
-            write_file(run.folder / "best.py", best_file.compose(run.kernel(run.best.number) or "", result.shapes))
+            _write_kernel(run.folder / "best.py", best_file.compose(run.kernel(run.best.number) or "", result.shapes))
         if not if_cheap or time.monotonic() >= self._readme_due:
             began = time.monotonic()
             write_readme(run)

@@ -17,13 +17,13 @@ from workbench.hardware.detect import Target
 from workbench.harness.fork_server import ForkServer
 from workbench.languages import registry
 from workbench.problems import locate
+from workbench.problems.locate import read_candidate
 from workbench.problems.overrides import Overrides
 from workbench.records import Progress, quiet
 from workbench.runs import writer
 from workbench.runs.environment import COST_MODEL
 from workbench.runs.reader import RESULTS, Run, open_run
 from workbench.runs.schema import Resumed, Settings
-from workbench.text import read_source
 from workbench.tuning import create_run, greedy
 from workbench.tuning.loop import Loop
 from workbench.tuning.strategy import Strategy
@@ -76,7 +76,7 @@ def tune(
     if example_inputs is not None or not isinstance(problem, str | os.PathLike | None):
         from workbench.problems.from_python.writing import FIELDS, name_of, write_problem
 
-        fields = {name: settings.pop(name) for name in FIELDS if name in settings}
+        fields = {name: settings.pop(name) for name in FIELDS if settings.get(name) is not None}
         with tempfile.TemporaryDirectory() as scratch:
             file = write_problem(problem, example_inputs, Path(scratch, name_of(problem)), **fields)
             reports: dict[str, Any] = {"announce": announce, "progress": progress, "on_round": on_round}
@@ -105,8 +105,8 @@ def tune(
     if first and "language" not in given:
         chosen = chosen.model_copy(update={"language": registry.language_of(first)})
     variants = registry.variants_of(file, chosen.language)
-    kernels = {f"variants/{path.name}": read_source(path) for path in variants}
-    kernels |= {"start.py": read_source(first)} if first else {}
+    kernels = {f"variants/{path.name}": read_candidate(path) for path in variants}
+    kernels |= {"start.py": read_candidate(first)} if first else {}
     agent = proposer or agent_for(chosen, variants)
 
     gpu = chosen.gpu or (earlier.info.gpu.key if earlier and earlier.info.evidence == "estimated" else None)
@@ -128,8 +128,11 @@ def tune(
         if not (earlier or first):
             needed = chosen.agent == "builtin" and not variants
             kernels |= create_run.first_kernel(executor, spec, chosen, announce, progress, needed=needed)
-        files = spec.files | kernels
-        folder = earlier.folder if earlier else create_run.create(Path(out), file, files, executor.info, chosen, agent)
+        folder = (
+            earlier.folder
+            if earlier
+            else create_run.create(Path(out), file, spec, kernels, executor.info, chosen, agent)
+        )
         log = opened.enter_context(writer.Writer(folder))
         try:
             if earlier and (log.run.stopped or agent.channel != "submit" or chosen != log.run.settings):
@@ -143,8 +146,12 @@ def tune(
 
 
 def given_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    overrides = Overrides.given(settings.get("shapes"), settings.get("dtype"))
-    settings = settings | {"shapes": overrides.shapes or None, "dtype": overrides.dtype}
+    overrides = Overrides.given(settings.get("shapes"), settings.get("dtype"), settings.get("allow"))
+    settings = settings | {
+        "shapes": overrides.shapes or None,
+        "dtype": overrides.dtype,
+        "allow": overrides.allow or None,
+    }
     return {name: value for name, value in settings.items() if value is not None}
 
 
@@ -165,8 +172,10 @@ def _check_resumable(run: Run, problem: str | Path | None, start: str | Path | N
         )
     if start or given.get("seed", run.settings.seed) != run.settings.seed:
         raise UserError("A resumed run keeps its start and its seed. Leave out --start and --seed, or start a new run.")
-    if any(given[name] != getattr(run.settings, name) for name in given.keys() & {"shapes", "dtype"}):
-        raise UserError("A resumed run keeps its shapes and dtype. Leave out --shape and --dtype, or start a new run.")
+    if any(given[name] != getattr(run.settings, name) for name in given.keys() & {"shapes", "dtype", "allow"}):
+        raise UserError(
+            "A resumed run keeps its shapes, dtype and rules. Leave out --shape, --dtype and --allow, or start anew."
+        )
     if writer.problem_is_edited(run):
         raise UserError(
             f"The problem in {run.folder} has been edited, so its rounds no longer compare. Undo that, or "

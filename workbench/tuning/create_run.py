@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from workbench import bundle
 from workbench.agents.choose import publishable_name
 from workbench.agents.protocol import Agent
 from workbench.errors import NoStart
@@ -19,7 +20,10 @@ from workbench.tuning.effort import EFFORTS
 
 
 def spec_for(file: Path, settings: Settings) -> EvalSpec:
-    overrides, budget = Overrides(shapes=settings.shapes, dtype=settings.dtype), EFFORTS[settings.effort].configs
+    overrides, budget = (
+        Overrides(**settings.model_dump(include=set(Overrides.model_fields))),
+        EFFORTS[settings.effort].configs,
+    )
     return EvalSpec.of(
         file, overrides, search_budget=budget, **settings.model_dump(include={"seed", "timeout_s", "language"})
     )
@@ -34,7 +38,10 @@ def first_kernel(
         progress("asking TorchInductor for a kernel")
         answer = executor.start(StartJob(spec=spec), progress)()
     if answer.start:
-        announce("The problem has no start.py, so the starting kernel is TorchInductor's.")
+        whose = (
+            "starting kernel is TorchInductor's" if "@triton.jit" in answer.start else "start is PyTorch's own calls"
+        )
+        announce(f"The problem has no start.py, so the {whose}.")
         return {"start.py": answer.start}
     if needed:
         raise NoStart(
@@ -45,7 +52,9 @@ def first_kernel(
     return {}
 
 
-def create(out: Path, file: Path, files: dict[str, str], worker: WorkerInfo, settings: Settings, agent: Agent) -> Path:
+def create(
+    out: Path, file: Path, spec: EvalSpec, kernels: dict[str, str], worker: WorkerInfo, settings: Settings, agent: Agent
+) -> Path:
     info = RunInfo(
         problem=locate.name_of(file),
         problem_sha256="",
@@ -55,10 +64,12 @@ def create(out: Path, file: Path, files: dict[str, str], worker: WorkerInfo, set
         gpu_state=worker.gpu_state,
         agent_description=agent.description,
         settings=publishable(settings),
+        allow=list(spec.loaded.allow),
         versions=worker.versions,
         git_commit=_git_commit(),
     )
-    return writer.create(out, info, files)
+    files = {name: text for path, source in kernels.items() for name, text in bundle.files(path, source).items()}
+    return writer.create(out, info, files | spec.files)
 
 
 def publishable(settings: Settings) -> Settings:

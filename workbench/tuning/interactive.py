@@ -7,12 +7,13 @@ from typing import Any
 
 from workbench.agents.interactive import NAME, InteractiveAgent
 from workbench.errors import UserError
+from workbench.problems.locate import read_candidate
 from workbench.records import Evaluation, Progress, quiet
 from workbench.runs import best_file
 from workbench.runs.reader import RESULTS, Run, open_run
 from workbench.runs.schema import Round
 from workbench.runs.writer import check_writable
-from workbench.text import one_line, read_source
+from workbench.text import one_line
 from workbench.tuning import api, lessons
 from workbench.tuning.prompt import build_prompt
 
@@ -71,7 +72,7 @@ def submit(
         progress: Is called with the current step.
     """
     # A copy of best.py includes its WINNERS table, which does not apply to the edited kernel.
-    source, folder = best_file.without_table(read_source(Path(file))), open_run(run, out).folder
+    source, folder = best_file.without_table(read_candidate(Path(file))), open_run(run, out).folder
     check_writable(folder)
     with (folder / "run.json").open("r+b") as queue:  # NFS locks only a file that is open for writing.
         try:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from workbench import bundle
 from workbench.agents.protocol import Agent, Prompt
 from workbench.errors import AgentError
 from workbench.evaluation.jobs import BenchJob, EvalSpec, Executor, JobResult, RetimeJob
@@ -19,7 +20,6 @@ from workbench.runs import changes, edits
 from workbench.runs.reader import Run
 from workbench.runs.schema import Judged, Proposed, Retimed, SavedTiming, Stopped
 from workbench.runs.writer import Writer
-from workbench.text import read_source
 from workbench.tuning import batching, lessons, similarity
 from workbench.tuning.prompt import build_prompt
 from workbench.tuning.strategy import Strategy, limit_reached, rounds_left
@@ -71,7 +71,7 @@ class Loop:
         """Runs rounds, and returns why the run stopped, or None if it is waiting for a submission."""
         self.on_round(self.run)
         if not self.run.proposals and (start := start_of(self.run.folder / "problem" / "problem.py")):
-            self.writer.write(0, "kernel.py", read_source(start))
+            self.writer.write(0, "kernel.py", bundle.read(start))
             self.writer.append(Proposed(round=0, idea="The starting kernel"))
         for proposed in self.run.waiting:
             self._begin(proposed.round)

@@ -48,6 +48,7 @@ def build_prompt(
         "gpu": run.info.gpu,
         "language": run.settings.language,
         "language_title": languages()[run.settings.language].title,
+        "allow": run.info.allow,
         "evidence": run.info.evidence,
         "triton_version": tuple(map(int, re.findall(r"[0-9]{1,4}", run.info.versions.get("triton", ""))[:2])),
         "hint": text.shorten(run.settings.hint or "", 4000),

@@ -10,7 +10,7 @@ from typing import Any
 
 from workbench.cluster.executor import open_executor
 from workbench.errors import DeviceError, NoStart, UserError
-from workbench.problems.locate import name_of
+from workbench.problems.locate import locate, name_of
 from workbench.problems.overrides import RECORD_NAME
 from workbench.records import Evaluation, Progress
 from workbench.runs.reader import Run, run_folders
@@ -19,7 +19,7 @@ from workbench.runs.writer import check_writable
 from workbench.text import read_source
 from workbench.tuning import api
 
-_IDENTITY = ("agent", "seed", "hint", "effort", "shapes", "dtype")
+_IDENTITY = ("agent", "seed", "hint", "effort", "shapes", "dtype", "allow")
 """The settings that must match for an earlier run to be reused. With other values, it is a different experiment."""
 _LIMITS = ("rounds", "max_cost_usd", "max_minutes")
 
@@ -100,6 +100,8 @@ class Suite:
     def _tune(self, file: Path, earlier: list[Run], **shared: Any) -> TaskResult:
         name, run = name_of(file), None
         try:
+            file = locate(file) if file.is_dir() else file
+            name = name_of(file)
             run = next((each for each in reversed(earlier) if _is_of(each, file)), None)
             if run and self._is_finished(run):
                 return TaskResult(name, run)

@@ -33,6 +33,10 @@ class Allocation:
     guard_byte: int = 0
     expected: torch.Tensor | None = None
     name: str = "a tensor"
+    changes: int = 0
+    """How often a launch or an operator has changed the contents."""
+    is_own: bool = False
+    """Whether the contents depend on what one of the candidate's own kernels wrote in this call."""
 
 
 def address_of(tensor: torch.Tensor) -> int:
@@ -50,6 +54,8 @@ class AllocationTracker:
     def begin_call(self) -> None:
         self.call += 1
         self.entries = {address: entry for address, entry in self.entries.items() if entry.owner() is not None}
+        for entry in self.entries.values():
+            entry.is_own = False
 
     def find(self, tensor: torch.Tensor) -> Allocation | None:
         return self.entries.get(address_of(tensor))
@@ -84,6 +90,14 @@ class AllocationTracker:
         """Takes a snapshot of the allocation's contents, which `audit` later compares with."""
         if self.holds_data and entry.has_data:
             entry.expected = entry.body.clone()
+
+    def accept_a_write(self, entry: Allocation) -> bool:
+        """Accepts what a launch or an operator may have written. Returns whether it did, or True if that is unknown."""
+        if entry.expected is not None and torch.equal(entry.body, entry.expected):
+            return False
+        entry.changes += 1
+        self.accept(entry)
+        return True
 
     def audit(self, entry: Allocation) -> None:
         if entry.expected is not None and not torch.equal(entry.body, entry.expected):

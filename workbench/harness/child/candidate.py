@@ -1,11 +1,13 @@
 """Imports a candidate and calls it under the OpGuard. A subclass decides how its kernel launches are executed."""
 
-import ast
 import contextlib
 import importlib.util
 import inspect
+import linecache
+import re
 import sys
 import tempfile
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,15 +15,18 @@ from typing import Any
 
 import pynvml
 import torch
+import triton
 
+from workbench import bundle
 from workbench.fault_attribution import WORKBENCH_BUG, on_behalf, own_frame
 from workbench.hardware.gpus import Gpu
 from workbench.harness import wire
 from workbench.harness.child.allocations import AllocationTracker, Violation, Wrong
+from workbench.harness.child.foreign import refuse_foreign
 from workbench.harness.child.op_guard import OpGuard
 from workbench.harness.child.patch_detector import PatchDetector
-from workbench.harness.replies import Called, Done, Handled, Loaded
-from workbench.harness.requests import Age, Call, Load, Request
+from workbench.harness.replies import Autotuned, Called, Done, Handled, Loaded
+from workbench.harness.requests import Age, Call, ListAutotuned, Load, Request
 from workbench.languages import faults, registry
 from workbench.languages.language import Purpose
 from workbench.languages.launch import Launch
@@ -32,6 +37,15 @@ from workbench.problems.task_format import Misfit, formats
 from workbench.records import AUTOTUNE, Config, Failure, Verdict
 
 FILE_NAME = "kernel.py"
+MAX_AGEING_STEPS = 4000
+"""The launches after which ageing ends, to keep a deep model quick. PyTorch's operators count for several."""
+_HELPERS = "beside"
+_PASSED_THROUGH = (
+    *(f"{Path(each.__file__ or '').parent}/" for each in (torch, triton, bundle)),
+    contextlib.__file__,
+    threading.__file__,
+)
+"""The files whose lines would tell a user nothing about where a candidate went wrong."""
 _NO_NVML = (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded)
 _VERDICTS: dict[type[Exception], Verdict] = {
     Violation: "rejected",
@@ -65,7 +79,8 @@ class Candidate:
         """While `is_dry` is set, launches are not executed, so there is nothing to audit."""
         self._held: dict[str, list[Any]] = {}
         self._stream = torch.cuda.current_stream().cuda_stream
-        self._folder = folder
+        self._folder, self._rules = folder, Load(source="")
+        self._spoils_saved = False
         for language in registry.languages().values():
             language.intercept(self._on_launch, self.guard.paused, gpu, purpose)
         self.autotune = hooks.steer_autotuners(self._rehearsal)
@@ -77,7 +92,9 @@ class Candidate:
     def handle(self, request: Request, values: list[Any]) -> Handled:
         match request:
             case Load():
-                return self.load(request).model_copy(update={"autotune_configs": self.autotune.most}), []
+                return self.load(request), []
+            case ListAutotuned():
+                return Autotuned(configs=self.autotune.most, distinct=sorted(self.autotune.distinct)), []
             case Call():
                 return self.call(request, values)
             case Age():
@@ -86,47 +103,106 @@ class Candidate:
         raise NotImplementedError(request)
 
     def load(self, request: Load) -> Loaded:
-        self.source = source = request.source
+        self._rules, self.guard.allow = request, request.allow
+        self.guard.calls.set_precision(tf32=request.tf32)
+        self.source, helpers = bundle.part(request.source)
         path = Path(tempfile.mkdtemp(dir=self._folder)) / FILE_NAME  # @triton.jit reads the source from a real file.
         self._file = str(path)
-        path.write_text(source, encoding="utf-8")
+        path.write_text(self.source, encoding="utf-8")
+        for name, text in (helpers | (request.task.modules if request.task else {})).items():
+            (helper := path.parent / _HELPERS / name).parent.mkdir(parents=True, exist_ok=True)
+            helper.write_text(text, encoding="utf-8")
+        sys.path.insert(0, str(path.parent / _HELPERS))
         spec = importlib.util.spec_from_file_location("candidate", path)
         assert spec is not None
         module = sys.modules["candidate"] = importlib.util.module_from_spec(spec)
-        _refuse_extensions(source)
-        self._guarded(lambda: on_behalf(exec, compile(source, path, "exec"), vars(module)), importing=True)
+        for text in (self.source, *helpers.values()):
+            refuse_foreign(text)
+        self._guarded(lambda: on_behalf(exec, compile(self.source, path, "exec"), vars(module)), importing=True)
         if request.task:
             task_format = formats()[request.task.format]
             if solution := getattr(module, name := task_format.solution_name, None):
-                self._run = task_format.as_run(solution, request.task, self.guard.paused)
-                return Loaded(space={}, defaults={}, winners=[])
-            if not hasattr(module, "run"):
-                raise Invalid(f"the file defines no class `{name}` and no function `run`. A solution needs one of them")
-        loaded = _describe(vars(module))
-        self._run = gradients.forward_and_backward(module.run) if request.backward else module.run
+                if (adapted := task_format.as_run(solution, request.task, self.guard.paused)) is not solution:
+                    self._run = adapted
+                    return Loaded(space={}, defaults={}, winners=[])
+            elif not hasattr(module, "run") and name != "run":
+                kind = "class" if name[0].isupper() else "function"
+                raise Invalid(
+                    f"the file defines no {kind} `{name}` and no function `run`. A solution needs one of them"
+                )
+        loaded, self._run = _describe(vars(module)), module.run
+        if request.backward:
+            options: dict = {"overwrites": "overwrite" in request.allow, "watch": self._watch_backward}
+            self._run = gradients.forward_and_backward(module.run, request.mutates, **options)
         return loaded
 
     def call(self, request: Call, values: list[Any]) -> tuple[Called, list[Any]]:
         self.schedule, config, mutates = request.schedule, request.config, request.mutates
         self.allocations.empty_byte, self.autotune.rehearse = self.schedule.empty_byte, self.schedule.rehearse
-        arguments = self.place(values)
+        arguments, self._spoils_saved = self.place(values), False
         outputs = self.invoke(arguments, config)
         self.allocations.check_guards()
         for tensor in outputs:
             self.allocations.audit(self._entry(tensor, "an output"))
+        overwrites = []
         for position, (given, held) in enumerate(zip(values, arguments, strict=True)):
-            if isinstance(given, torch.Tensor) and position not in mutates:
+            if isinstance(given, torch.Tensor) and position not in (*mutates, *self._rules.buffers):
                 same_layout = (given.shape, given.stride()) == (held.shape, held.stride())
                 if not same_layout or not torch.equal(wire.bytes_of(given), self._entry(held, "an input").body.cpu()):
-                    raise Violation(f"it changes its input, argument {position}. Write the result to a new tensor.")
+                    overwrites.append(position)
+        if "overwrite" not in self._rules.allow and (overwrites or self._spoils_saved):
+            raise Violation(f"{self._what_is_overwritten(overwrites, values)} --allow overwrite would admit it.")
         results = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in outputs]
-        reply = Called(outputs=len(outputs))
-        return reply, results + [arguments[position] for position in mutates]
+        facts = {"is_own": self.reaches(outputs), "overwrites": overwrites, "spoils_saved": self._spoils_saved}
+        return Called(outputs=len(outputs), **facts), results + [arguments[position] for position in mutates]
+
+    def reaches(self, outputs: list[torch.Tensor]) -> bool:
+        """Whether what one of the candidate's own kernels wrote has reached a result."""
+        results = [*outputs, *(self.arguments[position] for position in self._rules.mutates)]
+        return any(self._entry(each, "an output").is_own for each in results)
+
+    def _what_is_overwritten(self, positions: list[int], values: list[Any]) -> str:
+        if not positions:
+            return (
+                "its backward pass writes over a tensor that the forward pass saved, so a second pass, as under "
+                "retain_graph=True, is silently wrong. Give the gradient a tensor of its own."
+            )
+        if self._rules.backward and positions[0] >= len(gradients.arguments_of(values)):
+            return (
+                "its backward pass writes over the incoming gradient, which another branch of a model may share. "
+                "Give the result a tensor of its own."
+            )
+        return f"it changes its input, argument {positions[0]}. Write the result to a new tensor."
+
+    def _watch_backward(self, backward: gradients.BackwardPass) -> gradients.Gradients:
+        """Runs the backward pass. If it changes what the forward pass left, a second shows whether that matters."""
+        if self.guard.timing or self.is_dry or not self.allocations.holds_data:
+            return backward(False)
+        left = [(entry, entry.changes) for entry in self.allocations.entries.values() if entry.role != "input"]
+        given = [(entry, entry.changes) for entry in self.allocations.entries.values() if entry.role == "input"]
+        first = backward(True)
+        is_spoiled, is_input_spoiled = (any(entry.changes != count for entry, count in each) for each in (left, given))
+        if is_spoiled and (is_input_spoiled or "overwrite" in self._rules.allow):
+            self._spoils_saved = True
+        elif is_spoiled:
+            with self.guard.paused():
+                copies = [each if each is None else each.double().nan_to_num() for each in first]
+            launches, second = list(self.launches), backward(False)
+            with self.guard.paused():
+                self.launches, self._spoils_saved = launches, not all(map(_agree, copies, second))
+            return second
+        return first
 
     def age(self, request: Age, values: list[Any]) -> None:
         arguments = self.place(values)
+        steps = 0.0
         for _ in range(request.calls):
             self.invoke(arguments, request.config, sealed=False)
+            steps += len(self.launches) + sum(
+                4 * bool(self._rules.allow) + work.dram_bytes / 2**15 for work in self.guard.calls.work
+            )
+            if steps > MAX_AGEING_STEPS:
+                break
 
     def place(self, values: list[Any]) -> list[Any]:
         """Copies the arguments to the device. If the layouts have not changed, the last call's tensors are refilled."""
@@ -215,19 +291,19 @@ class Candidate:
     def _launch(self, launch: Launch) -> None:
         if launch.stream != self._stream:
             raise Violation("it launches on a side stream, whose work would escape the timing. Use the current stream.")
+        given = []
         for name, tensor in launch.tensors:
             if tensor.numel():
-                entry = self._entry(tensor, f"the argument `{name}`")
+                given.append(entry := self._entry(tensor, f"the argument `{name}`"))
                 entry.name = f"`{name}`"
                 entry.role = "input" if entry.role == "input" else "allocated"
-        audited = (
-            [] if self.guard.timing or self._rehearsing or self.is_dry else list(self.allocations.entries.values())
-        )
-        for entry in audited:
+        reachable = list(self.allocations.entries.values()) if _may_hold_addresses(launch) else given
+        audited = [] if self.guard.timing or self.is_dry else reachable
+        for entry in audited if not self._rehearsing else []:
             self.allocations.audit(entry)
         self.execute(launch)
         for entry in audited:
-            self.allocations.accept(entry)
+            entry.is_own |= self.allocations.accept_a_write(entry)
         if not self._rehearsing:
             self.launches.append(launch)
 
@@ -250,7 +326,7 @@ class Candidate:
             verdict, message = "unverified", str(faults.NeedsGpu("it asks NVML about the device"))
         elif isinstance(error, SystemExit):
             verdict, message = "rejected", "it exits the process instead of returning a result"
-        elif verdict is None and (own := own_frame(error, self._file)) and not self.has_caused(error):
+        elif verdict is None and (own := own_frame(error, str(Path(self._file).parent))) and not self.has_caused(error):
             where = f"{Path(own.filename).name}, line {own.lineno}"
             verdict, message = "error", f"{WORKBENCH_BUG}\n{type(error).__name__} in {where}: {message}"
         elif verdict is None:
@@ -262,19 +338,34 @@ class Candidate:
             and (first := hooks.explain(error.__context__, self.source))
         ):
             message += f" It fell back to that because {first[0]}"
-        lines = self.source.splitlines()
-        place = f"\n{FILE_NAME}, line {line}: {lines[line - 1].strip()}" if line and 0 < line <= len(lines) else ""
-        return Failure(verdict=verdict, reason=message.strip() + place)
+        if (file := getattr(error, "file", "") or self._file) != self._file:  # The kernel is in another file.
+            places = [(self._file, (frames[-1].lineno or 0) if frames else 0), (file, line)]
+        else:
+            calls = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
+            inner = [each for each in calls if each[0].startswith("/") and not each[0].startswith(_PASSED_THROUGH)]
+            places = [(self._file, line), *(each for each in inner[-1:] if each[0] != self._file)]
+        return Failure(verdict=verdict, reason=message.strip() + "".join(_quoted(*each) for each in places))
 
 
-def _refuse_extensions(source: str) -> None:
-    """Refuses a C++ extension before it spends minutes in nvcc, or fails for the lack of it."""
-    nodes = ast.walk(ast.parse(source))
-    if any("load_inline" in (getattr(node, "id", ""), getattr(node, "attr", "")) for node in nodes):
-        raise Misfit(
-            "it builds a C++ extension with load_inline, whose launches the judge cannot see. Give the __global__ "
-            "function to workbench.CudaKernel instead (docs/cuda.md)."
-        )
+def _quoted(file: str, line: int | None) -> str:
+    """Returns a line of the candidate, of a file beside it or of a library, with its place."""
+    name = re.split(rf"/(?:{_HELPERS}|(?:site|dist)-packages)/", file)[-1]
+    code = linecache.getline(file, line or 0).strip()
+    return f"\n{Path(name).name if name == file else name}, line {line}: {code}" if code else ""
+
+
+def _agree(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
+    """Whether two gradients differ by no more than the order of atomic additions explains."""
+    if first is None or second is None:
+        return first is second
+    return bool((second.double().nan_to_num() - first).norm() <= torch.finfo(second.dtype).eps ** 0.5 * first.norm())
+
+
+def _may_hold_addresses(launch: Launch) -> bool:
+    """Whether a kernel could reach tensors that it is not given, through addresses that are passed as integers."""
+    numbers = (int.from_bytes(each, "little") if isinstance(each, bytes) else each for each in launch.plain_arguments)
+    wide = any(tensor.dtype in (torch.int64, torch.uint64) for _, tensor in launch.tensors)
+    return wide or any(isinstance(number, int) and number >= 2**32 for number in numbers)
 
 
 def _describe(names: dict[str, Any]) -> Loaded:

@@ -1,7 +1,7 @@
 """Runs and times a candidate, or its baselines, on a real GPU."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ from workbench.harness.child import ceilings
 from workbench.harness.child.allocations import AllocationTracker, Violation
 from workbench.harness.child.candidate import Candidate
 from workbench.harness.child.stopwatch import Stopwatch
-from workbench.harness.replies import Ceiling, Done, Handled
-from workbench.harness.requests import Age, Become, MeasureCeiling, Profile, Request, Stage, Time
+from workbench.harness.replies import Ceiling, Done, Handled, Share, Timed
+from workbench.harness.requests import Age, Become, MeasureCeiling, Profile, Request, Stage, Time, TimeOwnShare
 from workbench.languages.launch import Launch
 from workbench.problems.load import load_file
 from workbench.problems.problem import as_outputs
@@ -22,6 +22,7 @@ from workbench.records import Config, Failure
 from workbench.text import one_line
 
 GUARD_BYTES = 2**16
+SHARE_CALLS = 5
 BASELINE_MEMORY_BYTES = 20 * 10**9
 
 
@@ -41,6 +42,7 @@ class GpuCandidate(Candidate):
     def __init__(self, request: Become, folder: Path) -> None:
         self._stopwatch = Stopwatch(request.gpu, cold=request.cold)
         self._launched: dict[str, list] = {}
+        self._around_launch: Callable[[], contextlib.AbstractContextManager] = contextlib.nullcontext
         allocations = AllocationTracker("cuda", holds_data=True, guard_bytes=GUARD_BYTES * request.guard_bands)
         super().__init__(allocations, request.gpu, "start", folder)
 
@@ -51,6 +53,8 @@ class GpuCandidate(Candidate):
             case Stage():
                 self._stopwatch.stage(_halves(values), self.place(_halves(values)[0]))
                 self._launched = {}
+            case TimeOwnShare():
+                return Share(share=self._own_share(request.config)), []
             case Profile():
                 self._profile(request.config, values)
             case _:
@@ -58,7 +62,8 @@ class GpuCandidate(Candidate):
         return Done(), []
 
     def execute(self, launch: Launch) -> None:
-        launch.start()
+        with self._around_launch():
+            launch.start()
         if not self.guard.timing:
             torch.cuda.synchronize()  # A fault is then raised from the line that launched the kernel.
 
@@ -98,6 +103,26 @@ class GpuCandidate(Candidate):
         self.check_patches()
         self.allocations.check_guards()
         return timed
+
+    def _own_share(self, config: Config) -> float:
+        """Times a few calls with an event on each side of every launch, which the reported time does without."""
+        spans: list[list[Any]] = []
+
+        @contextlib.contextmanager
+        def between_events() -> Iterator[None]:
+            spans.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
+            spans[-1][0].record()
+            yield
+            spans[-1][1].record()
+
+        self._around_launch = between_events
+        try:
+            timed = self._time(Time(what=config, order=[0] * SHARE_CALLS, keep=None, mutates=[], spin_us=0), config)[0]
+        finally:
+            self._around_launch = contextlib.nullcontext
+        assert isinstance(timed, Timed)
+        counted = spans[len(spans) - SHARE_CALLS * len(self.launches) :]
+        return min(1.0, sum(1000 * start.elapsed_time(end) for start, end in counted) / sum(timed.samples_us))
 
     def _profile(self, config: Config, values: list[Any]) -> None:
         """Makes one call inside the profiler's range, after compilation and warm-up."""

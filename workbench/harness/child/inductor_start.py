@@ -15,10 +15,10 @@ class StartWriter:
     def handle(self, request: WriteStart, _: list[Any]) -> Handled:
         from workbench.inductor.start import write_start  # This takes seconds, and uses private modules that may move.
 
-        problem = Overrides.given(None, request.dtype).apply(load_file(Path(request.problem_file)))
+        problem = Overrides.given(None, request.dtype, request.allow).apply(load_file(Path(request.problem_file)))
         return Written(source=write_start(problem, request.shapes)), []
 
     def failure(self, error: BaseException) -> Failure:
         first_line = str(error).strip().partition("\n")[0]
-        kind = "" if type(error) is ValueError else f"{type(error).__name__}: "
+        kind = "" if type(error).__name__ in ("ValueError", "Frozen") else f"{type(error).__name__}: "
         return Failure(verdict="error", reason=one_line(kind + first_line, 300))

@@ -1,21 +1,22 @@
-"""Intercepts a candidate's PyTorch calls. It may allocate, fill with a constant and take views, and nothing else."""
+"""Intercepts a candidate's PyTorch calls. It may allocate, fill and take views, and do what `allow` adds."""
 
 import _thread
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device as default_device
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from workbench.fault_attribution import on_behalf
 from workbench.harness.child.absent_cuda import DEVICE
 from workbench.harness.child.allocations import AllocationTracker, Violation
-from workbench.problems.outline import Mode
+from workbench.harness.child.torch_calls import LIBRARY_FUNCTIONS, TorchCalls
+from workbench.problems.modes import Mode, WholeRecurrence, is_recurrent
 
 MAX_CONSTANT_ELEMENTS = 4096
 RULE = "PyTorch may only allocate, fill with a constant and take views; the arithmetic belongs in the kernels."
@@ -31,8 +32,16 @@ _ESCAPES = "it starts a {}, whose work would escape the timing. Launch kernels f
 _NEW_PROCESS = ("os.fork", "os.forkpty", "os.posix_spawn", "os.system", "os.exec", "subprocess.Popen")
 
 
+def _device_name(value: Any) -> str:
+    return str(value) if isinstance(value, str | torch.device) else ""
+
+
 def _is_cuda(value: Any) -> bool:
-    return str(value).startswith("cuda") if isinstance(value, str | torch.device) else type(value) is int
+    return _device_name(value).startswith("cuda") or type(value) is int
+
+
+def _hint(allow: str) -> str:
+    return f"--allow {allow} would admit it."
 
 
 class OpGuard:
@@ -40,7 +49,11 @@ class OpGuard:
         self.allocations = allocations
         self.violation: Violation | None = None
         """The first violation. It is kept because the candidate can catch the exception."""
-        self.fill_bytes: list[int] = []
+        self.allow: Sequence[str] = ()
+        self.calls = TorchCalls(allocations)
+        self._library_nodes: list[range] = []
+        """The sequence numbers of the autograd nodes that this call's library functions have made."""
+        self._in_library = False
         self.timing = False
         self.on = self._importing = self._for_device = False
         sys.addaudithook(self._audit)
@@ -50,7 +63,8 @@ class OpGuard:
 
     @contextlib.contextmanager
     def enforcing(self, *, importing: bool = False) -> Iterator[None]:
-        self.on, self._importing, self.fill_bytes = True, importing, []
+        self.on, self._importing, self._library_nodes = True, importing, []
+        self.calls.begin_call()
         try:
             with _Functions(self), _Operators(self):
                 yield
@@ -94,13 +108,53 @@ class OpGuard:
     def function(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         name = getattr(func, "__name__", "")
         if name in _READS:
-            if not self._is_constant(args[0]):
-                raise self.refuse(f"it reads a tensor's values on the host, with .{name}(). {RULE}")
-            with self.paused():
-                return on_behalf(func, *args, **kwargs)
+            return self._read(func, name, args, kwargs)
+        if LIBRARY_FUNCTIONS.fullmatch(name.partition(".")[0]) and not self._in_library:
+            return self._call_library(func, args, kwargs)
+        if is_recurrent(func, args) and "torch" in self.allow and not self.allocations.holds_data:
+            return self._recur_without_values(func, args)
         if self.allocations.device != "cpu" or func is torch.device or name == "_parse_to":  # These only name a device.
             return on_behalf(func, *args, **kwargs)
         return self._as_if_on_gpu(func, name, args, kwargs)
+
+    def _read(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Reads values on the host. Under `torch` a few may be read, which is too few to compute a result there."""
+        tensor = args[0]
+        if not self._is_constant(tensor):
+            if "torch" not in self.allow:
+                raise self.refuse(f"it reads a tensor's values on the host, with .{name}(). {RULE} {_hint('torch')}")
+            if tensor.numel() > MAX_CONSTANT_ELEMENTS:
+                raise self.refuse(f"it reads {tensor.numel()} values on the host, with .{name}(). Compute on the GPU.")
+            with self.paused(), torch._C._DisableTorchDispatch():
+                entry = self.allocations.find(tensor)
+                is_known = entry is None or entry.has_data or self.allocations.holds_data
+                self.calls.guessed |= not is_known
+                tensor = tensor.detach().to("cpu", copy=True) if is_known else torch.ones_like(tensor)
+                self._for_device = False
+                tensor = self._constant(tensor)
+        with self.paused():
+            return on_behalf(func, tensor, *args[1:], **kwargs)
+
+    def _call_library(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        first, self._in_library = torch.autograd._get_sequence_nr(), True
+        try:
+            return self.function(func, args, kwargs)
+        finally:
+            self._in_library = False
+            self._library_nodes.append(range(first, torch.autograd._get_sequence_nr()))
+
+    def _recur_without_values(self, func: Any, args: tuple) -> Any:
+        """Costs a recurrent layer as one library call, which it is on a GPU."""
+        with self.paused(), torch._C._DisableTorchDispatch():
+            with WholeRecurrence():
+                shaped = func(*tree_map_only(torch.Tensor, lambda each: each.detach().to("meta"), args))
+            return self.calls.stand_for_recurrence(args, shaped)
+
+    def _is_for_the_library(self) -> bool:
+        node = torch._C._current_autograd_node()
+        return self._in_library or (
+            node is not None and any(node._sequence_nr() in each for each in self._library_nodes)
+        )
 
     def _as_if_on_gpu(self, func: Any, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Makes a call on CPU tensors that report being on a GPU, as a candidate's launch code expects."""
@@ -110,6 +164,9 @@ class OpGuard:
             return _ON_A_GPU[attribute]
         if name == "type" and len(args) == 1 and not kwargs and self._on_device(first):
             return func(first).replace("torch.", "torch.cuda.")
+        if name == "to" and self._on_device(first) and "cpu" in map(_device_name, (*args[1:2], kwargs.get("device"))):
+            dtype = next((each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype)), args[0].dtype)
+            return self._read(torch.Tensor.cpu, "to", args[:1], {}).to(dtype)
         if name == "pin_memory":
             return first
         if moves_to := self._moves_to_the_device(name, args, kwargs):
@@ -137,7 +194,7 @@ class OpGuard:
             kwargs = kwargs if self.allocations.holds_data else {**kwargs, "device": torch.device("meta")}
             made = on_behalf(func, *args, **kwargs)
             if name in _FILLED:
-                self.fill_bytes.append(made.nbytes)
+                self.calls.note_fill(made.nbytes)
             return self._adopt(made, "allocated", copy=name in _FILLED)
         if name == "lift_fresh":
             return self._constant(args[0])
@@ -145,14 +202,27 @@ class OpGuard:
             return on_behalf(func, *args, **kwargs)
         if name in ("fill_", "zero_", "copy_") and all(map(self._is_constant, tensors[1:])):
             return self._fill(func, args, kwargs)
+        needed = "library" if self._is_for_the_library() else "torch"
+        is_allowed = needed in self.allow or "torch" in self.allow
         if tensors and all(map(self._is_constant, tensors)):
             result = on_behalf(func, *args, **kwargs)
             return self._constant(result) if isinstance(result, torch.Tensor) else result
-        if name in ("clone", "_to_copy", "copy_"):
-            raise self.refuse(
-                f"PyTorch copies or converts a tensor (aten.{name}). {RULE} Pass strides, and cast in the kernel."
-            )
-        raise self.refuse(f"PyTorch does the computing (aten.{name}). {RULE}")
+        if is_allowed:
+            return self._run(func, args, kwargs, tensors)
+        if name in ("clone", "_to_copy", "copy_") and needed == "torch":
+            advice = "Pass strides, and cast in the kernel."
+            raise self.refuse(f"PyTorch copies or converts a tensor (aten.{name}). {RULE} {advice} {_hint(needed)}")
+        raise self.refuse(f"PyTorch does the computing (aten.{name}). {RULE} {_hint(needed)}")
+
+    def _run(self, func: Any, args: tuple, kwargs: dict[str, Any], tensors: list[torch.Tensor]) -> Any:
+        on_cpu = kwargs["device"].type == "cpu" if self.allocations.device != "cpu" and kwargs.get("device") else False
+        if on_cpu or (self.allocations.device == "cpu" and not tensors and not (self._for_device or self._in_library)):
+            made = on_behalf(func, *args, **kwargs)  # Such as a table from torch.arange, made on the host.
+            return self._constant(made) if isinstance(made, torch.Tensor) else made
+        try:
+            return self.calls.run(func, args, kwargs, timing=self.timing)
+        except Violation as violation:
+            raise self.refuse(str(violation)) from None
 
     def _adopt(self, made: torch.Tensor, role: Any, *, copy: bool) -> torch.Tensor:
         if self.timing:
@@ -168,14 +238,15 @@ class OpGuard:
         return self._adopt(made, "constant", copy=True)
 
     def _fill(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> torch.Tensor:
-        self.fill_bytes.append(args[0].nbytes)
+        self.calls.note_fill(args[0].nbytes)
         entry = self.allocations.find(args[0])
         if entry is None or self.timing:
             return on_behalf(func, *args, **kwargs)
         if entry.has_data:
             self.allocations.audit(entry)
             on_behalf(func, *args, **kwargs)
-            self.allocations.accept(entry)
+            self.allocations.accept_a_write(entry)
+        entry.is_own &= args[0].nbytes < entry.body.numel()
         return args[0]
 
 

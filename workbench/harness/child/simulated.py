@@ -12,7 +12,7 @@ from workbench.costmodel.cost_model import Workload
 from workbench.harness.child import absent_cuda
 from workbench.harness.child.allocations import AllocationTracker, Violation, Wrong, address_of
 from workbench.harness.child.candidate import Candidate
-from workbench.harness.replies import Called, Done, Handled, Inspected
+from workbench.harness.replies import Called, Handled, Inspected, LaunchTensors
 from workbench.harness.requests import Age, Become, Call, Compile, Inspect, Request
 from workbench.languages.faults import not_the_kernels_fault
 from workbench.languages.language import Purpose
@@ -34,15 +34,20 @@ class InterpretedCandidate(Candidate):
     def call(self, request: Call, values: list[Any]) -> tuple[Called, list[Any]]:
         self._ran = []
         reply, outputs = super().call(request, values)
-        read = {address for each in self._ran for address in each.read}
+        read = {address for each in self._ran for address in each.read} | self.guard.calls.read
         inputs = {position: held for position, held in enumerate(self.arguments) if isinstance(held, torch.Tensor)}
         seen = {
             "lines": sorted({line for each in self._ran for line in each.lines}),
             "undefined_lines": sorted({line for each in self._ran for line in each.undefined_lines}),
-            "coarse": sorted({place for each in self._ran for place in each.coarse}),
+            "undefined_in": next((self._elsewhere(each) for each in self._ran if each.undefined_lines), ""),
+            "coarse": sorted({place + self._elsewhere(each) for each in self._ran for place in each.coarse}),
+            "warnings": sorted({warning for each in self._ran for warning in each.warnings}),
             "unread": [position for position, held in inputs.items() if address_of(held) not in read],
         }
         return reply.model_copy(update=seen), outputs
+
+    def _elsewhere(self, ran: Simulated) -> str:
+        return f" (in {Path(ran.file).name})" if ran.file not in ("", self._file) else ""
 
     def age(self, request: Age, values: list[Any]) -> None:
         self.is_dry = True
@@ -60,6 +65,7 @@ class InspectedCandidate(Candidate):
         self._gpu = request.gpu
         self._buffers: Buffers = {}
         purpose: Purpose = "compile ahead" if request.gpu_is_present else "inspect"
+        purpose = "simulate" if request.front_end_only else purpose
         super().__init__(AllocationTracker("cpu", holds_data=False), request.gpu, purpose, folder)
 
     def execute(self, launch: Launch) -> None:
@@ -71,7 +77,9 @@ class InspectedCandidate(Candidate):
                 return self.inspect(request, values), []
             case Compile():
                 self.invoke(self.place(values), request.config)
-                return Done(), []
+                tensors = [each for launch in self.launches for each in launch.tensors]
+                sizes = [(name, each.untyped_storage().nbytes() // each.itemsize) for name, each in tensors]
+                return LaunchTensors(tensors=sizes), []
         return super().handle(request, values)
 
     def inspect(self, request: Inspect, values: list[Any]) -> Inspected:
@@ -81,7 +89,7 @@ class InspectedCandidate(Candidate):
         first = [(launch.name, launch.grid) for launch in self.launches]
         self._buffers = {}
         results = self.invoke(arguments, config)
-        if not first:
+        if not first and not {"library", "torch"} & set(self.guard.allow):
             raise Violation("it launches no kernel")
         if first != [(launch.name, launch.grid) for launch in self.launches]:
             raise Violation("its second call launches other kernels than its first. Every call must do the whole work.")
@@ -92,8 +100,9 @@ class InspectedCandidate(Candidate):
         with not_the_kernels_fault():
             seen = [launch.inspect(self._buffers, self._gpu, check_bounds=check_bounds) for launch in self.launches]
         parts: list[tuple[KernelInfo | None, Workload]] = [(each.kernel, each.workload) for each in seen]
-        parts += [(None, Workload(0, 0, 0, size)) for size in self.guard.fill_bytes]
-        written = sum(self.guard.fill_bytes) + sum(each.most_bytes_written for each in seen)
+        parts += [(None, work) for work in self.guard.calls.work]
+        times_us = [cost_model.estimate(self._gpu, work).time_us for _, work in parts]
+        written = sum(work.dram_bytes for work in self.guard.calls.work) + sum(each.most_bytes_written for each in seen)
         owed = self._bytes_owed(results)
         if written < owed:
             raise Wrong(
@@ -103,15 +112,16 @@ class InspectedCandidate(Candidate):
         return Inspected(
             kernels=[each.kernel for each in distinct],
             listings=[each.listing for each in distinct] if check_bounds else [],
-            estimate_us=sum(cost_model.estimate(self._gpu, work).time_us for _, work in parts),
+            estimate_us=sum(times_us),
+            own_share=sum(times_us[: len(seen)]) / sum(times_us) if self.reaches(results) else 0.0,
             findings=findings.diagnose(self._gpu, request.needed, parts),
             lines=sorted({line for each in seen for line in each.lines}),
-            guessed=any(each.guessed for each in seen),
+            guessed=self.guard.calls.guessed or any(each.guessed for each in seen),
             fingerprint=self._fingerprint(seen),
         )
 
     def _fingerprint(self, seen: list[Inspection]) -> str:
-        facts: list[object] = [self.guard.fill_bytes]
+        facts: list[object] = [self.guard.calls.work]
         for launch, each in zip(self.launches, seen, strict=True):
             facts += [each.listing, each.kernel.warps, each.kernel.shared_bytes, launch.grid, launch.plain_arguments]
             for _, tensor in launch.tensors:

@@ -15,9 +15,12 @@ from workbench.languages.cuda.request import CudaRequest
 from workbench.languages.cuda.translate import DYNAMIC_SHARED, Translation
 from workbench.languages.faults import Unsupported
 from workbench.languages.launch import Buffer, Buffers
-from workbench.languages.schedule import Schedule
+from workbench.languages.schedule import POISON_BYTES, Schedule
 
 UNBOUNDED = 2**62
+AS_IT_IS = 256
+"""The `racy_byte` with which a racing read gives what is in memory."""
+MAX_STEPS_ON_GARBAGE = 2**26  # A loop whose bound comes from a racing read might not end.
 WINDOW_BITS = 40
 FIRST_WINDOW = 2**16  # This puts emulated global addresses above every host address.
 
@@ -105,10 +108,36 @@ class Emulator:
         self._held.append(self.program.statics[symbol] if _is_static(variable) else np.empty(size * copies, np.uint8))
         return Area(_describe(symbol, variable), variable.space, size, self._held[-1].ctypes.data)
 
+    def run_past_unused_races(self, schedule: Schedule) -> tuple[Emulation, structs.Fault | None]:
+        """Runs the grid. Also returns a racing read that was no fault, since no value of it changes what is written."""
+        memory = [_bytes_of(area) for area in self.areas if area.space == "global" and area.size_bytes]
+        before, strict = [each.copy() for each in memory], self.run(schedule)
+        is_race = strict.fault.kind in (structs.FaultKind.race, structs.FaultKind.race_of_blocks)
+        if not is_race or self.program.sites[strict.fault.site].name != "ld":
+            return strict, None
+        results = []
+        for byte in (AS_IT_IS, 0, *POISON_BYTES):
+            for each, saved in zip(memory, before, strict=True):
+                each[:] = saved
+            run = self.run(schedule, racy_byte=byte, steps=MAX_STEPS_ON_GARBAGE)
+            results.append([each.tobytes() for each in memory])
+            if run.fault.kind or run.was_cut or results[-1] != results[0]:
+                return strict, None
+        return run, strict.fault
+
     def run(
-        self, schedule: Schedule, *, only: int | None = None, steps: int = UNBOUNDED, trace_depth: int = 0
+        self,
+        schedule: Schedule,
+        *,
+        only: int | None = None,
+        steps: int = UNBOUNDED,
+        trace_depth: int = 0,
+        racy_byte: int = -1,
     ) -> Emulation:
-        """Runs the whole grid, or just the block numbered `only`. Each thread stops after `steps` instructions."""
+        """Runs the whole grid, or just the block numbered `only`. Each thread stops after `steps` instructions.
+
+        A read that races with a write is a fault, unless `racy_byte` says what it gives.
+        """
         request, program = self.request, self.program
         traced_sites = len(program.sites) if trace_depth else 0
         run = Emulation(
@@ -131,6 +160,7 @@ class Emulator:
             grain_bits=program.grain_bytes.bit_length() - 1,
             blocks_apart=schedule.order != "serial" and not program.has_fence,
             steps=steps,
+            racy_byte=racy_byte,
             basic_blocks=len(program.blocks),
             trace_depth=trace_depth,
             **{name: getattr(run, name).ctypes.data for name in ("visits", "undefined", "hits", "trace")},
@@ -140,6 +170,10 @@ class Emulator:
         run.was_cut, run.fault = bool(launch.was_cut), launch.fault
         run.read = [area for area, region in zip(self.areas, regions, strict=True) if region.was_read]
         return run
+
+
+def _bytes_of(area: Area) -> np.ndarray:
+    return np.frombuffer((ctypes.c_char * area.size_bytes).from_address(area.data), np.uint8)  # type: ignore[call-overload]
 
 
 def origin(number: int, space: str) -> int:

@@ -63,7 +63,8 @@ class CudaLaunch:
 
     def simulate(self, buffers: Buffers, schedule: Schedule) -> Simulated:
         emulator = Emulator(self.request, buffers)
-        run, program, source = emulator.run(schedule), emulator.program, self.request.kernel.source
+        (run, unused), program = emulator.run_past_unused_races(schedule), emulator.program
+        source = self.request.kernel.source
         if run.fault.kind:
             raise reasons.explain(emulator, run.fault)
         ran = [op for number in np.flatnonzero(run.visits.max(axis=0)) for op in program.blocks[number].ops]
@@ -74,6 +75,7 @@ class CudaLaunch:
             coarse=sorted(
                 {f"{source.describe(op.line)} adds in 16 bits (accumulate in float32)" for op in ran if _is_coarse(op)}
             ),
+            warnings=[reasons.unused_race(emulator, unused)] if unused else [],
         )
 
     def inspect(self, buffers: Buffers, gpu: Gpu, *, check_bounds: bool) -> Inspection:

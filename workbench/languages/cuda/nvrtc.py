@@ -17,7 +17,15 @@ from workbench.languages.faults import DoesNotCompile, DoesNotFit, NoCompiler
 FILE_NAME = "/kernel.cu"  # A relative name would put the working directory into the cubin.
 NATIVE = Path(__file__).parent / "native"
 MAX_ERRORS = 5
-_STANDARD_HEADERS = [form.format(name) for name in ("stdint", "float", "limits", "math") for form in ("{}.h", "c{}")]
+_C_HEADERS = "assert float inttypes limits math stddef stdint stdio stdlib string time"
+_OTHER_HEADERS = (
+    "cuda.h cuda_runtime.h cuda_runtime_api.h device_launch_parameters.h cublas_v2.h stdbool.h unistd.h "
+    "algorithm chrono fstream iomanip iostream memory random sstream stdexcept string vector"
+)
+_STANDARD_HEADERS = [*(f"{each}.h" for each in _C_HEADERS.split()), *(f"c{each}" for each in _C_HEADERS.split())]
+_STANDARD_HEADERS += _OTHER_HEADERS.split()
+"""The host's headers that kernels' files include. native/standard.h has the little of them that device code uses."""
+_FROM_LIBCU = ("array", "limits", "tuple", "type_traits", "utility")
 # The mangled name of an instance of this variable template gives the kernel's type, with macros and aliases resolved.
 _PROBE = "\ntemplate <class Function> __device__ char workbench_type_of;\n"
 
@@ -51,10 +59,14 @@ def compile_for(source: CudaSource, arch: int) -> Compiled:
     options = [
         f"--gpu-architecture=sm_{arch}{'a' if arch >= 90 else ''}",
         *("--std=c++17", "--generate-line-info", "--ptxas-options=-v", "--device-as-default-execution-space"),
+        "--pre-include=short_names.h",
         *(f"--include-path={folder}" for folder in _include_folders()),
         *(f"--define-macro={name}={value}" for name, value in source.defines),
     ]
     headers = {name.encode(): b"#include <workbench.h>" for name in _STANDARD_HEADERS}
+    as_std = "#include <workbench.h>\n#include <cuda/std/{}>\nnamespace std {{ using namespace cuda::std; }}\n"
+    headers |= {name.encode(): as_std.format(name).encode() for name in _FROM_LIBCU}
+    headers[b"short_names.h"] = b"typedef unsigned uint;\ntypedef unsigned short ushort;\n"  # nvcc always has these.
     headers[b"workbench.h"] = (NATIVE / "standard.h").read_bytes()
 
     def make(path: Path) -> None:

@@ -58,6 +58,15 @@ def explain(emulator: Emulator, fault: Fault) -> LaunchFault:
     return source.fault(kind, f"{who} {message}", op.line)
 
 
+def unused_race(emulator: Emulator, fault: Fault) -> str:
+    source, sites = emulator.request.kernel.source, emulator.program.sites
+    read, write = (source.describe(sites[site].line) for site in (fault.site, fault.other_site))
+    return (
+        f"The read of {emulator.areas[fault.region].name} at {read} races with the write at {write}. Its value "
+        "changed no result in any case, but compute-sanitizer's racecheck may report it."
+    )
+
+
 def _index(number: int, sizes: Sizes) -> str:
     if sizes[1:] == (1, 1):
         return str(number)

@@ -30,5 +30,6 @@ class NativeLaunch(ctypes.Structure):
         ("block", _WORD * 3),
         *_words("first_block blocks reverse arguments regions region_count poison grain_bits blocks_apart steps"),
         *_words("basic_blocks visits undefined trace_depth hits trace was_cut"),
+        ("racy_byte", ctypes.c_int64),
         ("fault", Fault),
     ]

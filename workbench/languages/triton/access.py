@@ -29,6 +29,10 @@ def tile(op: Op) -> Type:
     return op.types[-1]
 
 
+def item_bytes(op: Op) -> int:
+    return formats.dtype(tile(op).element).itemsize
+
+
 def make_descriptor(base: np.ndarray, geometry: list[np.ndarray], *, pads_with_nan: bool) -> np.ndarray:
     """Returns a tensor descriptor as a row of integers: its base, its padding mode, then its sizes and strides."""
     return np.stack(np.broadcast_arrays(base, np.array([pads_with_nan]), *geometry), -1).astype(np.int64)

@@ -17,7 +17,8 @@ from workbench.languages.triton.ir import Block, IrModule, Op
 Values = Sequence[Any]
 Scope = dict[str, Any]
 EVERYONE = np.ones(1, np.bool_)
-_NO_EFFECT = ("ttg.barrier", "gpu.barrier", "tt.print", "llvm.intr.assume")
+BARRIERS = ("ttg.barrier", "gpu.barrier")
+_NO_EFFECT = (*BARRIERS, "tt.print", "llvm.intr.assume")
 
 
 class IrMachine:
@@ -73,7 +74,7 @@ class IrMachine:
                 elif op.results:
                     scope.update(zip(op.results, result or [None] * len(op.results), strict=True))
         except LaunchFault as fault:
-            fault.line = fault.line or (op.line if op else 0)
+            fault.line, fault.file = fault.line or (op.line if op else 0), self.module.file
             raise
         return []
 

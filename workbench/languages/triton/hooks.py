@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -152,7 +153,7 @@ class _FrontEndKernel:
         ir.load_dialects(context)
         backend.load_dialects(context)
         backend.add_stages(stages, parsed, source.language)
-        self.src, self.name, self.asm, self._finish = source, source.name, {}, functools.cache(finish)
+        self.src, self.name, self.asm, self.finish = source, source.name, {}, functools.cache(finish)
         if "ttir" in stages:
             functions, modules = backend.get_codegen_implementation(parsed), backend.get_module_map()
             self.asm["ttir"] = str(stages["ttir"](source.make_ir(target, parsed, functions, modules, context), {}))
@@ -166,8 +167,13 @@ class _FrontEndKernel:
     def __getattr__(self, name: str) -> Any:
         if name not in ("metadata", "n_regs", "n_spills", "n_max_threads"):
             raise AttributeError(name)
-        self._finish()._init_handles()
-        return getattr(self._finish(), name)
+        self.finish()._init_handles()
+        return getattr(self.finish(), name)
+
+
+def later_stages(kernel: Any) -> dict[str, Any]:
+    """Returns the compiler's text after each stage, by the stage's name. A kernel is compiled to its end for that."""
+    return (kernel.finish() if isinstance(kernel, _FrontEndKernel) else kernel).asm
 
 
 def warm_up() -> None:
@@ -226,7 +232,7 @@ def as_request(kernel: Any, raw: tuple, start: Callable[[], None]) -> TritonRequ
             for index, pair in enumerate(zip(kind, value, strict=True)):
                 yield from flatten(f"{name}[{index}]", *pair)
         elif kind != "constexpr":
-            yield name, value
+            yield name, _unwrapped(value)
 
     signature = kernel.src.signature.items()
     arguments = [
@@ -236,18 +242,23 @@ def as_request(kernel: Any, raw: tuple, start: Callable[[], None]) -> TritonRequ
     return TritonRequest(kernel, (x, y, z), raw[3], arguments, start)
 
 
+def _unwrapped(value: Any) -> Any:
+    """Returns the tensor inside a library's own wrapper. Triton takes anything with `data_ptr` for a pointer."""
+    if isinstance(value, torch.Tensor) or not hasattr(value, "data_ptr"):
+        return value
+    held = (each for _, each in inspect.getmembers(value) if isinstance(each, torch.Tensor))
+    return next((each for each in held if each.data_ptr() == value.data_ptr()), value)
+
+
 def steer_autotuners(pause: Pause) -> SimpleNamespace:
     """Makes every @triton.autotune take config number `choice`, so that each can be judged and timed by itself.
 
     The chosen config still gets one trial run on the caller's buffers, inside `pause`, when `rehearse` is set.
+    `most` and `distinct` describe the configs of the autotuners that have been launched.
     """
-    state = SimpleNamespace(choice=0, most=1, rehearse=True)
-    create, run, prune, bench = Autotuner.__init__, Autotuner.run, Autotuner.prune_configs, Autotuner._bench
+    state = SimpleNamespace(choice=0, most=1, distinct={0}, rehearse=True)
+    run, prune, bench = Autotuner.run, Autotuner.prune_configs, Autotuner._bench
     loser = triton.Config({"never chosen": 0})
-
-    def counted(tuner: Any, *args: Any, **kwargs: Any) -> None:
-        on_behalf(create, tuner, *args, **kwargs)
-        state.most = max(state.most, len(tuner.configs))
 
     def steered_run(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         tuner.cache = tuner.__dict__.setdefault("caches", {}).setdefault(state.choice, {})
@@ -257,6 +268,8 @@ def steer_autotuners(pause: Pause) -> SimpleNamespace:
 
     def steered_prune(tuner: Any, kwargs: Any) -> list[Any]:
         configs = list(on_behalf(prune, tuner, kwargs))
+        firsts = {repr((each.kwargs, each.pre_hook)): number for number, each in reversed(list(enumerate(configs)))}
+        state.most, state.distinct = max(state.most, len(configs)), {*state.distinct, *firsts.values()}
         return [configs[state.choice % len(configs)], loser]
 
     def steered_bench(tuner: Any, *args: Any, config: Any, **meta: Any) -> list[float]:
@@ -266,7 +279,6 @@ def steer_autotuners(pause: Pause) -> SimpleNamespace:
         return [float(config is loser)] * 3
 
     Autotuner.run, Autotuner.prune_configs, Autotuner._bench = steered_run, steered_prune, steered_bench
-    Autotuner.__init__ = counted
     return state
 
 

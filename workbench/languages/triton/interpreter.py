@@ -15,9 +15,10 @@ from workbench.languages.faults import DeviceFault, Unsupported
 from workbench.languages.schedule import Schedule
 from workbench.languages.triton import access, formats
 from workbench.languages.triton.arithmetic import Function, keeps_fp8_accumulator, spread
-from workbench.languages.triton.control import IrMachine, Scope, Values
+from workbench.languages.triton.control import BARRIERS, IrMachine, Scope, Values
 from workbench.languages.triton.ir import IrModule, Op
 from workbench.languages.triton.memory import Memory, as_array
+from workbench.languages.triton.warp_races import Returns, Touch
 
 BATCH_ELEMENTS = 2**16  # A batch this large hides Python's overhead and still fits in the CPU's cache.
 MAX_SPINS = 20_000
@@ -60,6 +61,7 @@ class Interpreter(IrMachine):
         self.launch, self.schedule = launch, schedule
         self.undefined_lines: set[int] = set()
         """The lines of masked loads that gave undefined lanes."""
+        self.returns = Returns()
         ops = list(self.module.walk())
         self._used = {name for op in ops for name in op.operands}
         self._spin_loops = {op for op in ops if op.name == "scf.while" and any(map(_can_wait, op.walk()))}
@@ -74,6 +76,7 @@ class Interpreter(IrMachine):
             batch = max(2, BATCH_ELEMENTS // self._largest)
             order = order[::-1] if self.schedule.order == "reverse" else order
         for first in range(0, len(order), batch):
+            self.returns.forget()
             self.run(order[first : first + batch], self.launch.arguments)
 
     def function(self, op: Op) -> Function:
@@ -85,6 +88,8 @@ class Interpreter(IrMachine):
             return lambda *values: perform(
                 op, access.resolve(op, values, self.active, len(self.programs)), dtype, values
             )
+        if op.name in BARRIERS:
+            return self.returns.forget
         if op.name == "tt.assert":
             return lambda condition: self._assert(op, condition)
         return pointer_function(op, self.launch.memory) or super().function(op)
@@ -104,6 +109,8 @@ class Interpreter(IrMachine):
             loaded[...] = at.value
             at.pointers, at.mask = np.broadcast_to(at.pointers, loaded.shape), np.broadcast_to(at.mask, loaded.shape)
         for buffer, indices, lanes in self.launch.memory.locate(at.pointers, at.mask, dtype, "reads"):
+            if op.name == "tt.load":
+                self.returns.see(Touch(op, buffer, indices, lanes))
             data = as_array(buffer, dtype).take(indices, mode="wrap")
             if lanes is None:
                 return data
@@ -115,7 +122,10 @@ class Interpreter(IrMachine):
     def _store(self, op: Op, at: access.Access, dtype: np.dtype, values: Values) -> None:
         value = np.broadcast_to(at.value, at.pointers.shape)
         for buffer, indices, lanes in self.launch.memory.locate(at.pointers, at.mask, dtype, "writes"):
-            as_array(buffer, dtype)[indices] = value if lanes is None else value[lanes]
+            data, new = as_array(buffer, dtype), value if lanes is None else value[lanes]
+            if op.name == "tt.store":
+                self.returns.see(Touch(op, buffer, indices, lanes), new)
+            data[indices] = new
 
     def _atomic(self, op: Op, at: access.Access, dtype: np.dtype, values: Values) -> np.ndarray:
         kind = "cas" if op.name == "tt.atomic_cas" else op.keyword

@@ -37,7 +37,7 @@ class Op:
     types: list[Type]
     regions: list[list["Block"]] = field(default_factory=list)
     line: int = 0
-    """The innermost line of the candidate's own file, or 0."""
+    """The innermost line of the kernel's own file, or 0."""
 
     def attribute(self, name: str) -> str | None:
         found = re.search(rf'\b{name} = "?([\w.-]*)', self.text)
@@ -71,6 +71,8 @@ class Block:
 class IrModule:
     entry: Op
     functions: dict[str, Op]
+    file: str
+    """The Python file that defines the kernel, which the ops' lines refer to."""
 
     def walk(self) -> Iterator[Op]:
         for function in self.functions.values():
@@ -78,7 +80,7 @@ class IrModule:
 
 
 def parse(text: str) -> IrModule:
-    locations = _Locations(text)
+    locations = Locations(text)
     root = Op("root", [], [], "", [], [[Block()]])
     stack = [root]
     for raw in text.splitlines():
@@ -106,7 +108,7 @@ def parse(text: str) -> IrModule:
     entries = [op for op in functions.values() if op.keyword == "public"]
     if len(stack) != 1 or len(entries) != 1:
         raise Unsupported("this version of Triton prints its IR in a form that the interpreter does not know")
-    return IrModule(entries[0], functions)
+    return IrModule(entries[0], functions, locations.file)
 
 
 def symbol(op: Op) -> str:
@@ -150,18 +152,18 @@ def _types(text: str) -> list[Type]:
     ]
 
 
-class _Locations:
+class Locations:
     def __init__(self, text: str) -> None:
         self._aliases = dict(re.findall(r"^(#loc\d*) = (.*)$", text, re.MULTILINE))
         self._lines: dict[str, int] = {}
         own = re.match(r'loc\("([^"]*)":', self._aliases.get("#loc", ""))
-        self._file = own[1] if own else None
+        self.file = own[1] if own else ""
 
     def line(self, location: str) -> int:
-        """Returns the innermost line in the candidate's file, or 0. A call site lists the callee first."""
+        """Returns the innermost line in the kernel's file, or 0. A call site lists the callee first."""
         for alias, file, line in re.findall(r'(#loc\d*)|"([^"]*)":(\d+)', location):
             if alias and alias not in self._lines:
                 self._lines[alias] = self.line(self._aliases.get(alias, ""))
-            if found := self._lines[alias] if alias else int(line) * (file == self._file):
+            if found := self._lines[alias] if alias else int(line) * (file == self.file):
                 return found
         return 0

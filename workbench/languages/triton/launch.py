@@ -10,7 +10,7 @@ from workbench.hardware.gpus import Gpu
 from workbench.languages.faults import Unsupported, not_the_kernels_fault
 from workbench.languages.launch import Buffers, Inspection, Simulated
 from workbench.languages.schedule import Schedule
-from workbench.languages.triton import footprint, hooks, workload
+from workbench.languages.triton import footprint, hooks, warp_races, workload
 from workbench.languages.triton.binding import bind
 from workbench.languages.triton.interpreter import Interpreter, coarse_arithmetic
 from workbench.languages.triton.tracing import Counter, Probe
@@ -57,9 +57,10 @@ class TritonLaunch:
         bound = bind(self.request, buffers)
         interpreter = Interpreter(bound, schedule)
         interpreter.execute()
-        return Simulated(
-            bound.memory.read, interpreter.lines, interpreter.undefined_lines, coarse_arithmetic(bound.module)
-        )
+        if interpreter.returns.pairs and "ptx" in (stages := hooks.later_stages(self.request.kernel)):
+            warp_races.check(interpreter.returns, bound.module, stages)
+        coarse = coarse_arithmetic(bound.module)
+        return Simulated(bound.memory.read, interpreter.lines, interpreter.undefined_lines, coarse, bound.module.file)
 
     def inspect(self, buffers: Buffers, gpu: Gpu, *, check_bounds: bool) -> Inspection:
         code, metadata = hooks.machine_code(self.request.kernel), self.request.kernel.metadata

@@ -16,6 +16,7 @@ from workbench.languages.triton.ir import Block, Op
 from workbench.languages.triton.memory import as_array
 
 MAX_COUNTED_PROGRAMS = 2**15
+MAX_COUNTED_TRIPS = 128
 SAMPLES = 16
 SAMPLES_IF_UNEVEN = 128
 
@@ -97,7 +98,7 @@ class Counter(Tracer):
         super().__init__(launch)
         programs = np.arange(launch.programs) if launch.programs <= MAX_COUNTED_PROGRAMS else _sample(launch.programs)
         self.counts: dict[Block, np.ndarray] = defaultdict(lambda: np.zeros(len(programs)))
-        self._guessing = False
+        self._guessing, self._weight = False, 1.0
         self.run(programs, launch.arguments)
 
     def function(self, op: Op) -> Function:
@@ -108,18 +109,37 @@ class Counter(Tracer):
         return None if self._guessing else super().check_access(op, values)
 
     def block(self, block: Block, arguments: Values, scope: Scope) -> Values:
-        self.counts[block] += self.active
+        self.counts[block] += self._weight * self.active
         return super().block(block, arguments, scope)
 
     def for_loop(self, op: Op, scope: Scope, values: Values) -> Values:
         inner = [each for each in op.walk() if each.name.startswith(("scf.for", "scf.if", "scf.while", "tt.call"))]
-        if len(inner) > 1 or any(value is None for value in values[:3]):
+        if any(value is None for value in values[:3]):
             return super().for_loop(op, scope, values)
         trips = self.trips(values)
-        self.counts[op.body] += trips
+        if len(inner) > 1:
+            is_sampled = trips.max() > MAX_COUNTED_TRIPS and all(value is None for value in values[3:])
+            return self._sample_trips(op, scope, values) if is_sampled else super().for_loop(op, scope, values)
+        self.counts[op.body] += self._weight * trips
         if trips.any():
             self.lines.update(each.line for each in op.body.ops)
         return [None] * len(op.results)
+
+    def _sample_trips(self, op: Op, scope: Scope, values: Values) -> Values:
+        """Counts a long loop whose trips are independent: the first, each program's last, and some in between."""
+        (start, _, step, *carried), trips, outer = values, self.trips(values), (self.active, self._weight)
+        middle, count = int(trips.max()) - 2, MAX_COUNTED_TRIPS // 4
+        picked = 1 + np.random.default_rng(0).choice(middle, count, replace=False)
+        plan = [
+            (0, trips > 0, 1.0),
+            (trips - 1, trips > 1, 1.0),
+            *((at, at < trips - 1, middle / count) for at in picked),
+        ]
+        for trip, active, weight in plan:
+            self.active, self._weight = active, outer[1] * weight
+            self.block(op.body, [(start + trip * step.astype(np.int64)).astype(start.dtype), *carried], scope)
+        self.active, self._weight = outer
+        return carried
 
     def guess(self, *paths: Function) -> Values:
         """Counts each path behind an unknown condition once, without checking its accesses."""
@@ -173,7 +193,7 @@ class Probe(Tracer):
     def touch(self, op: Op, at: access.Access, touched: list[Any]) -> None:
         if len(self.moved[op]) >= self._samples:
             return
-        item_bytes = formats.dtype(access.tile(op).element).itemsize
+        item_bytes = access.item_bytes(op)
         for buffer, indices, _ in touched:
             ordered = np.sort(indices, axis=None)
             elements = 1 + np.count_nonzero(np.diff(ordered))

@@ -1,6 +1,7 @@
 """Decides whether the judge's verdict covers a call: it does if the problem's `inputs` could make the arguments."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,6 +44,14 @@ def why_not(problem: Problem, spec: dict[str, Any], args: Sequence[Any]) -> str 
         if not problem.allows(shape):
             reasons.append(f"the problem does not allow the shape {shape}")
             continue
+        is_timed = any(shape == each["shape"] for each in spec["shapes"])
+        if large := next(
+            (each for each in spec["limits"] if not is_timed and _elements(each, shape) >= INT32_ELEMENTS), None
+        ):
+            reasons.append(
+                f"the kernel's `{large['tensor']}` needs 64-bit offsets, and it was judged on smaller tensors"
+            )
+            continue
         try:
             expected = problem.sketch(shape)
         except Exception as error:
@@ -58,10 +67,17 @@ def why_not(problem: Problem, spec: dict[str, Any], args: Sequence[Any]) -> str 
     return reasons[0]
 
 
+def _elements(limit: dict[str, Any], shape: Shape) -> float:
+    """Returns an upper bound on the elements of one of the kernel's tensors, such as an output or a scratch tensor."""
+    return limit["factor"] * math.prod(
+        max(shape[axis], least) ** power for axis, (power, least) in limit["powers"].items()
+    )
+
+
 def _shapes(spec: dict[str, Any], numbers: dict[str, Any]) -> list[Shape]:
     """Returns the shapes that the arguments might have. Axes that are fixed or cannot be read keep a timed size."""
     shapes: list[Shape] = []
-    for timed in spec["shapes"]:
+    for timed in spec["shapes"] + spec["checked_shapes"]:
         shape = dict(timed["shape"])
         for axis, (key, slope, offset, times) in timed["axes"].items():
             if isinstance(numbers.get(key), int):

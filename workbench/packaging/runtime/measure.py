@@ -51,12 +51,15 @@ def compare(ours: Call, theirs: Call) -> dict[str, Any]:
     }
 
 
-def _caller(function: Callable[..., Any], args: list[Any], learned: list[int]) -> Call:
+def _caller(function: Callable[..., Any], args: list[Any], learned: list[int], written: list[int]) -> Call:
     """Returns the call to time. It runs `function` once, so that compile and out-of-memory errors are raised here."""
     args = [each.detach().requires_grad_() if at in learned else each for at, each in enumerate(args)]
 
     def differentiable() -> list[torch.Tensor]:
-        return [each for each in as_list(function(*args)) if each.requires_grad]
+        # A leaf cannot be written in place, so both sides pay for a copy.
+        given = [each.clone() if at in learned and at in written else each for at, each in enumerate(args)]
+        outputs = as_list(function(*given)) or [given[at] for at in written]
+        return [each for each in outputs if each.requires_grad]
 
     gradients = [torch.randn(each.shape, dtype=each.dtype, device=each.device) for each in differentiable()]
     if not learned:
@@ -67,6 +70,7 @@ def _caller(function: Callable[..., Any], args: list[Any], learned: list[int]) -
 
 def rows(operator: Operator, function: Callable[..., Any]) -> Iterator[dict[str, Any]]:
     differentiable: list[int] = operator.spec["differentiable"]
+    written: list[int] = operator.spec["mutates"]
     for timed in operator.spec["shapes"]:
         args = operator.problem.make_inputs(timed["shape"], operator.device_type)
         if reason := operator.explain(*args):
@@ -79,9 +83,9 @@ def rows(operator: Operator, function: Callable[..., Any]) -> Iterator[dict[str,
                     torch.compile(each, fullgraph=True, dynamic=False) if compiled else each
                     for each in (function, operator.reference)
                 )
-                mode, call = mode_name(compiled, bool(learned)), _caller(ours, args, learned)
+                mode, call = mode_name(compiled, bool(learned)), _caller(ours, args, learned, written)
                 try:
-                    baseline = _caller(theirs, args, learned)
+                    baseline = _caller(theirs, args, learned, written)
                 except Exception as error:
                     print(f"{timed['shape']}, {mode}: the reference fails ({type(error).__name__})", flush=True)
                     continue

@@ -52,6 +52,8 @@ class Operator:
         self._load_kernel = load_kernel
         self._run: Callable[..., Any] | None = None
         self._reasons: dict[tuple, str | None] = {}
+        self._logged: set[str] = set()
+        self._destroyed = [at for at in spec["overwrites"] if at < len(spec["arguments"])] + spec["buffers"]
         self._dtypes = [each["dtype"] and getattr(torch, each["dtype"]) for each in spec["arguments"]]
         self._fresh = [place for place, output in enumerate(spec["outputs"]) if output["argument"] is None]
         self._register()
@@ -65,17 +67,23 @@ class Operator:
         if torch.compiler.is_compiling():
             if self.spec["traceable"] and (self._misfit(args) or self._declined(args, needs, compiled=True)):
                 return self.reference(*args)
-        elif self._why_not(args, needs):
+        elif reason := self._why_not(args, needs):
+            self._log(reason)
             return self.reference(*args)
         elif needs:
+            _mark_as_changed(args, self._destroyed)
             return self._attempt(args, self._run_with_autograd)
         elif not (is_in_torch_dispatch_mode() or torch.jit.is_tracing()):
-            for position in self.spec["mutates"]:
-                torch.autograd.graph.increment_version(args[position])
+            _mark_as_changed(args, self.spec["mutates"] + self._destroyed)
             return self._as_reference(as_list(self._attempt(args, self._run_kernel)))
         fresh = iter(as_list(self.op(*args)))
         places = [each["argument"] for each in self.spec["outputs"]]
         return self._as_reference([next(fresh) if place is None else args[place] for place in places])
+
+    def _log(self, reason: str) -> None:
+        if reason not in self._logged and len(self._logged) < MAX_REMEMBERED:
+            self._logged.add(reason)
+            _log.info("%s uses the reference: %s", self.spec["name"], reason)
 
     def _as_reference(self, outputs: list[torch.Tensor]) -> Any:
         returns = self.spec["returns"]
@@ -96,6 +104,8 @@ class Operator:
     def _declined(self, args: Sequence[Any], needs: list[int], *, compiled: bool) -> str | None:
         if any(position not in self.spec["differentiable"] for position in needs):
             return "a gradient is needed that the kernel does not compute"
+        if needs and compiled and self.spec["mutates"]:
+            return "a custom op that writes to its arguments cannot have a gradient"
         tensors = [each for each in args if isinstance(each, torch.Tensor)]
         if self.heeds_measurements:
             mode = mode_name(compiled, bool(needs))
@@ -141,8 +151,8 @@ class Operator:
                 self._reasons.clear()
             reason = self._reasons[key] = self._misfit(args) or coverage.why_not(self.problem, self.spec, args)
             if reason:
-                _log.info("%s uses the reference: %s", self.spec["name"], reason)
-        if reason is None and self.spec["mutates"] and coverage.overlap(args, self.spec["mutates"]):
+                self._log(reason)
+        if reason is None and (written := self.spec["mutates"] + self._destroyed) and coverage.overlap(args, written):
             return "an argument that is written in place overlaps another"
         return reason
 
@@ -151,7 +161,7 @@ class Operator:
         try:
             return run(args)
         except Exception as error:
-            if self.spec["mutates"] or isinstance(error, torch.OutOfMemoryError):
+            if self.spec["mutates"] or self.spec["overwrites"] or isinstance(error, torch.OutOfMemoryError):
                 raise  # Arguments may be half written, or the failure is not the kernel's.
             reason = f"the kernel failed ({type(error).__name__}: {error})"
             warnings.warn(f"{self.spec['name']} uses the reference: {reason}", KernelFailed, stacklevel=2)
@@ -173,9 +183,12 @@ class Operator:
     def _run_with_autograd(self, args: Sequence[Any]) -> Any:
         """Runs the kernel through its own autograd function, which saves what its backward pass needs."""
         result = self._run_kernel(args)
-        for output in as_list(result):
-            if output.grad_fn is not None:
-                output.register_hook(self._before_backward)
+        ends = [*as_list(result), *(args[at] for at in self.spec["mutates"])]
+        nodes = {each.grad_fn for each in ends if each.grad_fn is not None}
+        for output in {id(each): each for each in ends if each.grad_fn is not None}.values():
+            output.register_hook(self._before_backward)
+        for node in nodes if self._destroyed or self.spec["spoils_saved"] else ():
+            node.register_hook(_after_destroying([args[at].detach() for at in self._destroyed]))
         return result
 
     def _before_backward(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
@@ -186,7 +199,9 @@ class Operator:
         if self.spec["allocator"]:  # Autograd runs this, and then the kernels, on a thread of its own.
             _set_allocator(gradient.device)
         # The kernel was judged on contiguous gradients, and that of sum() has strides of 0.
-        if gradient.is_contiguous() and gradient.data_ptr() % coverage.ALIGNMENT_BYTES == 0:
+        # A kernel that writes over them gets a copy, since PyTorch cannot tell whether another branch shares one.
+        is_kept = all(at < len(self.spec["arguments"]) for at in self.spec["overwrites"])
+        if is_kept and gradient.is_contiguous() and gradient.data_ptr() % coverage.ALIGNMENT_BYTES == 0:
             return gradient
         return gradient.clone(memory_format=torch.contiguous_format)
 
@@ -213,12 +228,16 @@ class Operator:
         """Restores the tuple arguments, which PyTorch's dispatcher turns into lists."""
         return [tuple(each) if at in self.spec["tuples"] else each for at, each in enumerate(args)]
 
+    def _spared(self, args: list[Any]) -> list[Any]:
+        """Copies the arguments that the kernel destroys, since the custom op does not declare that it writes them."""
+        return [each.clone() if at in self._destroyed else each for at, each in enumerate(args)]
+
     def _returned(self, outputs: list[torch.Tensor]) -> Any:
         return tuple(outputs) if len(outputs) > 1 else outputs[0] if outputs else None
 
     def _forward(self, *given: Any) -> Any:
         args = self._as_given(given)
-        result = self.reference(*args) if self._uncovered(args) else self._attempt(args, self._run_kernel)
+        result = self.reference(*args) if self._uncovered(args) else self._attempt(self._spared(args), self._run_kernel)
         outputs = as_list(result)
         return self._returned(_owned([outputs[place] for place in self._fresh], args))
 
@@ -258,7 +277,7 @@ class Operator:
                 for at, each in enumerate(self._as_given(given))
             ]
             by_kernel = set(needs) <= set(self.spec["differentiable"]) and not self._uncovered(args)
-            result = self._attempt(args, self._run_with_autograd) if by_kernel else self.reference(*args)
+            result = self._attempt(self._spared(args), self._run_with_autograd) if by_kernel else self.reference(*args)
             outputs = [each for each in as_list(result) if each.is_floating_point()]
             pairs = [pair for pair in zip(outputs, gradients, strict=True) if pair[0].requires_grad]
             found = torch.autograd.grad(
@@ -268,6 +287,25 @@ class Operator:
                 materialize_grads=True,
             )
         return _owned([each.detach() for each in found], [*given, *gradients])
+
+
+def _mark_as_changed(args: Sequence[Any], positions: Sequence[int]) -> None:
+    """Makes autograd raise if a backward pass needs one of these tensors as it was before."""
+    for position in positions:
+        torch.autograd.graph.increment_version(args[position])
+
+
+def _after_destroying(destroyed: list[torch.Tensor]) -> Callable[..., None]:
+    """Returns the hook for the end of a backward pass that destroys what a second pass would need."""
+    passes: list[bool] = []
+
+    def hook(*_: Any) -> None:
+        if passes:
+            raise RuntimeError("The kernel's backward pass has overwritten what it saved, so it cannot run again.")
+        passes.append(True)
+        _mark_as_changed(destroyed, range(len(destroyed)))
+
+    return hook
 
 
 def _save_arguments(ctx: Any, inputs: Sequence[Any], output: Any) -> None:

@@ -22,16 +22,20 @@ class Problem:
         valid: Callable[..., bool] | None = None,
         multiple_of: dict[str, int] | None = None,
         at_least: dict[str, int] | None = None,
+        at_most: dict[str, int | str] | None = None,
         **others: Any,
     ) -> None:
         self.reference, self.inputs, self.dtype = reference, inputs, dtype
         self.valid, self.multiple_of, self.at_least = valid, multiple_of or {}, at_least or {}
+        self.at_most = at_most or {}
         vars(self).update(others)
 
     def allows(self, shape: Shape) -> bool:
         aligned = all(size % self.multiple_of.get(axis, 1) == 0 for axis, size in shape.items())
         large_enough = all(size >= self.at_least.get(axis, 1) for axis, size in shape.items())
-        return aligned and large_enough and (self.valid is None or bool(self.valid(**shape)))
+        bounds = {axis: shape[bound] if isinstance(bound, str) else bound for axis, bound in self.at_most.items()}
+        small_enough = all(shape[axis] <= bound for axis, bound in bounds.items())
+        return aligned and large_enough and small_enough and (self.valid is None or bool(self.valid(**shape)))
 
     def make_inputs(self, shape: Shape, device: str) -> list[Any]:
         made = self.inputs(**shape, dtype=self.dtype, device=device)

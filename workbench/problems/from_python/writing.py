@@ -18,10 +18,11 @@ from workbench.problems.from_python.axes import InferredAxes, find_axes
 from workbench.problems.from_python.drawing import Drawing
 from workbench.problems.from_python.source import FunctionSource, NoSource
 from workbench.problems.from_python.tracing import trace
+from workbench.problems.outline import Meter
 from workbench.problems.problem import Problem, as_outputs
 from workbench.text import one_line
 
-FIELDS = ("backward", "baselines", "cache", "fixed", "keep", "tf32", "tolerance")
+FIELDS = ("allow", "backward", "baselines", "cache", "fixed", "keep", "tf32", "tolerance")
 """The fields of a Problem that cannot be inferred from example inputs, and that the caller may give."""
 
 
@@ -32,7 +33,8 @@ def write_problem(function: Any, example_inputs: Any = None, folder: str | Path 
         function: A function, a module or a Problem. A module's parameters and buffers become the last arguments.
         example_inputs: A tensor or a tuple of arguments, which give the timed shape. A Problem takes none.
         folder: The folder to write to, which must not hold a problem.py. By default it is named after the function.
-        **fields: Any of the Problem fields `backward`, `baselines`, `cache`, `fixed`, `keep`, `tf32` and `tolerance`.
+        **fields: Any of the Problem fields `allow`, `backward`, `baselines`, `cache`, `fixed`, `keep`, `tf32` and
+            `tolerance`. `library` is allowed if the function calls one, unless `allow` is empty.
     """
     if unknown := sorted(fields.keys() - set(FIELDS)):
         raise UserError(f"Unknown field {unknown[0]!r}. With example inputs, the fields are: {', '.join(FIELDS)}.")
@@ -125,6 +127,8 @@ def _from_examples(function: Callable[..., Any], example_inputs: Any, fields: di
         drawn,
         backward=bool(fields.get("backward")),
     )
+    with Meter() as meter, torch.no_grad():
+        eval(reference, names_in_file)(*copy.deepcopy(list(drawn)))
     found = {
         "shapes": [axes.sizes],
         "dtype": drawing.dtype,
@@ -133,6 +137,9 @@ def _from_examples(function: Callable[..., Any], example_inputs: Any, fields: di
         "at_least": axes.at_least,
         "keep": [used.index(name) for name in drawing.keep],
         "mutates": written,
+        "allow": list(dict.fromkeys([*_listed(fields, "allow"), *["library"] * (meter.flops > 0)]))
+        if fields.get("allow", True)
+        else [],
     }
     texts = {name: source.expression(value) for name, value in (fields | found).items() if value not in ([], {})}
     summary = f"{name_of(function)}{origin}, with inputs like its examples."
@@ -207,6 +214,8 @@ def _compare(
         arguments = copy.deepcopy(list(drawn))
         floats = [each for each in arguments if isinstance(each, torch.Tensor) and each.is_floating_point()]
         learned = [each.requires_grad_() for each in floats if backward]
+        # A leaf that needs a gradient cannot be written in place.
+        arguments = [each.clone() if isinstance(each, torch.Tensor) else each for each in arguments]
         torch.default_generator.manual_seed(0)
         outputs = as_outputs(function(*arguments))
         if learned:

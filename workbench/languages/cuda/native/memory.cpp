@@ -55,18 +55,22 @@ inline bool may_race(const Region* region) {
 }
 
 // `written` is what a store is about to put there. Threads that all write the same value do no harm.
-[[gnu::noinline]] void check_order(Region* region, u64 offset, u32 bytes, u32 site, const void* written) {
+// Returns whether there is a race. One that is not `tolerated` is a fault.
+[[gnu::noinline]] bool check_order(Region* region, u64 offset, u32 bytes, u32 site, const void* written,
+                                   bool tolerated = false) {
     for (u64 grain = offset >> launch.grain_bits; grain <= (offset + bytes - 1) >> launch.grain_bits; grain++) {
         u64 stamp = region->stamps[grain], writer = stamp % 1024;
         bool own_warp = writer / 32 == current->number / 32;
         bool ordered = writer == current->number || (own_warp && stamp < current->warp_floor);
         bool of_blocks = launch.blocks_apart && region->space == Space::global && stamp && stamp < block_started;
         if (!of_blocks && (stamp < block_floor || ordered)) continue;
-        if (written && !memcmp(region->data + offset, written, bytes)) return;
+        if (written && !memcmp(region->data + offset, written, bytes)) return false;
+        if (tolerated) return true;
         launch.fault.other_site = stamp % TICK / 1024;
         launch.fault.other_thread = writer;
         fail_at(of_blocks ? race_of_blocks : race, site, region, offset);
     }
+    return false;
 }
 
 }  // namespace
@@ -74,7 +78,10 @@ inline bool may_race(const Region* region) {
 const char* load(u64 address, u32 bytes, u32 site) {
     auto [region, offset, data] = locate(address, bytes, site);
     region->was_read = true;
-    if (may_race(region)) check_order(region, offset, bytes, site, nullptr);
+    if (may_race(region) && check_order(region, offset, bytes, site, nullptr, launch.racy_byte >= 0)) {
+        alignas(32) static char garbage[32];
+        if (launch.racy_byte < 256) return (const char*)memset(garbage, launch.racy_byte, sizeof garbage);
+    }
     // Not a fault: a kernel may compute on the unwritten part of a tile and never store the result.
     if (region->space == Space::shared && u8(data[0]) == launch.poison && u8(data[bytes - 1]) == launch.poison)
         launch.undefined[site] |= !region->stamps || region->stamps[offset >> launch.grain_bits] < block_started;

@@ -55,6 +55,7 @@ struct Launch {
     u32* hits;   // [site][thread]
     u64* trace;  // [site][trace_depth][thread], the first addresses.
     u64 was_cut;
+    s64 racy_byte;  // What a racing read gives: this byte, memory's own for 256, or a fault if it is negative.
     Fault fault;
 };
 

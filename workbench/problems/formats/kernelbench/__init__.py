@@ -8,6 +8,7 @@ from workbench.problems.task_format import Recipe, TaskFormat
 
 class KernelBench(TaskFormat):
     title, pattern, solution_name = "KernelBench", rb"def get_inputs\b", "ModelNew"
+    export_name = "kernelbench"
 
     def recognises(self, names: set[str]) -> bool:
         return {"Model", "get_inputs"} <= names and "problem" not in names

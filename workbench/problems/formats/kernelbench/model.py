@@ -3,6 +3,7 @@
 It imports nothing from the workbench, so that an export can carry it.
 """
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -51,7 +52,7 @@ class Built:
 
 def build(run_file: Callable[[], dict[str, Any]], device: str) -> Built:
     """Builds the task's model and inputs on `device`. `run_file` returns the names that the task defines."""
-    with torch.device(device), _Redirected(device):
+    with torch.device(device), _Redirected(device), warnings.catch_warnings(action="ignore"):
         names = run_file()
         init_inputs, inputs = _listed(names, "get_init_inputs"), _listed(names, "get_inputs")
         model = names["Model"](*init_inputs)

@@ -25,6 +25,10 @@ class TaskScript:
         }
         self.ties: dict[str, str] = {}
         """Maps a number's name to the name of another that it follows, because the two have to be equal."""
+        code = [
+            each for each in tree.body if isinstance(each, ast.ClassDef | ast.FunctionDef) and each.name not in _MAKERS
+        ]
+        self._read = {node.id for each in code for node in ast.walk(each) if isinstance(node, ast.Name)}
         self._code = compile(ast.fix_missing_locations(tree), file_name, "exec")
 
     def run(self, numbers: Shape) -> dict[str, Any]:
@@ -33,6 +37,12 @@ class TaskScript:
         names = {"__name__": "workbench_problem", "__file__": self._file_name, _TABLE: self.numbers | numbers}
         exec(self._code, names)
         return names
+
+    def model_reads(self, numbers: Shape) -> bool:
+        """Whether these values change a global that the model's own code may read."""
+        before, after = self.run({}), self.run(numbers)
+        plain = (int, float, tuple, list, dict)
+        return any(isinstance(before.get(name), plain) and before[name] != after[name] for name in self._read)
 
     def build(self, numbers: Shape, device: str) -> model.Built:
         return model.build(lambda: self.run(numbers), device)

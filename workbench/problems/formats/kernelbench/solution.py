@@ -11,7 +11,7 @@ from workbench.fault_attribution import on_behalf
 from workbench.problems.formats.kernelbench import model
 from workbench.problems.formats.kernelbench.script import TaskScript
 from workbench.problems.formats.kernelbench.task import ModelRecipe
-from workbench.problems.outline import Mode
+from workbench.problems.modes import Mode
 from workbench.problems.problem import to_meta
 from workbench.problems.task_format import Misfit
 

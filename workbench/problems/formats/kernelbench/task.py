@@ -28,13 +28,14 @@ from workbench.problems.formats.kernelbench import script as script_module
 from workbench.problems.formats.kernelbench.axes import find_axes
 from workbench.problems.formats.kernelbench.model import at_any_size, call
 from workbench.problems.formats.kernelbench.script import TaskScript
+from workbench.problems.locate import defined_in
 from workbench.problems.problem import Problem
-from workbench.problems.task_format import Recipe, Task
+from workbench.problems.task_format import Recipe, Task, in_one_file
 from workbench.records import Record
 from workbench.templates import environment
 
-MAX_SMALLEST_ELEMENTS = 2**22
-"""The limit on the elements of a task's smallest case, because the judge keeps about a hundred cases in memory."""
+MAX_SMALLEST_ELEMENTS = 2**24
+"""The limit on the elements of a task's smallest case. The model is built anew for each case, and run in float64."""
 
 
 class ModelRecipe(Record):
@@ -86,6 +87,8 @@ class KernelBenchTask(Task):
             dtype=native,
             multiple_of=self._axes.multiple_of,
             at_least=self._axes.at_least,
+            at_most=self._axes.at_most,
+            allow=["torch"],
             keep=[position for position, each in state.items() if not isinstance(each, torch.nn.Parameter)],
         )
         problem.task = self
@@ -96,6 +99,7 @@ class KernelBenchTask(Task):
         """A comment that gives `run`'s arguments and axes to whoever reads the task in a run's folder or a prompt."""
         axes = self._axes
         rules = [f"{axis} >= {least}" for axis, least in axes.at_least.items()]
+        rules += [f"{axis} <= {bound}" for axis, bound in axes.at_most.items()]
         rules += [f"{axis} % {unit} == 0" for axis, unit in axes.multiple_of.items()]
         return (
             f"\n\n# This KernelBench task is judged as run({', '.join(self._argument_names())}).\n"
@@ -109,7 +113,12 @@ class KernelBenchTask(Task):
     def exported_problem(self, problem: Problem) -> str:
         return environment([Path(__file__).parent]).get_template("problem.py.j2").render(problem=problem)
 
-    def solution(self, kernel: str) -> str:
+    def is_own_form(self, kernel: str) -> bool:
+        return "ModelNew" in defined_in(kernel)
+
+    def solution(self, kernel: str, about: list[str]) -> str:
+        if self.is_own_form(kernel := in_one_file(kernel, about, "KernelBench")):
+            return kernel
         return model_new.solution(kernel, self._source, self.input_count, self.state_names)
 
     def _argument_names(self) -> list[str]:

@@ -11,6 +11,7 @@ from workbench.problems.task_format import TaskFormat
 
 class Native(TaskFormat):
     title, pattern, solution_name = "Workbench", rb"\bProblem\(", "run"
+    marker = "problem.py"
 
     def recognises(self, names: set[str]) -> bool:
         return "problem" in names
