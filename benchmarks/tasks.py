@@ -1,50 +1,40 @@
-"""How many of KernelBench's level 1 tasks load, and on how many the built-in agent reaches a passing kernel.
+"""On how many of another project's tasks the built-in agent reaches a passing start, and how soon the others end.
 
-    python benchmarks/kernelbench.py KernelBench/KernelBench/level1 RUNS
+    python benchmarks/tasks.py RUNS FOLDER [FOLDER ...]
 
-It runs `workbench tune` on the folder with any GPU hidden, and goes on from the runs that RUNS already holds.
-Exits 1 if a target is missed.
+Each folder is tuned as by `workbench tune FOLDER --effort quick`, with any GPU hidden, going on from the runs in RUNS.
 """
 
-import json
+import contextlib
 import os
-import re
 import sys
-from collections import Counter, defaultdict
+import time
+from collections import Counter
+from pathlib import Path
 
-from speed import WORKBENCH, run_with_peak_memory
-
-FAMILIES = {
-    "convolution": "conv",
-    "product": "mat(mul|rix_(?!scalar))|attention",
-    "normalisation": "norm|softmax",
-    "pooling": "pool",
-    "reduction": "reduction|arg(max|min)",
-    "scan": "cum",
-    "loss": "loss",
-    "elementwise": "",
-}
-"""By the first pattern that a task's name matches."""
-MOSTLY_PASSING = ("elementwise", "normalisation", "pooling", "reduction", "loss")
+from workbench.cli.suite import verdict_of
+from workbench.problems.locate import problems_in
+from workbench.records import quiet
+from workbench.text import one_line
+from workbench.tuning.suite import Suite
 
 
-def main(tasks: str, runs: str) -> int:
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    output, gibibytes = run_with_peak_memory([WORKBENCH, "tune", tasks, "--effort", "quick", "--out", runs, "--json"])
-    verdicts: dict[str, Counter] = defaultdict(Counter)
-    for task in json.loads(output)["tasks"]:
-        family = next(name for name, pattern in FAMILIES.items() if re.search(pattern, task["name"].lower()))
-        verdicts[family][task["verdict"]] += 1
-        if task["verdict"] != "pass":
-            print(f"{task['name']}: {task['verdict']}. {task['reason']}")
-    total = sum(verdicts.values(), Counter())
-    print(f"\n{'':14} tasks  load  pass")
-    for name, counts in [*sorted(verdicts.items()), ("all", total)]:
-        print(f"{name:14}{counts.total():6}{counts.total() - counts['refused']:6}{counts['pass']:6}")
-    print(f"Peak memory of all processes together: {gibibytes:.1f} GiB")
-    most = all(2 * verdicts[name]["pass"] > verdicts[name].total() for name in MOSTLY_PASSING)
-    return int(not (total.total() - total["refused"] >= 95 and total["pass"] >= 35 and most and gibibytes <= 4))
+def survey(folder: str, runs: Path) -> None:
+    verdicts: Counter[str] = Counter()
+    slowest_s = 0.0
+    with contextlib.closing(Suite(problems_in(folder), runs, {"effort": "quick"}, None, quiet, quiet)) as suite:
+        began = time.monotonic()
+        for task in suite.outcomes():
+            (verdict, reason), took_s, began = verdict_of(task), time.monotonic() - began, time.monotonic()
+            verdicts[verdict] += 1
+            slowest_s = max(slowest_s, 0 if verdict == "pass" else took_s)
+            print(f"{task.name}: {verdict}, {took_s:.0f} s. {one_line(reason, 500)}", flush=True)
+    print(f"{folder}: {dict(verdicts)}. The slowest task without a pass took {slowest_s:.0f} s.\n")
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]) if len(sys.argv) == 3 else __doc__)
+    if len(sys.argv) < 3:
+        sys.exit(__doc__)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    for each in sys.argv[2:]:
+        survey(each, Path(sys.argv[1]))
