@@ -4,6 +4,7 @@ One text can be sent to a worker, shown to a model, hashed and compared. A candi
 """
 
 import ast
+import importlib.util
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
@@ -22,6 +23,8 @@ def read(file: Path) -> str:
 
     text = source if is_joined(source := read_source(file)) else join(source, beside)
     if len(text) > MAX_SOURCE_BYTES:
+        if all(importlib.util.find_spec(re.split(r"[./]", path)[0]) for path in part(text)[1]):
+            return source  # It lies in the checkout of a large package that is installed.
         raise UserError(f"{file} and the files beside it that it imports are too long. Install those as a package.")
     return text
 

@@ -1,6 +1,6 @@
 """What an evaluation says about a candidate. These models are the JSON of the CLI and of a run's folder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -28,6 +28,11 @@ ALLOWS: dict[str, str] = {
 
 AUTOTUNE = "@autotune"
 """The key in a config that picks among the configs of @triton.autotune. It is never passed to `run`."""
+
+
+def keeps_libraries(allow: Sequence[str]) -> bool:
+    """Whether these rules let a candidate leave products, convolutions and attention to PyTorch."""
+    return "library" in allow or "torch" in allow
 
 
 def quiet(message: str) -> None:

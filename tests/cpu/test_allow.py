@@ -47,12 +47,18 @@ def test_a_refusal_names_the_line_in_the_library_and_the_allow_that_admits_it(li
         ("(twice(x), 2 * (x @ w.T))[1]", "none of its own kernels reaches the result"),
         ("torch.mm(2 * x, w.T, out=twice(x @ w.T))", "none of its own kernels reaches the result"),
         ("twice((x.cpu() @ w.cpu().T).to(x.device))", "on the host"),
+        ("twice(torch.empty(x.shape).copy_(x).cuda() @ w.T)", "to the host"),
         (f"(torch.set_float32_matmul_precision('high'), {CALL})[1]", "turns TF32 on"),
     ],
 )
 def test_what_torch_does_not_admit(linear, call, reason):
     result = linear["torch"].check(changed(LINEAR, CALL, call))
     assert result.verdict == "rejected" and reason in result.reason, result.reason
+
+
+def test_autocast_is_left_to_a_gpu(linear):
+    autocast = changed(LINEAR, "def run(", "@torch.autocast('cuda')\ndef run(")
+    assert linear["torch"].check(autocast).verdict == "unverified"
 
 
 def test_torch_admits_operators_and_reading_a_value(linear):

@@ -173,7 +173,7 @@ def test_no_workload_is_estimated_faster_than_its_roofline():
 
 
 FIXED_ESTIMATES_US = {
-    "c091f46197": {
+    "2": {
         "workloads": [1257.17, 12.1271, 3155.4, 18.7228, 1223.75, 8.35182],
         "triton 3.8": [17.806, 2.61876, 12.8518, 1480.41],
     }

@@ -140,7 +140,7 @@ def run(x):
 
 def test_a_problem_that_loads_for_too_long_is_stopped(monkeypatch):
     monkeypatch.setattr(time_limit, "LEAST_S", 0.05)
-    with pytest.raises(ProblemError, match=r"Loading took over 0\.1 s"), time_limit.limited("Loading", 0.3):
+    with pytest.raises(ProblemError, match=r"Loading took over 0\.1 s"), time_limit.limited("Loading", 0.4):
         while True:
             try:
                 time.sleep(0.01)

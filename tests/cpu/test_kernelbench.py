@@ -175,3 +175,8 @@ def test_a_recurrent_layer_has_its_sizes_and_flops_without_its_steps(layer):
     (sizes, meter), gates = trace("meta"), 4 if layer is torch.nn.LSTM else 3
     assert sizes == trace("cpu")[0] and meter.operators.total() < 200
     assert meter.flops == 2 * 3 * 400 * 2 * gates * 5 * (6 + 5 + 2 + 10 + 5 + 2)
+
+
+def test_a_model_that_writes_its_input_lets_a_solution_do_so(tmp_path):
+    assert load_file(TANH).allow == ["torch"]
+    assert load_changed(tmp_path, "torch.tanh(x)", "x.tanh_()").allow == ["torch", "overwrite"]

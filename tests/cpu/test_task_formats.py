@@ -105,6 +105,7 @@ def test_a_data_set_keeps_workloads_and_recorded_tensors_elsewhere(tmp_path):
     file.write_text(json.dumps(DEFINITION | {"inputs": inputs, "reference": "run = lambda x, factor, picks: x[picks]"}))
     with pytest.raises(UserError, match="has no workloads"):
         locate(file)
+    assert problems_in(file.parent) == [file]
     (tmp_path / "workloads").mkdir()
     recorded = INPUTS | {"picks": {"type": "safetensors", "path": "./picks.safetensors", "tensor_key": "p"}}
     (tmp_path / "workloads" / "double.jsonl").write_text(

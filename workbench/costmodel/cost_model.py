@@ -9,8 +9,8 @@ import numpy as np
 from workbench.hardware.gpus import Gpu
 from workbench.hardware.occupancy import SCHEDULERS
 
-VERSION = "c091f46197"
-"""The cost model's version. Estimates compare only within one, so change it (say to "2") if any estimate moves."""
+VERSION = "2"
+"""The cost model's version. Estimates compare only within one, so change it if any estimate moves."""
 
 SUSTAINED_CLOCK = 0.81  # An H100 holds 798 of its 989 TFLOP/s in a long matmul: tensor cores meet the power limit.
 SUSTAINED_DRAM = 0.90  # An H100 holds 3.0 of its 3.35 TB/s in a copy.

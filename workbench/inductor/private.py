@@ -34,6 +34,7 @@ from workbench.inductor.layout import Size, Tensor
 from workbench.inductor.scalars import Scalar
 from workbench.languages.triton.hooks import AbsentDriver
 from workbench.problems.modes import RECURRENT
+from workbench.records import keeps_libraries
 
 HELPERS_FILE = triton_helpers.__file__
 PROGRAMS_WANTED = 1024
@@ -131,7 +132,7 @@ def generate(
     try:
         with _for_any_size(allow), config.patch(emulate_precision_casts=round_every_step), torch.no_grad():
             compile_fx(
-                graph, examples, decompositions=select_decomp_table() | ({} if _keeps_libraries(allow) else _PRODUCTS)
+                graph, examples, decompositions=select_decomp_table() | ({} if keeps_libraries(allow) else _PRODUCTS)
             )
     except _LeftToPyTorch as left:
         raise ValueError(f"it leaves `{left}` to PyTorch") from None
@@ -172,10 +173,6 @@ def results_of(function: Callable[..., Any], tensors: Sequence[Tensor], allow: S
     return [each.meta["val"].dtype for each in graph.graph.output_node().args[0]]
 
 
-def _keeps_libraries(allow: Sequence[str]) -> bool:
-    return "library" in allow or "torch" in allow
-
-
 def _trace(
     function: Callable[..., Any], tensors: Sequence[Tensor], allow: Sequence[str], mode: Any, symbols: dict[Size, Any]
 ) -> tuple[Any, list[torch.Tensor]]:
@@ -200,8 +197,8 @@ def _trace(
             )
             for each in tensors
         ]
-    attention = library.keeping_attention() if _keeps_libraries(allow) else contextlib.nullcontext()
-    table = library.DECOMPOSITIONS if _keeps_libraries(allow) else {}
+    attention = library.keeping_attention() if keeps_libraries(allow) else contextlib.nullcontext()
+    table = library.DECOMPOSITIONS if keeps_libraries(allow) else {}
     with sdpa_kernel(SDPBackend.MATH), attention, patch("math.sqrt", square_root), _Untraceable(), torch.no_grad():
         tracer = make_fx(lambda *values: function(*values), table, "symbolic", _allow_non_fake_inputs=True)
         graph = tracer(*examples)

@@ -15,7 +15,7 @@ from workbench.inductor.scalars import TABLE_SIZE, Scalar
 from workbench.problems import gradients
 from workbench.problems.outline import outline
 from workbench.problems.problem import Problem, as_outputs
-from workbench.records import Shape
+from workbench.records import Shape, keeps_libraries
 
 _SPACE = {
     "BLOCK": ([256, 512, 1024, 2048, 4096], 1024),  # Inductor leaves out masks that no block up to 4096 would need.
@@ -109,7 +109,7 @@ class _Writer:
         self._values = [layout.describe(*each) for each in zip(names, zip(*examples, strict=True), strict=True)]
         self.arguments, self._wanted = self._values[:count], examples[0][-1]
         self._wide = problem.dtype == torch.float64
-        self._converted = Converted(layout.names, bool({"library", "torch"} & set(problem.allow)))
+        self._converted = Converted(layout.names, keeps_libraries(problem.allow))
 
     def can_stay_an_argument(self, value: Tensor | Plain) -> bool:
         if not isinstance(value, Plain) or type(value.value) not in (int, float):

@@ -189,6 +189,9 @@ class Cases:
 
     def _small(self) -> Iterator[tuple[Shape | None, tuple[str, ...]]]:
         few, some = self._ragged(0.35), self._ragged(0.62, reverse=True)
+        # Small sizes would all be rounded up to one unit of a large `multiple_of`, such as one channel in each group.
+        units = {axis: min(3 * self.problem.multiple_of.get(axis, 1), self.timed_sizes[axis]) for axis in some}
+        some = {axis: max(size, units[axis]) for axis, size in some.items()}
         for base in self._bases:
             fit = functools.partial(self._fit, base, allowance=SMALL)
             # A kind named twice is drawn twice: new values at the same addresses.

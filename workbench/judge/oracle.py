@@ -22,6 +22,7 @@ from workbench.problems import gradients
 from workbench.problems.mistakes import blame
 from workbench.problems.modes import Mode
 from workbench.problems.problem import Problem, as_outputs
+from workbench.records import keeps_libraries
 from workbench.text import format_shape
 
 CHAIN_ULPS = 8
@@ -182,7 +183,7 @@ class Oracle:
         if case.values != "given" and not all(exact.isfinite().all() for exact in exacts if is_float(exact)):
             return "the reference is not finite"
         eps = 2.0**-52 if self.problem.dtype == torch.float64 else TF32_EPS if self.problem.tf32 else FLOAT32_EPS
-        is_chain = bool({"library", "torch"} & set(self.problem.allow))
+        is_chain = keeps_libraries(self.problem.allow)
         draws = 2 if self.cases.affordable(case.shape, SMALL) and not is_chain else 1
         jittered = [each for _ in range(draws) for each in self._jittered(case, inputs, 2 * eps)]
         if is_chain:  # A later step may magnify an earlier one's rounding, in ways that moving the inputs does not.

@@ -106,7 +106,7 @@ def _write_solution(winner: Winner, problem: "Problem", task_format: TaskFormat,
     if problem.task is None or formats()[problem.task.recipe.format] is not task_format:
         raise UserError(f"{winner.run.folder} is not a run of a {task_format.title} task. Leave out --format.")
     about = [f"Round {winner.round} of {one_line(winner.run.name)}.", one_line(wording.speed(winner.result), 400)]
-    file = out / f"{name or winner.run.info.problem.replace('/', '_')}{task_format.export_suffix}"
+    file = out / f"{name or winner.run.info.problem.replace('/', '_')}{task_format.suffix}"
     if file.exists():
         raise UserError(f"{file} exists, and is left as it is. Remove it, or give another --out or --name.")
     write_file(file, problem.task.solution(winner.source, about))

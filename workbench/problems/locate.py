@@ -85,17 +85,17 @@ def problems_in(folder: str | Path) -> list[Path]:
     if not path.is_dir() or any((path / name).is_file() for name in markers) or str(folder) in catalog.problems():
         return []
 
-    def is_one(file: Path) -> bool:
+    def is_one(file: Path, pattern: bytes) -> bool:
         """Searches the text instead of parsing it, so that a broken problem is reported and not skipped."""
-        pattern = b"|".join(each.pattern for each in formats().values() if each.pattern)
         return file.is_file() and bool(re.search(pattern, file.read_bytes().replace(b"\0", b"")))
 
     def order(file: Path) -> list[tuple[int, str]]:
         return [(int(number or 0), rest) for number, rest in re.findall(r"([0-9]*)([^0-9]*)", name_of(file))]
 
-    files = [*filter(is_one, path.glob("[!_.]*.py")), *path.glob("[!_.]*/problem.py")]
-    tasks = {file.parent for name in markers for file in path.glob(f"[!_.]*/{name}")} - {each.parent for each in files}
-    files += tasks
+    searched = [each for each in formats().values() if each.pattern]
+    files = {file for each in searched for file in path.glob(f"[!_.]*{each.suffix}") if is_one(file, each.pattern)}
+    files |= {*path.glob("[!_.]*/problem.py")}
+    files |= {file.parent for name in markers for file in path.glob(f"[!_.]*/{name}")} - {each.parent for each in files}
     return sorted((file.absolute() for file in files), key=order)
 
 

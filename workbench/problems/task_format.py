@@ -3,6 +3,7 @@
 That __init__.py is imported before PyTorch is needed, so it imports PyTorch only inside its methods.
 """
 
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -71,7 +72,8 @@ class TaskFormat(Protocol):
     """The name that a solution in this format defines, such as `run` or `ModelNew`."""
     export_name: str = ""
     """The --format that exports a solution in this format's own form."""
-    export_suffix: str = ".py"
+    suffix: str = ".py"
+    """How the name of a task's file ends, and that of a solution's."""
 
     def translate(self, path: Path) -> "Translated | None":
         """Returns a task that is no Python file as a problem's files, or None if it is not of this format."""
@@ -105,3 +107,14 @@ def in_one_file(kernel: str, about: list[str], title: str) -> str:
             "and have that judged with `workbench tune TASK --start COPY --rounds 0`."
         )
     return "".join(f"# {line}\n" for line in about) + main
+
+
+def with_parameters(function: Callable[..., Any], names: list[str]) -> Callable[..., Any]:
+    """Returns a function of `*arguments` with these names for them, which reasons and exports use."""
+
+    def reference(*arguments: Any) -> Any:
+        return function(*arguments)
+
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names]
+    reference.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return reference

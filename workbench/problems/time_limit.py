@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from workbench.errors import ProblemError
 
 LEAST_S = 20.0
-SHARE_OF_TIMEOUT = 1 / 3
+SHARE_OF_TIMEOUT = 1 / 4
 
 
 class _TimeIsUp(BaseException):
@@ -17,7 +17,7 @@ class _TimeIsUp(BaseException):
 
 @contextlib.contextmanager
 def limited(doing: str, timeout_s: float) -> Iterator[None]:
-    """Raises ProblemError if the block takes over a third of --timeout. A running PyTorch operator finishes first."""
+    """Raises ProblemError if the block takes over a quarter of --timeout. A running PyTorch operator finishes first."""
     limit_s = min(max(LEAST_S, SHARE_OF_TIMEOUT * timeout_s), threading.TIMEOUT_MAX)
     arguments = (ctypes.c_ulong(threading.get_ident()), ctypes.py_object(_TimeIsUp))
     timer = threading.Timer(limit_s, ctypes.pythonapi.PyThreadState_SetAsyncExc, arguments)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from workbench.records import ALLOWS, Evaluation, Evidence, Fit, Interval, Roofline, Shape, Table
+from workbench.records import ALLOWS, Evaluation, Evidence, Fit, Interval, Roofline, Shape, Table, keeps_libraries
 from workbench.runs.reader import Run
 from workbench.runs.schema import Round
 from workbench.text import format_config, format_cost, format_shape, format_time, one_line
@@ -157,7 +157,7 @@ def speed(evaluation: Evaluation, over: str = "the starting kernel") -> str:
 
 
 def _own_share(evaluation: Evaluation) -> str:
-    if evaluation.own_share in (None, 1) or not {"library", "torch"} & set(evaluation.allow):
+    if evaluation.own_share in (None, 1) or not keeps_libraries(evaluation.allow):
         return ""
     return f" Its own kernels take {evaluation.own_share:.0%} of that time, and PyTorch's the rest."
 

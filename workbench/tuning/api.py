@@ -76,7 +76,8 @@ def tune(
     if example_inputs is not None or not isinstance(problem, str | os.PathLike | None):
         from workbench.problems.from_python.writing import FIELDS, name_of, write_problem
 
-        fields = {name: settings.pop(name) for name in FIELDS if settings.get(name) is not None}
+        is_field = {"allow": example_inputs is not None and settings.get("allow") is not None}  # Else it is --allow.
+        fields = {name: settings.pop(name) for name in FIELDS if is_field.get(name, name in settings)}
         with tempfile.TemporaryDirectory() as scratch:
             file = write_problem(problem, example_inputs, Path(scratch, name_of(problem)), **fields)
             reports: dict[str, Any] = {"announce": announce, "progress": progress, "on_round": on_round}

@@ -100,7 +100,7 @@ class Suite:
     def _tune(self, file: Path, earlier: list[Run], **shared: Any) -> TaskResult:
         name, run = name_of(file), None
         try:
-            file = locate(file) if file.is_dir() else file
+            file = file if file.suffix == ".py" and file.is_file() else locate(file)
             name = name_of(file)
             run = next((each for each in reversed(earlier) if _is_of(each, file)), None)
             if run and self._is_finished(run):

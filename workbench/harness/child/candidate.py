@@ -3,25 +3,20 @@
 import contextlib
 import importlib.util
 import inspect
-import linecache
-import re
 import sys
 import tempfile
-import threading
-import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import pynvml
 import torch
-import triton
 
 from workbench import bundle
-from workbench.fault_attribution import WORKBENCH_BUG, on_behalf, own_frame
+from workbench.fault_attribution import on_behalf
 from workbench.hardware.gpus import Gpu
 from workbench.harness import wire
-from workbench.harness.child.allocations import AllocationTracker, Violation, Wrong
+from workbench.harness.child.allocations import AllocationTracker, Violation
+from workbench.harness.child.failures import HELPERS, Invalid, failure_of
 from workbench.harness.child.foreign import refuse_foreign
 from workbench.harness.child.op_guard import OpGuard
 from workbench.harness.child.patch_detector import PatchDetector
@@ -33,36 +28,12 @@ from workbench.languages.launch import Launch
 from workbench.languages.schedule import Schedule
 from workbench.languages.triton import hooks
 from workbench.problems import gradients
-from workbench.problems.task_format import Misfit, formats
-from workbench.records import AUTOTUNE, Config, Failure, Verdict
+from workbench.problems.task_format import formats
+from workbench.records import AUTOTUNE, Config, Failure
 
 FILE_NAME = "kernel.py"
 MAX_AGEING_STEPS = 4000
 """The launches after which ageing ends, to keep a deep model quick. PyTorch's operators count for several."""
-_HELPERS = "beside"
-_PASSED_THROUGH = (
-    *(f"{Path(each.__file__ or '').parent}/" for each in (torch, triton, bundle)),
-    contextlib.__file__,
-    threading.__file__,
-)
-"""The files whose lines would tell a user nothing about where a candidate went wrong."""
-_NO_NVML = (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded)
-_VERDICTS: dict[type[Exception], Verdict] = {
-    Violation: "rejected",
-    Wrong: "wrong",
-    gradients.NotDifferentiable: "wrong",
-    Misfit: "compile_error",
-    faults.BadAccess: "wrong",
-    faults.DeviceFault: "crash",
-    faults.DoesNotCompile: "compile_error",
-    faults.DoesNotFit: "compile_error",
-    faults.Unsupported: "unverified",
-    faults.NoCompiler: "error",
-}
-
-
-class Invalid(Exception):
-    """The file is not a valid candidate."""
 
 
 class Candidate:
@@ -110,14 +81,14 @@ class Candidate:
         self._file = str(path)
         path.write_text(self.source, encoding="utf-8")
         for name, text in (helpers | (request.task.modules if request.task else {})).items():
-            (helper := path.parent / _HELPERS / name).parent.mkdir(parents=True, exist_ok=True)
+            (helper := path.parent / HELPERS / name).parent.mkdir(parents=True, exist_ok=True)
             helper.write_text(text, encoding="utf-8")
-        sys.path.insert(0, str(path.parent / _HELPERS))
+        sys.path.insert(0, str(path.parent / HELPERS))
         spec = importlib.util.spec_from_file_location("candidate", path)
         assert spec is not None
         module = sys.modules["candidate"] = importlib.util.module_from_spec(spec)
-        for text in (self.source, *helpers.values()):
-            refuse_foreign(text)
+        for file in (path, *(path.parent / HELPERS / name for name in helpers)):
+            refuse_foreign(file)
         self._guarded(lambda: on_behalf(exec, compile(self.source, path, "exec"), vars(module)), importing=True)
         if request.task:
             task_format = formats()[request.task.format]
@@ -312,46 +283,7 @@ class Candidate:
         return isinstance(error, Invalid | MemoryError | RecursionError | torch.OutOfMemoryError)
 
     def failure(self, error: BaseException) -> Failure:
-        """Returns the verdict and the reason for an exception, quoting the candidate's line that led to it."""
-        error = self.guard.violation or error
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == self._file]
-        line = getattr(error, "line", 0) or (frames[-1].lineno if frames else 0)
-        verdict = next((verdict for kind, verdict in _VERDICTS.items() if isinstance(error, kind)), None)
-        message = str(error)
-        if refused := hooks.explain(error, self.source):
-            verdict, message, line = "compile_error", refused[0], refused[1] or line
-        elif isinstance(error, SyntaxError):
-            verdict, message, line = "compile_error", f"SyntaxError: {error.msg}", error.lineno or 0
-        elif any(isinstance(each, _NO_NVML) for each in (error, error.__cause__)):
-            verdict, message = "unverified", str(faults.NeedsGpu("it asks NVML about the device"))
-        elif isinstance(error, SystemExit):
-            verdict, message = "rejected", "it exits the process instead of returning a result"
-        elif verdict is None and (own := own_frame(error, str(Path(self._file).parent))) and not self.has_caused(error):
-            where = f"{Path(own.filename).name}, line {own.lineno}"
-            verdict, message = "error", f"{WORKBENCH_BUG}\n{type(error).__name__} in {where}: {message}"
-        elif verdict is None:
-            verdict = "crash" if self._run else "compile_error"
-            message = message if isinstance(error, Invalid) else f"{type(error).__name__}: {message}"
-        if (
-            isinstance(error, Violation)
-            and error.__context__
-            and (first := hooks.explain(error.__context__, self.source))
-        ):
-            message += f" It fell back to that because {first[0]}"
-        if (file := getattr(error, "file", "") or self._file) != self._file:  # The kernel is in another file.
-            places = [(self._file, (frames[-1].lineno or 0) if frames else 0), (file, line)]
-        else:
-            calls = [(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)]
-            inner = [each for each in calls if each[0].startswith("/") and not each[0].startswith(_PASSED_THROUGH)]
-            places = [(self._file, line), *(each for each in inner[-1:] if each[0] != self._file)]
-        return Failure(verdict=verdict, reason=message.strip() + "".join(_quoted(*each) for each in places))
-
-
-def _quoted(file: str, line: int | None) -> str:
-    """Returns a line of the candidate, of a file beside it or of a library, with its place."""
-    name = re.split(rf"/(?:{_HELPERS}|(?:site|dist)-packages)/", file)[-1]
-    code = linecache.getline(file, line or 0).strip()
-    return f"\n{Path(name).name if name == file else name}, line {line}: {code}" if code else ""
+        return failure_of(self.guard.violation or error, self._file, self.has_caused, is_loaded=bool(self._run))
 
 
 def _agree(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:

@@ -1,6 +1,7 @@
 """Recognises a solution in a language that the workbench does not take. It may well be right, so it is `unverified`."""
 
 import ast
+from pathlib import Path
 
 from workbench import bundle
 from workbench.languages.faults import Unsupported
@@ -17,9 +18,10 @@ _BY_IMPORT = {
 _ADVICE = "Write it in Triton, or give a __global__ function to workbench.CudaKernel (docs/cuda.md)."
 
 
-def refuse_foreign(source: str) -> None:
+def refuse_foreign(file: Path) -> None:
     """Raises Unsupported before the file spends minutes in another compiler, or fails for the lack of it."""
-    nodes = list(ast.walk(ast.parse(source)))
+    source = file.read_text("utf-8")
+    nodes = list(ast.walk(ast.parse(source, file)))
     if any("load_inline" in (getattr(node, "id", ""), getattr(node, "attr", "")) for node in nodes):
         raise Unsupported(f"it builds a C++ extension with load_inline, whose launches the judge cannot see. {_ADVICE}")
     found = [

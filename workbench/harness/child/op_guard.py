@@ -15,10 +15,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from workbench.fault_attribution import on_behalf
 from workbench.harness.child.absent_cuda import DEVICE
 from workbench.harness.child.allocations import AllocationTracker, Violation
-from workbench.harness.child.torch_calls import LIBRARY_FUNCTIONS, TorchCalls
+from workbench.harness.child.torch_calls import LIBRARY_FUNCTIONS, MAX_CONSTANT_ELEMENTS, TorchCalls
+from workbench.languages.faults import NeedsGpu
 from workbench.problems.modes import Mode, WholeRecurrence, is_recurrent
 
-MAX_CONSTANT_ELEMENTS = 4096
 RULE = "PyTorch may only allocate, fill with a constant and take views; the arithmetic belongs in the kernels."
 _ALLOCATE = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _FILLED = {
@@ -136,6 +136,8 @@ class OpGuard:
             return on_behalf(func, tensor, *args[1:], **kwargs)
 
     def _call_library(self, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if self.allocations.device == "cpu" and torch.is_autocast_enabled("cuda"):
+            raise NeedsGpu("it calls a library under autocast, which picks the precision on a GPU alone")
         first, self._in_library = torch.autograd._get_sequence_nr(), True
         try:
             return self.function(func, args, kwargs)
@@ -219,8 +221,10 @@ class OpGuard:
         if on_cpu or (self.allocations.device == "cpu" and not tensors and not (self._for_device or self._in_library)):
             made = on_behalf(func, *args, **kwargs)  # Such as a table from torch.arange, made on the host.
             return self._constant(made) if isinstance(made, torch.Tensor) else made
+        is_moved = "device" in kwargs and (self._for_device or self.allocations.device != "cpu")
+        to_device = not tensors or is_moved or any(map(self._on_device, tensors))
         try:
-            return self.calls.run(func, args, kwargs, timing=self.timing)
+            return self.calls.run(func, args, kwargs, timing=self.timing, on_device=to_device)
         except Violation as violation:
             raise self.refuse(str(violation)) from None
 

@@ -17,7 +17,7 @@ from workbench.harness.requests import Age, Become, Call, Compile, Inspect, Requ
 from workbench.languages.faults import not_the_kernels_fault
 from workbench.languages.language import Purpose
 from workbench.languages.launch import Buffers, Inspection, Launch, Simulated
-from workbench.records import KernelInfo
+from workbench.records import KernelInfo, keeps_libraries
 
 
 class InterpretedCandidate(Candidate):
@@ -89,7 +89,7 @@ class InspectedCandidate(Candidate):
         first = [(launch.name, launch.grid) for launch in self.launches]
         self._buffers = {}
         results = self.invoke(arguments, config)
-        if not first and not {"library", "torch"} & set(self.guard.allow):
+        if not first and not keeps_libraries(self.guard.allow):
             raise Violation("it launches no kernel")
         if first != [(launch.name, launch.grid) for launch in self.launches]:
             raise Violation("its second call launches other kernels than its first. Every call must do the whole work.")

@@ -9,8 +9,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from workbench.costmodel.cost_model import Workload
 from workbench.fault_attribution import on_behalf
 from workbench.harness.child.allocations import Allocation, AllocationTracker, Violation
+from workbench.languages.faults import NeedsGpu
 from workbench.problems.outline import MAX_REAL_INTEGERS, matrix_flops
 
+MAX_CONSTANT_ELEMENTS = 4096
+"""The most values that a candidate may bring from the host, or under `torch` read there, at a time."""
 LIBRARY_FUNCTIONS = re.compile(
     r"_*r?matmul_*|(add|badd|addb)?b?mm_?|(add)?mv_?|dot|linear|einsum|tensordot|_?(scaled|int|grouped)_mm"
     r"|convolution(_backward)?|conv(_transpose)?[123]d|scaled_dot_product_attention"
@@ -39,8 +42,8 @@ class TorchCalls:
     def note_fill(self, size_bytes: int) -> None:
         self.work.append(Workload(0, 0, 0, size_bytes))
 
-    def run(self, func: Any, args: tuple, kwargs: dict[str, Any], *, timing: bool) -> Any:
-        """Runs an operator, and returns its results as tracked tensors."""
+    def run(self, func: Any, args: tuple, kwargs: dict[str, Any], *, timing: bool, on_device: bool) -> Any:
+        """Runs an operator, and returns its results as tracked tensors. `on_device` says where they would be."""
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
         known = {each.untyped_storage()._cdata for each in tensors}
 
@@ -58,6 +61,10 @@ class TorchCalls:
         entries = [self._entry(each) for each in tensors if each.numel()]
         for entry in entries:
             self.allocations.audit(entry)
+        if on_device and any(
+            each.numel() > MAX_CONSTANT_ELEMENTS and not self._entry(each).on_device for each in written
+        ):
+            raise Violation("it copies a large tensor to the host. Compute on the GPU.")
         is_own = any(self._entry(each).is_own for each in read if each.numel())
         self.read |= {each.untyped_storage().data_ptr() for each in read}
         result, has_data = self._compute(func, args, kwargs, entries)
@@ -69,7 +76,6 @@ class TorchCalls:
 
         def tracked(made: torch.Tensor) -> torch.Tensor:
             if is_new(made):
-                on_device = made.is_cuda or self.allocations.device == "cpu"
                 made = self.allocations.allocate(made, "allocated", copy=has_data, on_device=on_device)
                 self._entry(made).is_own = is_own
             return made
@@ -100,7 +106,12 @@ class TorchCalls:
     def _compute(self, func: Any, args: tuple, kwargs: dict[str, Any], entries: list[Allocation]) -> tuple[Any, bool]:
         """Returns the result, and whether it holds values. At timed shapes only small ones do, such as lengths."""
         if self.allocations.holds_data:
-            return on_behalf(func, *args, **kwargs), True
+            try:
+                return on_behalf(func, *args, **kwargs), True
+            except RuntimeError as error:
+                if self.allocations.device == "cpu" and re.search("not implemented for|'CPU' backend", str(error)):
+                    raise NeedsGpu(f"PyTorch has no {func} for these tensors on a CPU") from None
+                raise
         has_data = all(entry.has_data for entry in entries)
         if func is torch.ops.aten._local_scalar_dense.default and not has_data:
             self.guessed = True

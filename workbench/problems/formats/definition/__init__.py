@@ -9,7 +9,7 @@ from workbench.problems.task_format import Recipe, TaskFormat, Translated
 
 class Definition(TaskFormat):
     title, marker, solution_name = "FlashInfer-Bench or SOL-ExecBench", "definition.json", "run"
-    export_name, export_suffix = "solution", ".json"
+    export_name, suffix, pattern = "solution", ".json", rb'"reference"\s*:'
 
     def recognises(self, names: set[str]) -> bool:
         return {"DEFINITION", "WORKLOADS"} <= names

@@ -21,7 +21,7 @@ from workbench.problems.formats.definition import script as script_module
 from workbench.problems.formats.definition.reading import DESTINATION_PASSING
 from workbench.problems.formats.definition.script import DefinitionScript, dims_of, dtype_of, in_order, sizes_of
 from workbench.problems.problem import Problem
-from workbench.problems.task_format import Recipe, Task
+from workbench.problems.task_format import Recipe, Task, with_parameters
 from workbench.text import read_source
 
 
@@ -44,15 +44,9 @@ class DefinitionTask(Task):
 
     def as_problem(self) -> Problem:
         script = self._script
-
-        def reference(*arguments: Any) -> Any:
-            return script.reference(*arguments)
-
-        parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in self._names]
-        reference.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         dtypes = [dtype_of(each) for each in script.definition["inputs"].values() if "shape" in each]
         problem = Problem(
-            reference=reference,
+            reference=with_parameters(script.reference, self._names),
             inputs=script.inputs,
             shapes=script.shapes,
             fixed=self._fixed,

@@ -5,7 +5,6 @@ are the timed shapes, and its tests are the judge's. No other size is tried, sin
 """
 
 import ast
-import inspect
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
@@ -22,7 +21,7 @@ from workbench.problems.formats.gpumode.script import ReferenceScript
 from workbench.problems.locate import defined_in
 from workbench.problems.modes import Mode
 from workbench.problems.problem import Problem
-from workbench.problems.task_format import Recipe, Task, in_one_file
+from workbench.problems.task_format import Recipe, Task, in_one_file, with_parameters
 from workbench.templates import environment
 from workbench.text import read_source
 
@@ -73,14 +72,8 @@ class GpuModeTask(Task):
 
     def as_problem(self) -> Problem:
         script = self._script
-
-        def reference(*arguments: Any) -> Any:
-            return script.reference(*arguments)
-
-        parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in self._names]
-        reference.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         problem = Problem(
-            reference=reference,
+            reference=with_parameters(script.reference, self._names),
             inputs=script.inputs,
             shapes=script.benchmarks,
             check_shapes=script.tests,

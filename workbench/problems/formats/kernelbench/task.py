@@ -29,9 +29,10 @@ from workbench.problems.formats.kernelbench.axes import find_axes
 from workbench.problems.formats.kernelbench.model import at_any_size, call
 from workbench.problems.formats.kernelbench.script import TaskScript
 from workbench.problems.locate import defined_in
+from workbench.problems.modes import WholeRecurrence
 from workbench.problems.problem import Problem
-from workbench.problems.task_format import Recipe, Task, in_one_file
-from workbench.records import Record
+from workbench.problems.task_format import Recipe, Task, in_one_file, with_parameters
+from workbench.records import Record, Shape
 from workbench.templates import environment
 
 MAX_SMALLEST_ELEMENTS = 2**24
@@ -77,18 +78,16 @@ class KernelBenchTask(Task):
                 each.to(dtype) if getattr(each, "dtype", None) in (native, torch.float32) else each for each in values
             ]
 
-        parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in self._argument_names()]
-        reference.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         state = dict(enumerate(self._timed.state.values(), self.input_count))
         problem = Problem(
-            reference=reference,
+            reference=with_parameters(reference, self._argument_names()),
             inputs=inputs,
             shapes=[self._axes.sizes],
             dtype=native,
             multiple_of=self._axes.multiple_of,
             at_least=self._axes.at_least,
             at_most=self._axes.at_most,
-            allow=["torch"],
+            allow=["torch", "overwrite"] if self._writes_its_tensors() else ["torch"],
             keep=[position for position, each in state.items() if not isinstance(each, torch.nn.Parameter)],
         )
         problem.task = self
@@ -133,6 +132,20 @@ class KernelBenchTask(Task):
             names.append(name)
         return names
 
+    def _writes_its_tensors(self) -> bool:
+        """Whether the model changes an input or its own state, which KernelBench does not compare."""
+        built = self._script.build(self._least, "meta")
+        with contextlib.suppress(Exception), torch.no_grad(), WholeRecurrence():
+            tensors = [each for each in built.arguments if isinstance(each, torch.Tensor)]
+            before = [each._version for each in tensors]
+            call(built.model, self.state_names, built.arguments)
+            return before != [each._version for each in tensors]
+        return False
+
+    @property
+    def _least(self) -> Shape:
+        return {axis: self._axes.at_least.get(axis, self._axes.multiple_of.get(axis, 1)) for axis in self._axes.sizes}
+
     def _require_a_small_case(self) -> None:
         axes = self._axes
         if not axes.sizes:
@@ -140,8 +153,7 @@ class KernelBenchTask(Task):
                 "none of the task's sizes can be changed, and the judge needs other sizes. Write them as constants "
                 "at the top of the file, as in `batch_size = 16`, and let `forward` take them from its tensors."
             )
-        least = {axis: axes.at_least.get(axis, axes.multiple_of.get(axis, 1)) for axis in axes.sizes}
-        elements = sum(map(math.prod, self._script.build(least, "meta").sizes))
+        elements = sum(map(math.prod, self._script.build(self._least, "meta").sizes))
         if elements > MAX_SMALLEST_ELEMENTS:
             raise ProblemError(
                 f"the task cannot be made small enough to judge: with {', '.join(axes.sizes)} at their least, its "
