@@ -28,7 +28,7 @@ ATTENTION = ROOT / "kernels" / "attention" / "problem.py"
         ("lambda x, w: (x * w).tolist()", {}, "must return a tensor"),
         ("lambda x, w: x * w", {"fixed": ["m"]}, "'m' is not an axis"),
         ("lambda x, w: x * w", {"keep": ["mask"]}, "'mask' is not an argument"),
-        ("lambda x, w: x * w", {"multiple_of": {"n": 3}}, "breaks `valid` or `multiple_of`"),
+        ("lambda x, w: x * w", {"multiple_of": {"n": 3}}, "breaks `valid`, `multiple_of` or `at_most`"),
         ("lambda x, w: x * w", {"weights": [1, 2]}, "one positive number per shape"),
         ("lambda x, w: x * w", {"colour": 1}, "line 3: TypeError"),
         ("lambda x, w: x *", {}, "line 3: SyntaxError"),

@@ -66,6 +66,9 @@ def test_gpu_mode_solutions_are_judged_in_their_own_form(open_evaluator):
         evaluator.check(changed(CUSTOM_KERNEL, "triton.cdiv(x.numel(), 1024)", "max(x.numel() // 1024, 1)")).verdict
         == "wrong"
     )
+    compiled = evaluator.check(f"{CUSTOM_KERNEL}\ncustom_kernel = torch.compile(custom_kernel, mode='reduce-overhead')")
+    assert compiled.verdict == "pass" and "runs eagerly" in compiled.warnings[0], compiled.reason
+    assert "fills argument 2" in evaluator.check(changed(CUSTOM_KERNEL, "tl.store", "tl.atomic_add")).reason
     for foreign, name in (
         ("import cutlass.cute as cute", "CuTe DSL"),
         ("torch.utils.cpp_extension.load_inline()", "load_inline"),

@@ -42,7 +42,7 @@ def test_git_applies_the_patch_in_a_folder_of_a_repository(tmp_path):
     subprocess.run(["git", "init", "-q", tmp_path], check=True)
     file = tmp_path / "a" / "my kernels" / "start.py"
     file.parent.mkdir(parents=True)
-    file.write_text(SLOW)
+    file.write_text(Run(FORMAT_1).kernel(0))
     patch = cli("diff", FORMAT_1, "--patch", "--file", "./my kernels/start.py").stdout
     subprocess.run(["git", "apply"], input=patch, text=True, cwd=tmp_path / "a", check=True)
     assert file.read_text() == FAST

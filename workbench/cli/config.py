@@ -57,6 +57,7 @@ def settings_of(context: typer.Context) -> dict[str, Any]:
     from workbench.problems.overrides import parse_shape
 
     given = context.params | {"shapes": [parse_shape(each) for each in context.params["shape"] or []] or None}
+    given["allow"] = list(given["allow"] or []) or None
     return {name: given[flag] for flag, name in _settings().items() if flag in given}
 
 

@@ -86,6 +86,10 @@ class Cases:
         sketch = self.outline(shape)
         return sketch.counted_flops <= allowance.flops and sketch.elements <= allowance.elements
 
+    def is_small(self, shape: Shape) -> bool:
+        """Whether a shape is small, or not much larger than the smallest that the problem has."""
+        return self.affordable(shape, SMALL.above(self._least))
+
     def _find_bases(self) -> tuple[list[Shape], Allowance]:
         """Returns a shape for each combination of the fixed axes' values, and the work of the smallest legal shape.
 

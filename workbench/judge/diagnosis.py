@@ -67,6 +67,9 @@ def _causes(runner: CaseRunner, failed: CaseResult) -> list[str]:
         ]
     unread = sorted(set(called.unread) - set(runner.oracle.mutates) - set(runner.processes.load.buffers))
     notes = [f"No kernel reads {runner.oracle.problem.name_of(position)}." for position in unread]
+    if (buffers := runner.processes.load.buffers) and "NaN" in found.mismatch:
+        name = runner.oracle.problem.name_of(buffers[0])
+        notes.append(f"The judge fills {name} with NaN, as torch.empty may. Write all of it before adding to it.")
     if found.slight and called.coarse:
         notes.append(f"Likely cause: {'; '.join(called.coarse[:3])}.")
     if failed.case.values != "given" and _passes_afresh(runner, replace(failed, case=Case(failed.case.sizes))):

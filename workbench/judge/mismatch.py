@@ -59,7 +59,8 @@ def _describe(
     poisoned = (bytes_of(got.clone(memory_format=torch.contiguous_format)).view(*got.shape, -1) == empty_byte).all(-1)
     distance = (theirs - ours).abs().nan_to_num(float("inf")).masked_fill(~wrong, -1)
     index = tuple(int(i) for i in torch.unravel_index(distance.argmax(), got.shape)) if got.dim() else ()
-    example = f"At {list(index)} it is {float(theirs[index]):.6g} and should be {float(ours[index]):.6g}."
+    place = f"At {list(index)} it" if index else "It"
+    example = f"{place} is {float(theirs[index]):.6g} and should be {float(ours[index]):.6g}."
     where = _where(wrong, shape)
     if got.is_floating_point() and poisoned[wrong].all():
         return OutputCheck(excess, f"{name} is left unwritten {where}")

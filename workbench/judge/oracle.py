@@ -129,7 +129,9 @@ class Oracle:
 
     def own(self, inputs: list[Any]) -> list[torch.Tensor]:
         """Returns PyTorch's own results, in the dtype of the inputs."""
-        copies = [each.clone() if isinstance(each, torch.Tensor) else each for each in inputs]
+        return self._results([each.clone() if isinstance(each, torch.Tensor) else each for each in inputs])
+
+    def _results(self, copies: list[Any]) -> list[torch.Tensor]:
         return as_outputs(self._reference(*copies)) + [copies[position] for position in self.mutates]
 
     def exact(self, inputs: list[Any], jitter: float = 0.0, shift: float = 0.0) -> list[torch.Tensor]:
@@ -137,11 +139,12 @@ class Oracle:
         wide = [_widen(each) for each in inputs]
         for position in self.varied(inputs) if jitter or shift else []:
             x = wide[position]
-            wide[position] = (
-                torch.rand_like(x).mul_(2 * jitter).add_(shift - jitter).mul_(x.abs().nan_to_num(0, 0)).add_(x)
-            )
+            noise = torch.rand_like(x, dtype=torch.float32 if x.numel() > LONG.elements else x.dtype)  # For speed.
+            moved = noise.double().mul_(2 * jitter).add_(shift - jitter)
+            wide[position] = moved.mul_(x.abs().nan_to_num_(0, 0)).add_(x)
         with _InFloat64():
-            return self.own(wide)
+            pairs = zip(wide, inputs, strict=True)
+            return self._results([new.clone() if new is old and torch.is_tensor(old) else new for new, old in pairs])
 
     def _own_nearby(self, inputs: list[Any]) -> list[torch.Tensor]:
         """Returns PyTorch's results on float32 inputs moved by an ULP or two, where intermediates round differently."""
@@ -172,7 +175,7 @@ class Oracle:
         )
 
     def run(self, function: chunks.Function, case: Case, inputs: list[Any]) -> list[torch.Tensor]:
-        if self.cases.affordable(case.shape, SMALL):
+        if self.cases.is_small(case.shape):
             return function(inputs)
         return chunks.in_pieces(function, inputs, self._splits, PIECE_BYTES[self.device])
 

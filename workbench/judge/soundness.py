@@ -16,6 +16,8 @@ Planted = Callable[[Oracle, OracleResult], list[torch.Tensor]]
 
 MAX_INPUT_BYTES = 2**39
 MAX_LEAST_ELEMENTS = 2**28
+MAX_ROUNDED_ELEMENTS = 2**24
+"""The size of case above which inputs of a lower precision are not planted, since that takes many seconds."""
 
 
 def examine(oracle: Oracle) -> list[str]:
@@ -43,10 +45,11 @@ def examine(oracle: Oracle) -> list[str]:
         _check_reference(oracle, ordinary)
     if not any(isinstance(oracle.answer(case), OracleResult) for case in ordinary):
         raise ProblemError(f"No case can be judged: at {ordinary[0]}, {oracle.answer(ordinary[0])}.")
+    is_large = oracle.cases.outline(ordinary[0].shape).elements > MAX_ROUNDED_ELEMENTS
     warnings = [
         f"The judge would not notice {fault} on this problem's small cases. {advice}"
         for fault, planted, advice in _PLANTED
-        if not _is_noticed(oracle, planted)
+        if not (is_large and planted is _lower_precision) and not _is_noticed(oracle, planted)
     ]
     if isinstance(oracle.answer(ordinary[0]), str):
         dropped = [case for case in ordinary if isinstance(oracle.answer(case), str)]
@@ -108,7 +111,7 @@ def _depends(oracle: Oracle, inputs: list[Any], result: list[torch.Tensor], posi
     for scale in (1, -1, 100):
         changed = list(inputs)
         for position in positions:
-            changed[position] = torch.randn_like(inputs[position].double()) * scale
+            changed[position] = torch.randn_like(inputs[position], dtype=torch.float32).mul_(scale)
         try:
             if not _same(result, oracle.exact(changed)):
                 return True

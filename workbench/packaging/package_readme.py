@@ -8,6 +8,7 @@ from workbench.packaging import size_limits
 from workbench.packaging.package import Package, render
 from workbench.pages.markdown import markdown_table
 from workbench.problems.outline import outline
+from workbench.records import keeps_libraries
 from workbench.runs import wording
 from workbench.text import format_shape, format_time
 
@@ -41,6 +42,7 @@ def readme(package: Package, measured: dict[str, Any], why_unmeasured: str) -> s
         axes=_axes(package),
         limits="; ".join(map(size_limits.in_words, spec["limits"])),
         rules=wording.rules(winner.result.allow),
+        calls_pytorch=keeps_libraries(winner.result.allow) and winner.result.own_share != 1,
         destroyed=", ".join(
             f"`{each['name']}`"
             for at, each in enumerate(spec["arguments"])

@@ -53,7 +53,12 @@ def limits_of(winner: Winner, cases: Cases, server: ForkServer) -> list[dict[str
         factor = elements / math.prod(base[axis] ** power for axis, (power, _) in powers.items())
         if powers and elements < INT32_ELEMENTS and factor > found.get(repr(powers), {"factor": 0})["factor"]:
             found[repr(powers)] = {"tensor": name, "factor": factor, "powers": powers}
-    return list(found.values())
+    return [each for each in found.values() if not any(_implies(other, each) for other in found.values())]
+
+
+def _implies(limit: dict[str, Any], other: dict[str, Any]) -> bool:
+    has_more_axes = limit["powers"].items() > other["powers"].items()
+    return has_more_axes and limit["factor"] >= other["factor"]
 
 
 def _growth(

@@ -3,6 +3,8 @@
 import contextlib
 import importlib.util
 import inspect
+import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -34,6 +36,8 @@ from workbench.records import AUTOTUNE, Config, Failure
 FILE_NAME = "kernel.py"
 MAX_AGEING_STEPS = 4000
 """The launches after which ageing ends, to keep a deep model quick. PyTorch's operators count for several."""
+_COMPILES = re.compile(r"^[^#\n]*(@|= *)torch\.compile\b", re.MULTILINE)
+_RUNS_EAGERLY = "torch.compile has no effect inside a candidate, so its code is judged and timed as it runs eagerly."
 
 
 class Candidate:
@@ -75,6 +79,7 @@ class Candidate:
 
     def load(self, request: Load) -> Loaded:
         self._rules, self.guard.allow = request, request.allow
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"  # What torch.compile would launch cannot be watched.
         self.guard.calls.set_precision(tf32=request.tf32)
         self.source, helpers = bundle.part(request.source)
         path = Path(tempfile.mkdtemp(dir=self._folder)) / FILE_NAME  # @triton.jit reads the source from a real file.
@@ -124,8 +129,14 @@ class Candidate:
         if "overwrite" not in self._rules.allow and (overwrites or self._spoils_saved):
             raise Violation(f"{self._what_is_overwritten(overwrites, values)} --allow overwrite would admit it.")
         results = [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in outputs]
-        facts = {"is_own": self.reaches(outputs), "overwrites": overwrites, "spoils_saved": self._spoils_saved}
-        return Called(outputs=len(outputs), **facts), results + [arguments[position] for position in mutates]
+        reply = Called(
+            outputs=len(outputs),
+            is_own=self.reaches(outputs),
+            overwrites=overwrites,
+            spoils_saved=self._spoils_saved,
+            warnings=[_RUNS_EAGERLY] if _COMPILES.search(self.source) else [],
+        )
+        return reply, results + [arguments[position] for position in mutates]
 
     def reaches(self, outputs: list[torch.Tensor]) -> bool:
         """Whether what one of the candidate's own kernels wrote has reached a result."""

@@ -41,7 +41,7 @@ class InterpretedCandidate(Candidate):
             "undefined_lines": sorted({line for each in self._ran for line in each.undefined_lines}),
             "undefined_in": next((self._elsewhere(each) for each in self._ran if each.undefined_lines), ""),
             "coarse": sorted({place + self._elsewhere(each) for each in self._ran for place in each.coarse}),
-            "warnings": sorted({warning for each in self._ran for warning in each.warnings}),
+            "warnings": sorted({*reply.warnings, *(warning for each in self._ran for warning in each.warnings)}),
             "unread": [position for position, held in inputs.items() if address_of(held) not in read],
         }
         return reply.model_copy(update=seen), outputs
@@ -55,6 +55,8 @@ class InterpretedCandidate(Candidate):
             super().age(request, values)
         finally:
             self.is_dry = False
+        for entry in self.allocations.entries.values():  # No launch ran, so a change shows even if it is the right one.
+            self.allocations.audit(entry)
 
 
 class InspectedCandidate(Candidate):

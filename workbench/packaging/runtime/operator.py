@@ -161,7 +161,7 @@ class Operator:
         try:
             return run(args)
         except Exception as error:
-            if self.spec["mutates"] or self.spec["overwrites"] or isinstance(error, torch.OutOfMemoryError):
+            if self.spec["mutates"] or self._destroyed or isinstance(error, torch.OutOfMemoryError):
                 raise  # Arguments may be half written, or the failure is not the kernel's.
             reason = f"the kernel failed ({type(error).__name__}: {error})"
             warnings.warn(f"{self.spec['name']} uses the reference: {reason}", KernelFailed, stacklevel=2)
