@@ -7,7 +7,7 @@ import subprocess
 from types import SimpleNamespace
 
 import pytest
-from support import FAST, FORMAT_1, ROOT, SLOW, cli
+from support import FAST, FORMAT_1, ROOT, cli
 
 from workbench.records import Counters
 from workbench.reports.listing import hunks
