@@ -3,7 +3,7 @@
 from workbench.evaluation.context import ProblemContext
 from workbench.harness.child_process import Child, Failed, TimeLimit
 from workbench.harness.requests import Become, WriteStart
-from workbench.problems.time_limit import LEAST_S, SHARE_OF_TIMEOUT
+from workbench.problems.time_limit import step_limit_s
 from workbench.records import Shape
 from workbench.text import one_line
 
@@ -19,7 +19,7 @@ class Inductor:
 
     def start_for(self, context: ProblemContext, timeout_s: float) -> tuple[str | None, str]:
         """Returns a candidate's source, which has not been judged, or else why there is none."""
-        problem, time_limit = context.problem, TimeLimit(limit_s := max(LEAST_S, SHARE_OF_TIMEOUT * timeout_s))
+        problem, time_limit = context.problem, TimeLimit(step_limit_s(timeout_s))
         small, timed = (
             context.cases.outline(each).operators.total() for each in (context.cases.small[0].shape, problem.shapes[0])
         )
@@ -39,7 +39,7 @@ class Inductor:
             return self._child.ask(request)[0].source, ""
         except Failed as failed:
             if failed.failure.verdict == "timeout":
-                return None, f"it had not finished after {limit_s:g} s, which a higher --timeout would raise"
+                return None, f"it had not finished after {time_limit.limit_s:g} s, which a higher --timeout would raise"
             return None, one_line(failed.failure.reason, 300).rstrip(".")
 
     def close(self) -> None:

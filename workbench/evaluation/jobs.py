@@ -34,15 +34,13 @@ class EvalSpec(Record):
         from workbench.problems.load import helpers_of, load_file
 
         with limited("Loading the problem", settings["timeout_s"]):
-            problem, source = overrides.apply(load_file(file)), read_source(file)
+            problem = overrides.apply(load_file(file))
+        source = original = read_source(file)
         for note in (problem.task.note if problem.task else "", overrides.record(problem)):
             source += "" if note in source else note
         helpers = {path.relative_to(file.parent).as_posix(): read_source(path) for path in helpers_of(file)}
-        helpers |= {
-            name: text
-            for name, text in (problem.task.recipe.modules if problem.task else {}).items()
-            if text != read_source(file)
-        }
+        modules = problem.task.recipe.modules if problem.task else {}
+        helpers |= {name: text for name, text in modules.items() if text != original}
         return cls(files=helpers | {"problem.py": source}, overrides=overrides, loaded=problem, **settings)
 
 

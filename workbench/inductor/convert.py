@@ -10,7 +10,7 @@ from workbench.inductor import library
 from workbench.inductor.layout import Names
 from workbench.inductor.private import HELPERS_FILE
 
-MAX_CONSTANT_ELEMENTS = 256
+MAX_WRITTEN_OUT_ELEMENTS = 256
 _CONSTANT = """@functools.cache
 def _constant(values, dtype, device):
     return torch.tensor(values, dtype=dtype, device=device)"""
@@ -165,7 +165,7 @@ class _Host(ast.NodeTransformer):
     def visit_Name(self, node: ast.Name) -> ast.AST:
         if (constant := self._constants.get(node.id)) is None:
             return ast.Name(self._renames.get(node.id, node.id))
-        if constant.numel() > MAX_CONSTANT_ELEMENTS or not constant.is_contiguous() or not constant.isfinite().all():
+        if constant.numel() > MAX_WRITTEN_OUT_ELEMENTS or not constant.is_contiguous() or not constant.isfinite().all():
             raise ValueError("the reference holds a tensor that is not among its arguments")
         self._converted.functions["_constant"] = _CONSTANT
         return ast.Name(

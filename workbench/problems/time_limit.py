@@ -15,10 +15,15 @@ class _TimeIsUp(BaseException):
     """This is no Exception, because those from a reference are caught, and mean that a size is not legal."""
 
 
+def step_limit_s(timeout_s: float) -> float:
+    """Returns how long one step of preparing a problem may take under this --timeout."""
+    return max(LEAST_S, SHARE_OF_TIMEOUT * timeout_s)
+
+
 @contextlib.contextmanager
 def limited(doing: str, timeout_s: float) -> Iterator[None]:
     """Raises ProblemError if the block takes over a quarter of --timeout. A running PyTorch operator finishes first."""
-    limit_s = min(max(LEAST_S, SHARE_OF_TIMEOUT * timeout_s), threading.TIMEOUT_MAX)
+    limit_s = min(step_limit_s(timeout_s), threading.TIMEOUT_MAX)
     arguments = (ctypes.c_ulong(threading.get_ident()), ctypes.py_object(_TimeIsUp))
     timer = threading.Timer(limit_s, ctypes.pythonapi.PyThreadState_SetAsyncExc, arguments)
     timer.daemon = True
