@@ -80,6 +80,16 @@ def later_check_over_mcp(root: str) -> tuple[float, str]:
     return later / first, f"{later:.1f} s against {first:.1f} s"
 
 
+def inspect_over_bench(root: str) -> tuple[float, str]:
+    file, pairs = catalog.problems()["attention"].parent / "variants" / "5_longest_first.py", []
+    for _ in range(3):
+        pairs.append(
+            [empty_caches(root) or seconds(WORKBENCH, name, "attention", file) for name in ("inspect", "bench")]
+        )
+    inspect, bench = map(median, zip(*pairs, strict=True))
+    return inspect / bench, f"{inspect:.1f} s against {bench:.1f} s"
+
+
 def run_with_peak_memory(command: list[str]) -> tuple[bytes, float]:
     """Its output, and the peak GiB of all its processes together, with shared pages counted once."""
     peak_bytes = 0
@@ -113,6 +123,7 @@ def main() -> int:
             ("--help over import torch", *help_over_import(), 1 / 4),
             ("second verdict over a fresh process", *second_over_fresh(root), 1 / 3),
             ("later check over MCP, over the first", *later_check_over_mcp(root), 0.4),
+            ("inspect over bench, on attention", *inspect_over_bench(root), 1 / 4),
             ("tune attention, minutes", minutes, kernels, 5),
             ("tune attention, GiB", gibibytes, kernels, 4),
         ]

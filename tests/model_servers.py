@@ -8,6 +8,9 @@ Each request takes the next step of the script. Past its end, the answer is an H
 
     "text"                                  a whole reply
     Reply(text, end=, thinking=, usage=)    end is "complete", "truncated" or "refused"; usage=False omits the counts
+    Reply(calls=[("edit", {...}), ...])     tool calls; the arguments may be a string, to send broken JSON
+    Chunks([...])                           these Chat Completions chunks, as they are
+    KeepAlive()                             comments without end, and no event
     Status(code, message=, kind=, retry_after=)
     Cut(text, clean=)                       the stream stops after the text; clean=True ends the HTTP body properly
     Overload(text)                          an error event after the text
@@ -22,6 +25,7 @@ for a subprocess.
 import contextlib
 import json
 import os
+import re
 import threading
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -31,10 +35,30 @@ INPUT_TOKENS, CACHE_READ_TOKENS, CACHE_WRITE_TOKENS, OUTPUT_TOKENS = 1000, 600, 
 
 @dataclass
 class Reply:
-    text: str
+    text: str = ""
     end: str = "complete"
     thinking: str = ""
     usage: bool = True
+    calls: tuple = ()
+
+    def numbered_calls(self, body):
+        """Each call's id is unique within its conversation."""
+        turn = len(body.get("messages") or body["input"])
+        for place, (name, arguments) in enumerate(self.calls):
+            yield f"call_{turn}_{place}", name, arguments if isinstance(arguments, str) else json.dumps(arguments)
+
+
+def calling(*calls, **fields):
+    return Reply(calls=[(each, {}) if isinstance(each, str) else each for each in calls], **fields)
+
+
+@dataclass
+class Chunks:
+    chunks: list
+
+
+class KeepAlive:
+    pass
 
 
 @dataclass
@@ -67,6 +91,23 @@ class Received:
     prompt: str
     body: dict
     headers: dict
+
+    @property
+    def since(self):
+        """The messages after the round's prompt."""
+        return (self.body.get("messages") or self.body["input"])[1 if self.api == "anthropic" else 2 :]
+
+    @property
+    def answers(self):
+        """The text of each tool result and each later message of the user."""
+        if self.api != "anthropic":
+            return [
+                each.get("output") or each["content"]
+                for each in self.since
+                if each.get("role") in ("tool", "user") or "output" in each
+            ]
+        parts = [part for each in self.since if each["role"] == "user" for part in each["content"]]
+        return [part.get("text") or part["content"] for part in parts]
 
 
 def clean_environment():
@@ -119,10 +160,14 @@ class _Handler(BaseHTTPRequestHandler):
         messages = body.get("messages") or body["input"]
         system = body["system"] if api == "anthropic" else messages[0]["content"]
         headers = {name.lower(): value for name, value in self.headers.items()}
-        request = Received(api, _text(system), _text(messages[-1]["content"]), body, headers)
+        request = Received(
+            api, _text(system), _text(messages[0 if api == "anthropic" else 1]["content"]), body, headers
+        )
         self.server.requests.append(request)
 
         step = next(self.server.steps, Status(400, "the script has no more steps"))
+        if complaint := _complaint(request):
+            step = Status(400, complaint)
         if callable(step):
             step = step(request)
         if isinstance(step, Hang):
@@ -150,6 +195,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def stream(self, request, step):
         self.begin(200, {"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"})
+        while isinstance(step, KeepAlive) and not self.server.closing.wait(0.05):
+            self.wfile.write(b"8\r\n: ping\n\n\r\n")
+        if isinstance(step, KeepAlive):
+            return
         events = {"chat": _chat, "responses": _responses, "anthropic": _anthropic}[request.api]
         for event in events(step, request.body):
             name = "" if request.api == "chat" else f"event: {event['type']}\n"
@@ -157,6 +206,24 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
         if getattr(step, "clean", True):
             self.wfile.write(b"0\r\n\r\n")
+
+
+def _complaint(request):
+    """What a provider would refuse: a tool call with no result, or signed thinking that has not come back whole."""
+    said = json.dumps(request.since)
+    for name in set(re.findall(r"call_\d+_\d+", said)):
+        if said.count(f'"{name}"') != 2:
+            return f"{name} needs exactly one result"
+    blocks = [part for each in request.since if isinstance(each.get("content"), list) for part in each["content"]]
+    if request.api == "anthropic" and any(
+        part["type"] == "thinking" and part["signature"] != signed(part["thinking"]) for part in blocks
+    ):
+        return "invalid signature in a thinking block"
+    return None
+
+
+def signed(thinking):
+    return f"signature of {len(thinking)} characters"
 
 
 def _text(content):
@@ -174,6 +241,9 @@ def _chat(step, body):
     def chunk(delta, finish_reason=None):
         return {**head, "choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
 
+    if isinstance(step, Chunks):
+        yield from (head | each for each in step.chunks)
+        return
     yield chunk({"role": "assistant", "content": ""})
     yield from (chunk({"reasoning_content": piece}) for piece in _pieces(getattr(step, "thinking", "")))
     field = "refusal" if getattr(step, "end", None) == "refused" else "content"
@@ -181,7 +251,12 @@ def _chat(step, body):
     if isinstance(step, Overload):
         yield {"error": {"type": "server_error", "message": "Overloaded"}}
     if isinstance(step, Reply):
-        yield chunk({}, "length" if step.end == "truncated" else "stop")
+        for index, (name, tool, arguments) in enumerate(step.numbered_calls(body)):
+            yield chunk({"tool_calls": [{"index": index, "id": name, "type": "function", "function": {"name": tool}}]})
+            yield from (
+                chunk({"tool_calls": [{"index": index, "function": {"arguments": e}}]}) for e in _pieces(arguments)
+            )
+        yield chunk({}, "length" if step.end == "truncated" else "tool_calls" if step.calls else "stop")
         if step.usage and body.get("stream_options", {}).get("include_usage"):
             yield {**head, "choices": [], "usage": _openai_usage("prompt", "completion")}
         yield "[DONE]"
@@ -203,8 +278,18 @@ def _responses(step, body):
     if isinstance(step, Overload):
         yield response("failed", "failed", error={"code": "server_error", "message": "Overloaded"})
     if isinstance(step, Reply):
+        reasoning = {"type": "reasoning", "id": "rs_1", "summary": []}
+        reasoning |= {"encrypted_content": signed(thinking)} if "include" in body else {}
+        output = [reasoning] * bool(thinking) + [message | {"content": [{"type": kind, field: step.text}]}] * bool(
+            step.text
+        )
+        for name, tool, arguments in step.numbered_calls(body):
+            output.append(
+                {"type": "function_call", "id": "fc_1", "call_id": name, "name": tool, "arguments": arguments}
+            )
+            yield from ({"type": "response.function_call_arguments.delta", "delta": e} for e in _pieces(arguments))
         fields = {
-            "output": [message | {"content": [{"type": kind, field: step.text}]}],
+            "output": output,
             "usage": _openai_usage("input", "output") if step.usage else None,
         }
         if step.end == "truncated":
@@ -239,11 +324,30 @@ def _anthropic(step, body):
         for piece in _pieces(text):
             yield {"type": "content_block_delta", "index": index, "delta": {"type": f"{kind}_delta", kind: piece}}
         if isinstance(step, Reply):
+            if kind == "thinking":
+                delta = {"type": "signature_delta", "signature": signed(text)}
+                yield {"type": "content_block_delta", "index": index, "delta": delta}
             yield {"type": "content_block_stop", "index": index}
+    for index, (name, tool, arguments) in enumerate(
+        step.numbered_calls(body) if isinstance(step, Reply) else [], len(blocks)
+    ):
+        block = {"type": "tool_use", "id": name, "name": tool, "input": {}}
+        yield {"type": "content_block_start", "index": index, "content_block": block}
+        for piece in _pieces(arguments):
+            yield {
+                "type": "content_block_delta",
+                "index": index,
+                "delta": {"type": "input_json_delta", "partial_json": piece},
+            }
+        yield {"type": "content_block_stop", "index": index}
     if isinstance(step, Overload):
         yield {"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}
     if isinstance(step, Reply):
-        reason = {"complete": "end_turn", "truncated": "max_tokens", "refused": "refusal"}[step.end]
+        reason = {
+            "complete": "tool_use" if step.calls else "end_turn",
+            "truncated": "max_tokens",
+            "refused": "refusal",
+        }[step.end]
         counts = {"usage": {"output_tokens": OUTPUT_TOKENS}} if counted else {}
         yield {"type": "message_delta", "delta": {"stop_reason": reason}, **counts}
         yield {"type": "message_stop"}

@@ -92,7 +92,17 @@ def cli(*arguments, cwd=None, **variables):
     """
     words, given = list(map(str, arguments)), environment(**variables)
     given.pop("PYTEST_CURRENT_TEST", None)
-    judges = words[:1] and words[0] in ("check", "bench", "tune", "start", "submit", "replay", "export", "doctor")
+    judges = words[:1] and words[0] in (
+        "inspect",
+        "check",
+        "bench",
+        "tune",
+        "start",
+        "submit",
+        "replay",
+        "export",
+        "doctor",
+    )
     if judges and not variables and _WARM.lock.acquire(blocking=False):
         try:
             result = _WARM.run(words, cwd, given)

@@ -9,9 +9,11 @@ from workbench.fault_attribution import WORKBENCH_BUG
 
 Verdict = Literal["pass", "wrong", "rejected", "compile_error", "crash", "timeout", "unverified", "error"]
 Evidence = Literal["measured", "estimated"]
-Flaw = Literal["truncated", "refused", "no_kernel", "too_long"]
+Flaw = Literal["truncated", "refused", "no_kernel", "too_long", "only_thinking"]
 """The reason why an agent's reply holds no usable kernel."""
 Allow = Literal["library", "torch", "overwrite"]
+Ir = Literal["ttgir", "ptx", "sass"]
+"""A stage of compilation. For an AMD GPU, `sass` is its assembly."""
 Shape = dict[str, int]
 Config = dict[str, bool | int | float | str | None]
 Interval = tuple[float, float]
@@ -59,6 +61,20 @@ class Finding(Record):
     advice: str
     share: float = 0.0
     """The rough fraction of the run time that this finding accounts for. Findings are ranked by it."""
+    source: Literal["cost model", "counters"] = "cost model"
+    lines: list[int] = []
+    """The source lines that the finding is about, the costliest first. The message names them too."""
+
+
+class HotLine(Record):
+    """A line of a kernel's source, and the part of the time that it takes."""
+
+    line: int
+    share: float
+    why: str
+    code: str = ""
+    file: str = ""
+    """The name of the file that holds the line, if it is not the candidate's own."""
     source: Literal["cost model", "counters"] = "cost model"
 
 
@@ -223,6 +239,9 @@ class Evaluation(Record):
     """Whether the GPU was disturbed in every attempt to time some shape."""
     shapes: list[ShapeResult] = []
     findings: list[Finding] = []
+    unexplained: float | None = None
+    """The part of the distance to the roofline that would be left if all the findings were remedied."""
+    lines: list[HotLine] = []
     counters: list[Counters] = []
     gpus: list[Fit] = []
     """Whether the candidate compiles for and fits each known GPU. It is filled only with `--gpu all`."""
@@ -235,6 +254,25 @@ class Evaluation(Record):
         return self.verdict == "error" and WORKBENCH_BUG not in self.reason
 
 
+class Compilation(Record):
+    """What `inspect` gives: what the compiler made of a candidate. The candidate has not been judged."""
+
+    gpu: str
+    verdict: Verdict | None = None
+    """The failure, if the candidate does not compile or cannot be called. It is never `pass`."""
+    reason: str = ""
+    kernels: list[KernelInfo] = []
+    estimate_us: float | None = None
+    """The cost model's time, which is an estimate even on a GPU. No configs were searched for it."""
+    estimates_us: dict[str, float] = {}
+    """The same for each timed shape. `estimate_us` is their weighted geometric mean."""
+    lines: list[HotLine] = []
+    findings: list[Finding] = []
+    unexplained: float | None = None
+    ir: str | None = None
+    warnings: list[str] = []
+
+
 class Usage(Record):
     """The tokens and dollars that one proposal cost, failed attempts included."""
 
@@ -245,3 +283,9 @@ class Usage(Record):
     output_tokens: int = 0
     cost_usd: float | None = 0.0
     """The cost in dollars, or None if the price or the token count is unknown."""
+
+    @classmethod
+    def total(cls, parts: Sequence["Usage"]) -> "Usage":
+        counts = {name: sum(getattr(each, name) for each in parts) for name in cls.model_fields if name != "cost_usd"}
+        costs = [each.cost_usd for each in parts]
+        return cls(**counts, cost_usd=None if None in costs else sum(filter(None, costs)))

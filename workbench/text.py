@@ -82,6 +82,12 @@ def format_shape(shape: dict[str, int]) -> str:
     return " ".join(f"{axis}={size}" for axis, size in shape.items())
 
 
+def shape_names(shapes: list[dict[str, int]]) -> list[str]:
+    """Returns a short name for each shape, made of only the axes in which the shapes differ."""
+    axes = [axis for axis in shapes[0] if len({shape.get(axis) for shape in shapes}) > 1] if shapes else []
+    return [format_shape({axis: size for axis, size in shape.items() if axis in axes} or shape) for shape in shapes]
+
+
 def format_config(config: dict) -> str:
     return format_shape(config) or "defaults"
 

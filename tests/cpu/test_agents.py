@@ -1,6 +1,7 @@
 """The model agents, through the real SDKs, against scripted servers on loopback."""
 
 import contextlib
+import json
 import subprocess
 import sys
 import time
@@ -13,21 +14,25 @@ from model_servers import (
     CACHE_WRITE_TOKENS,
     INPUT_TOKENS,
     OUTPUT_TOKENS,
+    Chunks,
     Cut,
+    KeepAlive,
     ModelServer,
     Overload,
     Reply,
     Status,
+    calling,
     clean_environment,
     isolate,
 )
 
 from workbench import catalog
-from workbench.agents import endpoint, model
+from workbench.agents import endpoint, retries
 from workbench.agents.choose import make_agent
 from workbench.agents.failure import ApiFailure
 from workbench.agents.profiles import Prices, load_profiles
 from workbench.agents.protocol import Prompt
+from workbench.agents.workspace import Workspace
 from workbench.errors import AgentError, UserError
 from workbench.records import Usage, quiet
 
@@ -46,7 +51,7 @@ def waits(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "agents").mkdir()
     slept = []
-    monkeypatch.setattr(model, "sleep", slept.append)
+    monkeypatch.setattr(retries, "sleep", slept.append)
     return slept
 
 
@@ -107,7 +112,7 @@ def test_thinking_is_reported_and_is_never_the_answer(hosted, api):
 
 
 @every_api
-@pytest.mark.parametrize(("text", "end"), [(GOOD[:-12], "truncated"), ("", "truncated"), ("I cannot.", "refused")])
+@pytest.mark.parametrize(("text", "end"), [(GOOD[:-12], "truncated"), ("I cannot.", "refused")])
 def test_a_flawed_reply_is_paid_for_and_not_retried(hosted, api, text, end):
     proposer, server = hosted(api, Reply(text, end=end))
     proposal = proposer.propose(REQUEST, quiet)
@@ -123,9 +128,9 @@ def test_passing_failures_do_not_cost_the_round(hosted, waits, api):
     )
     lines = []
     proposal = proposer.propose(REQUEST, lines.append)
-    assert (proposal.reply, proposal.flaw, len(server.requests)) == (GOOD, None, 6)
+    assert (proposal.kernel, proposal.reply.count("## A failed attempt"), len(server.requests)) == (KERNEL, 5, 6)
     assert waits[0] == 7 and waits[1:] == sorted(waits[1:]) and waits[-1] >= 12
-    assert "HTTP 429: scripted failure; attempt 2 of 6 in 7.0 s, as the server asked" in lines
+    assert "HTTP 429: scripted failure; attempt 2 in 7.0 s, as the server asked" in lines
     assert any(line.startswith("Overloaded; attempt 5") for line in lines)
     # Only Anthropic reports the input before the reply ends.
     assert proposal.usage.input_tokens == INPUT_TOKENS * (4 if api == "anthropic" else 1)
@@ -133,12 +138,142 @@ def test_passing_failures_do_not_cost_the_round(hosted, waits, api):
 
 
 @every_api
-def test_retries_are_bounded(hosted, api):
-    proposer, server = hosted(api, *[Overload()] * 10)
-    with pytest.raises(AgentError, match=r"failed 6 times in a row \(Overloaded\).*--resume") as error:
+def test_retries_outlast_a_long_outage_and_are_bounded(hosted, waits, api):
+    proposer, server = hosted(api, *[Overload()] * 60)
+    with pytest.raises(AgentError, match=r"failed \d\d times in a row \(Overloaded\).*--resume") as error:
         proposer.propose(REQUEST, quiet)
-    assert len(server.requests) == model.MAX_ATTEMPTS
-    assert ("6,006 tokens" in str(error.value)) == (api == "anthropic")
+    assert 1700 < sum(waits) <= 1800 and max(waits) <= 60
+    assert (f"{1001 * len(server.requests):,} tokens" in str(error.value)) == (api == "anthropic")
+
+
+@pytest.mark.parametrize(
+    ("body", "wait_s"),
+    [
+        ({"error": {"message": "Rate limit reached. Please try again in 1m26.4s. Visit the docs."}}, 86.4),
+        ({"error": {"message": "Please retry after 60 seconds."}}, 60),
+        ({"message": "try again in 250ms"}, 0.25),
+        ([{"error": {"code": 429, "message": "Quota.", "details": [{"retryDelay": "34s"}]}}], 34),
+        ({"error": {"message": "Try again in a while, or after 3 attempts."}}, None),
+    ],
+)
+def test_a_delay_in_an_errors_body_is_read(body, wait_s):
+    assert ApiFailure.from_body(body, 429).wait_s == pytest.approx(wait_s)
+
+
+@every_api
+def test_a_server_that_sends_only_keep_alives_is_given_up(hosted, api):
+    _, server = hosted(api, KeepAlive(), KeepAlive())
+    agent = make_agent("mine", base_url=None, variants=[], timeout_s=0.3)
+    with pytest.raises(AgentError, match=r"timed out 2 times \(no whole reply came in 0.3 s\).*--agent-timeout"):
+        agent.propose(REQUEST, quiet)
+    assert len(server.requests) == 2
+
+
+def with_turns(turns, kernel=""):
+    workspace = Workspace(kernel)
+    workspace.turns = turns
+    return REQUEST.model_copy(update={"workspace": workspace})
+
+
+@every_api
+def test_a_reply_that_was_all_thinking_is_told_so_and_gets_more_room(hosted, api):
+    thought = Reply(end="truncated", thinking="Hmm.")
+    proposer, server = hosted(api, thought, GOOD, thought, settings="max_output_tokens = 1000")
+    proposal = proposer.propose(with_turns(3), quiet)
+    assert (proposal.kernel, proposal.usage.cost_usd) == (KERNEL, pytest.approx(2 * COST_USD))
+    assert "Thinking used up" in server.requests[1].prompt + "".join(server.requests[1].answers)
+    assert proposer.propose(REQUEST, quiet).flaw == "only_thinking"
+    limits = [value for each in server.requests for key, value in each.body.items() if key.startswith("max_")]
+    assert limits == [1000, 2000, 2000]
+
+
+def test_room_that_the_server_refuses_is_given_back(hosted):
+    script = Reply(end="truncated"), Status(400, "max_tokens: 2000 > 1500"), GOOD
+    proposer, server = hosted("anthropic", *script, settings="max_output_tokens = 1000")
+    assert proposer.propose(with_turns(3), quiet).kernel == KERNEL
+    assert [each.body["max_tokens"] for each in server.requests] == [1000, 2000, 1000]
+
+
+@every_api
+def test_mistakes_in_tool_calls_are_answered_and_a_cut_call_does_not_run(hosted, api):
+    proposer, server = hosted(
+        api,
+        calling(("submit", {"idea": "none"}), ("edit", {"old": "x", "new": "y"}), ("run", {}), ("write", '{"sou')),
+        calling(("edit", {"old": "absent", "new": ""}), ("submit", {"idea": "too soon"})),
+        calling(("write", '{"source": "def ru'), end="truncated"),
+        calling(("edit", {"old": "return x", "new": "return -x"}), ("submit", {"idea": "Negate. Why.", "notes": "Hi"})),
+    )
+    proposal = proposer.propose(with_turns(4, KERNEL), quiet)
+    expected = ["still the parent", "occurs 2 times", "no tool 'run'", "Invalid JSON", "occurs 0 times", "Nothing was"]
+    answers = server.requests[-1].answers
+    assert [words in answer for words, answer in zip(expected, answers, strict=False)] == [True] * 6
+    assert "smaller edits" in answers[-1]
+    assert (proposal.kernel, proposal.idea, proposal.notes) == (KERNEL.replace("return x", "return -x"), "Negate", "Hi")
+
+
+@every_api
+def test_turns_are_bounded_and_the_working_file_is_then_taken(hosted, api):
+    edits = [calling(("edit", {"old": "def", "new": "#\ndef"}), text="Idea: comments")] * 5
+    proposer, server = hosted(api, *edits)
+    proposal = proposer.propose(with_turns(3, KERNEL), quiet)
+    assert (len(server.requests), proposal.kernel, proposal.idea) == (3, "#\n" * 3 + KERNEL, "comments")
+    assert "round's last" in server.requests[2].answers[-1]
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        Status(400, "registry.example/library/m does not support tools"),
+        Status(400, '"auto" tool choice requires --enable-auto-tool-choice to be set'),
+        Status(500, "tools param requires --jinja flag"),
+    ],
+)
+def test_a_server_that_refuses_tools_is_asked_without(serve, refusal):
+    server = serve(refusal, GOOD, GOOD)
+    proposer = make("openai:m", server.url)
+    assert [proposer.propose(with_turns(3), quiet).kernel for _ in range(2)] == [KERNEL] * 2
+    assert ["tools" in each.body for each in server.requests] == [True, False, False]
+
+
+def delta(finish_reason=None, **fields):
+    return {"choices": [{"index": 0, "delta": fields, "finish_reason": finish_reason}]}
+
+
+def counts(**usage):
+    return {"choices": [], "usage": {"prompt_tokens": 10, "completion_tokens": 5} | usage}
+
+
+def test_the_dialects_of_mistral_gemini_and_openrouter(serve):
+    def call(name, tool, /, **arguments):
+        function = {"name": tool, "arguments": json.dumps(arguments)}
+        return {"index": 0, "id": name, "function": function, "extra_content": {"google": {"thought_signature": name}}}
+
+    thinking = {"type": "thinking", "thinking": [{"type": "text", "text": GOOD}]}
+    detail = {"type": "reasoning.text", "index": 0}
+    first = [delta(content=[thinking]), delta(content=[{"type": "text", "text": "Two calls."}])]
+    first += [
+        delta(reasoning_details=[detail | {"text": "a"}]),
+        delta(reasoning_details=[detail | {"text": "b", "signature": "s"}]),
+    ]
+    first += [
+        delta(tool_calls=[call("a", "write", source=KERNEL)]),
+        delta("stop", tool_calls=[call("b", "read", name="x")]),
+    ]
+    second = [delta("stop", tool_calls=[call("c", "submit", idea="done")]), counts(cost=0.25)]
+    server = serve(Chunks([*first, counts(total_tokens=115, cost=0.5)]), Chunks(second))
+    proposal = make("openai:m", server.url).propose(with_turns(3), quiet)
+    assert (proposal.kernel, proposal.usage.output_tokens, proposal.usage.cost_usd) == (KERNEL, 110, 0.75)
+    sent = server.requests[1].since[0]
+    assert sent["content"] == [thinking, {"type": "text", "text": "Two calls."}]
+    assert sent["reasoning_details"] == [detail | {"text": "ab", "signature": "s"}]
+    assert [each["extra_content"]["google"]["thought_signature"] for each in sent["tool_calls"]] == ["a", "b"]
+
+
+@pytest.mark.parametrize(("tokens", "is_cut"), [(4096, True), (2051, True), (7000, False)])
+def test_a_server_that_silently_cuts_the_prompt_is_noticed(serve, tokens, is_cut):
+    server = serve(Chunks([delta("stop", content=GOOD), counts(prompt_tokens=tokens)]))
+    with pytest.raises(AgentError, match=r"read only.*OLLAMA_CONTEXT") if is_cut else contextlib.nullcontext():
+        assert make("openai:m", server.url).propose(Prompt(system="x" * 24_000, prompt=""), quiet).kernel == KERNEL
 
 
 @every_api
@@ -263,7 +398,6 @@ def test_another_server_inherits_limits_but_only_a_named_profile_keeps_prices(se
     (tmp_path / "agents/mine.toml").write_text(f'provider = "openai"\nmodel = "m"\nmax_output_tokens = 50\n{PRICES}')
     server = serve(GOOD, GOOD)
     bare, named = make("openai:m", server.url), make("mine", server.url)
-    assert (bare.priced, named.priced) == (False, True)
     assert bare.propose(REQUEST, quiet).usage.cost_usd is None
     assert named.propose(REQUEST, quiet).usage.cost_usd == pytest.approx(COST_USD)
     assert [request.body["max_tokens"] for request in server.requests] == [50, 50]

@@ -26,7 +26,7 @@ def tune(tmp_path, monkeypatch, softmax):
 
     def tune(script, problem=SOFTMAX, **settings):
         with ModelServer(script) as server, closing(LocalExecutor(None, server=softmax.server)) as executor:
-            agent = {"agent": "openai:scripted", "base_url": server.url, "stations": executor}
+            agent = {"agent": "openai:scripted", "base_url": server.url, "stations": executor, "turns": 1}
             return workbench.tune(problem, out=tmp_path, jobs=3, **agent, **settings), server.requests
 
     return tune
@@ -36,7 +36,8 @@ def test_a_batch_is_one_try_and_each_request_hears_of_its_own_last_attempt(tune)
     same = [reply(f"again {number}", FAST) for number in range(11)]
     run, requests = tune([reply("one pass", FAST), same[0], reply("a typo", BROKEN), *same[1:]], effort="quick")
     assert [each.batch for each in run.rounds] == [0, 1, 1, 1, 4, 4, 4, 7, 7, 7, 10, 10, 10]
-    assert [each.round for each in run.proposals if each.redesign] == [10, 11, 12]
+    assert [each.round for each in run.proposals if each.redesign] == [10, 12]
+    assert [each.parent for each in run.proposals[4:7]] == [1, 0, 1]
     assert (run.stopped.reason, run.best.number, run.round(2).judged.same_as) == ("plateau", 1, 1)
     assert "request 2 of 3" in requests[1].prompt and "Already taken: one pass" in requests[1].prompt
     assert ["SyntaxError" in each.prompt for each in requests[3:6]] == [False, False, True]

@@ -1,9 +1,11 @@
 """Programs as agents. The two coding clients are stand-ins that print what their documentation shows."""
 
 import json
+import os
 import shlex
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -11,6 +13,7 @@ import pytest
 from support import FAST, SLOW, SOFTMAX, cli, environment, processes_marked
 
 import workbench
+from workbench.agents import retries
 from workbench.agents.choose import make_agent
 from workbench.agents.protocol import Prompt
 from workbench.errors import AgentError
@@ -62,7 +65,13 @@ def agent(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "program", "events", "flags", "cost_usd"),
     [
-        ("claude-code", "claude", [CLAUDE], "--print --output-format json --tools Read,Edit,Write", 0.25),
+        (
+            "claude-code",
+            "claude",
+            [CLAUDE],
+            "--print --output-format stream-json --verbose --tools Read,Edit,Write",
+            0.25,
+        ),
         ("codex", "codex", CODEX, "exec --json --ephemeral --skip-git-repo-check --sandbox workspace-write", None),
     ],
 )
@@ -97,8 +106,8 @@ def test_a_clients_note_tokens_and_cost_are_kept(agent, name, program, events, f
         (
             "claude-code",
             "claude",
-            printing(CLAUDE | {"subtype": "error_max_turns", "result": None}),
-            r"max_turns.*\$0.25",
+            printing(CLAUDE | {"subtype": "error_during_execution", "result": None}),
+            r"during_execution.*\$0.25",
         ),
         ("claude-code", "claude", "sys.exit('unknown option --tools')", "status 1 .unknown option"),
         ("claude-code", "claude", printing(CLAUDE | {"usage": "many"}), "not in the form"),
@@ -130,9 +139,77 @@ def gone(mark):
 
 def test_a_hung_program_is_stopped_with_its_children(agent, tmp_path, monkeypatch):
     monkeypatch.setenv("MARK", str(tmp_path / "mark"))
-    with pytest.raises(AgentError, match="still running after 1 s"):
-        agent("os.fork() or os.setsid()\ntime.sleep(600)", timeout_s=1).propose(REQUEST, quiet)
-    assert gone(str(tmp_path / "mark"))
+    proposal = agent("os.fork() or os.setsid()\ntime.sleep(600)", timeout_s=1).propose(REQUEST, quiet)
+    assert proposal.kernel is None and "still running after 1 s" in proposal.idea and gone(str(tmp_path / "mark"))
+
+
+def test_a_client_that_times_out_keeps_its_kernel_and_its_cost(agent):
+    message = {"id": "1", "model": "claude-sonnet-5-5", "usage": {"input_tokens": 500_000, "output_tokens": 100_000}}
+    body = EDIT + printing(*[{"type": "assistant", "message": message}] * 2) + "sys.stdout.flush(); time.sleep(600)"
+    proposal = agent(body, "claude-code", "claude", timeout_s=1).propose(REQUEST, quiet)
+    assert (proposal.kernel, proposal.usage.cost_usd) == (REQUEST.kernel + "BLOCK = 2\n", 2.0)
+
+
+@pytest.mark.parametrize("edits_first", [False, True])
+def test_an_overloaded_client_is_tried_again_unless_it_left_a_kernel(agent, tmp_path, monkeypatch, edits_first):
+    monkeypatch.setattr(retries, "sleep", lambda seconds: None)
+    mark, overloaded = str(tmp_path / "tried"), CLAUDE | {"is_error": True, "result": "API Error: 529 Overloaded"}
+    first = f"open({mark!r}, 'w')\n{EDIT * edits_first}{printing(overloaded)}sys.exit(1)\n"
+    body = f"if not os.path.exists({mark!r}):\n{textwrap.indent(first, '    ')}{EDIT}{printing(CLAUDE)}"
+    proposal = agent(body, "claude-code", "claude").propose(REQUEST, quiet)
+    assert (proposal.kernel, proposal.usage.cost_usd) == (REQUEST.kernel + "BLOCK = 2\n", 0.25 if edits_first else 0.5)
+
+
+@pytest.mark.parametrize("is_logged_in", [True, False])
+def test_claude_code_bills_the_key_only_if_it_has_no_login(agent, monkeypatch, is_logged_in):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "made-up")
+    refusal = CLAUDE | {"is_error": True, "result": "Not logged in", "total_cost_usd": 0}
+    body = f"has_key = 'ANTHROPIC_API_KEY' in os.environ\nif not (has_key or {is_logged_in}):\n    {printing(refusal)}"
+    body += f"    sys.exit(1)\nopen('kernel.py', 'a').write(f'KEY = {{has_key}}')\n{printing(CLAUDE)}"
+    assert agent(body, "claude-code", "claude").propose(REQUEST, quiet).kernel.endswith(f"KEY = {not is_logged_in}")
+
+
+MCP_CLIENT = """
+import asyncio, json, sys, tomllib, mcp
+words = sys.argv[1:]
+if "--mcp-config" in words:
+    server = json.load(open(words[words.index("--mcp-config") + 1]))["mcpServers"]["workbench"]
+    assert words[words.index("--max-budget-usd") + 1] == "3.00" and "--setting-sources" in words
+else:
+    settings = [words[place + 1] for place, word in enumerate(words) if word == "-c"]
+    server = tomllib.loads("\\n".join(settings))["mcp_servers"]["workbench"]
+    assert "--ignore-user-config" in words
+
+async def work():
+    async with mcp.Client(mcp.StdioServerParameters(command=server["command"], args=server["args"])) as client:
+        async def call(name, **arguments):
+            return (await client.call_tool(name, arguments)).content[0].text
+        names = [tool.name for tool in (await client.list_tools()).tools]
+        assert names == ["write", "edit", "inspect", "check", "bench", "read", "submit"] and "`submit`" in input_text
+        open("kernel.py", "w").write(FAST.replace("run(x):", "run(x)"))
+        assert "SyntaxError" in await call("check")
+        await call("edit", old="run(x)", new="run(x):")
+        assert open("kernel.py").read() == FAST and "times the speed of the best" in await call("bench")
+        await call("submit", idea="One pass")
+        open("kernel.py", "w").write("too late")
+
+input_text = sys.stdin.read()
+asyncio.run(work())
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "program", "events"), [("claude-code", "claude", [CLAUDE]), ("codex", "codex", CODEX)]
+)
+def test_a_client_gets_the_tools_over_mcp(tmp_path, monkeypatch, softmax, name, program, events):
+    pytest.importorskip("mcp")
+    (tmp_path / program).write_text(f"#!{sys.executable}\nFAST = {FAST!r}\n{MCP_CLIENT}{printing(*events)}")
+    (tmp_path / program).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    settings = {"max_cost_usd": 3} if name == "claude-code" else {}
+    run = workbench.tune(SOFTMAX, agent=name, rounds=1, out=tmp_path, server=softmax.server, **settings)
+    assert (run.stopped.reason, run.best.proposed.idea, run.kernel(1)) == ("rounds", "One pass", FAST), run.stopped
+    assert "SyntaxError" in run.file(1, "reply.md").read_text() and not (run.folder / "unfinished").exists()
 
 
 def test_a_program_does_not_outlive_a_killed_workbench(tmp_path):

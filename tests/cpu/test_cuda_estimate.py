@@ -5,6 +5,7 @@ import torch
 from fixtures.cuda.harness import H100, inspect
 
 from workbench.costmodel import cost_model, findings
+from workbench.costmodel.kernel_findings import InspectedLaunch
 from workbench.harness import wire
 from workbench.languages.cuda import sampling
 from workbench.languages.faults import BadAccess
@@ -29,7 +30,7 @@ def time_us(seen):
 
 def found(seen):
     needed = Work(flops=0, bytes=2 * BYTES, matrix_bits=None)
-    return [each.id for each in findings.diagnose(H100, needed, [(seen.kernel, seen.workload)])]
+    return [each.id for each in findings.diagnose(H100, needed, [InspectedLaunch(seen.kernel, seen.workload)])]
 
 
 def test_uncoalesced_access_is_counted_in_sectors():

@@ -10,6 +10,7 @@ from support import FAST, FIXTURES, ROOT, SOFTMAX, changed
 
 from workbench.costmodel import cost_model, findings, sass
 from workbench.costmodel.cost_model import LAUNCH_US, Section, Workload, estimate
+from workbench.costmodel.kernel_findings import InspectedLaunch
 from workbench.costmodel.machine_code import split_loops
 from workbench.evaluation.inspection_cache import InspectionCache
 from workbench.hardware import roofline
@@ -26,7 +27,7 @@ def inspect(evaluator, source, shape=0, gpu=None, **config):
     evaluator.prepare(timed=False)
     with evaluator.context.processes(source, evaluator.timeout_s, gpu) as processes:
         return InspectionCache(processes, evaluator.context.cases).inspect(
-            evaluator.context.problem.shapes[shape], config
+            evaluator.context.problem.shapes[shape], config, ir="sass"
         )
 
 
@@ -91,7 +92,7 @@ def test_the_occupancy_finding_names_every_limit_that_binds(kilobytes, limit):
         warps=8, occupancy=0.125, occupancy_limit="registers", instructions={},
     )  # fmt: skip
     work = Workload(1320, 8, 1, 1e6, [Section(np.full(1320, 100), {"fma": 10}, load_bytes=64)])
-    found = findings.diagnose(H100, Work(flops=0, bytes=1e6, matrix_bits=None), [(kernel, work)])
+    found = findings.diagnose(H100, Work(flops=0, bytes=1e6, matrix_bits=None), [InspectedLaunch(kernel, work)])
     assert limit in next(each.message for each in found if each.id == "occupancy")
 
 

@@ -74,6 +74,22 @@ def test_a_submission_that_was_cut_short_is_judged_once_and_a_stopped_run_can_be
     assert (turn.round.judged.same_as, turn.run.stopped) == (1, None) and "same code as round 1" in turn.feedback
 
 
+def test_an_open_run_is_shown_as_open_and_an_unverified_kernel_has_code_and_is_no_failure(folder, tmp_path):
+    asm = 'x = tl.inline_asm_elementwise("mov.b32 $0, %smid;", "=r,r", [x], tl.float32, True, 1)\n    e = '
+    (tmp_path / "asm.py").write_text(changed(FAST, "e = ", asm))
+    assert cli("submit", folder, tmp_path / "asm.py").returncode == 3
+    assert "SR_VIRTUALSMID" in cli("show", folder, 1, "--sass").stdout
+    assert "Open: it is waiting" in cli("show", folder).stdout and " open" in cli("runs", "--out", tmp_path).stdout
+    cli("report", folder)
+    page = (folder / "report.html").read_text()
+    assert "0 failed, 1 unverified" in page and "Round 1, unverified" not in page and "The costliest lines" in page
+
+    assert [cli("stop", folder, "--json").data["stop_reason"] for _ in range(2)] == ["requested"] * 2
+    assert "has stopped (requested)" in cli("submit", folder, tmp_path / "fast.py").stderr
+    turn = workbench.submit(folder, tmp_path / "fast.py", reopen=True, notes="Rows fit.")
+    assert turn.run.is_open and "(softmax) Rows fit." in turn.feedback and turn.round.proposed.parent == 1
+
+
 def test_the_mcp_client_takes_a_run_from_start_to_plateau(tmp_path):
     mcp = pytest.importorskip("mcp")
     server = mcp.StdioServerParameters(
@@ -101,9 +117,8 @@ def test_the_mcp_client_takes_a_run_from_start_to_plateau(tmp_path):
                 return result.content[0].text if result.is_error else result.structured_content
 
             tools = {tool.name: tool.description for tool in (await client.list_tools()).tools}
-            assert tools.keys() == {"list", "start", "check", "submit", "show", "diff", "analyze"} and all(
-                tools.values()
-            )
+            assert " ".join(sorted(tools)) == "analyze bench check diff inspect list read show start stop submit"
+            assert all(tools.values())
             assert (await client.get_prompt("tune")).messages[0].content.text.lstrip().startswith("# Tuning")
             assert "No problem '--help'" in await call("start", problem="--help")
             run = (await call("start", problem=str(SOFTMAX), effort="quick"))["run"]
@@ -125,6 +140,17 @@ def test_the_mcp_client_takes_a_run_from_start_to_plateau(tmp_path):
             trace = program(lambda p: [p.launch(f"k{n}", 100 + n) for n in range(20)]).write(tmp_path / "trace.json")
             read = await call("analyze", file=str(trace), against=str(trace))
             assert (read["kernels"][0]["name"], read["kernels_left_out"], read["against"]["speedup"]) == ("k19", 5, 1)
+
+            inspected = await call("inspect", problem=str(SOFTMAX), source=FAST, ir="sass")
+            assert "// line" in inspected["ir"] and inspected["lines"][0]["share"] > 0
+            shape = [{"rows": 4}]
+            assert (await call("bench", problem=str(SOFTMAX), source=FAST, shape=shape))["shapes"][0]["shape"][
+                "rows"
+            ] == 4
+            assert (await call("read", name="tma"))["text"].startswith("# TMA")
+            opened = await call("start", problem=str(SOFTMAX), rounds=9, shape=shape)
+            assert opened["open"] and "9 rounds" in opened["feedback"]
+            assert (await call("stop", run=opened["run"]))["stop_reason"] == "requested"
 
             # A cancelled call ends the warm process, and an edited problem is not judged as it was.
             hanging = call("check", problem=str(SOFTMAX), source=in_run("while True:\n    pass"))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import time
@@ -30,7 +31,7 @@ def tune(tmp_path, monkeypatch, softmax):
 
     def tune(script, problem=SOFTMAX, agent="openai:scripted", **settings):
         with ModelServer(script) as server:
-            settings |= {"agent": agent, "base_url": server.url, "out": tmp_path, "server": softmax.server}
+            settings |= {"agent": agent, "base_url": server.url, "out": tmp_path, "server": softmax.server, "turns": 1}
             return workbench.tune(problem, **settings), server.requests
 
     return tune
@@ -41,6 +42,7 @@ def test_each_mistake_gets_its_feedback_and_the_good_kernel_wins(provider, tmp_p
     script = [BROKEN, WRONG, "I would use tiles.", Status(429, retry_after=0), Cut(), GOOD, *map(same_speed, range(4))]
     with ModelServer(script) as server:
         arguments = ["--agent", f"{provider}:scripted", "--base-url", server.url, "--out", tmp_path, "--json"]
+        arguments += ["--turns", 1]
         result = cli("tune", SOFTMAX, *arguments, WORKBENCH_API_KEY="not-a-real-key-123")
     prompts = [request.prompt for request in server.requests]
     assert "compile_error" in prompts[1] and "SyntaxError: expected ':'\nkernel.py, line 15" in prompts[1]
@@ -78,8 +80,8 @@ def test_a_plateau_gets_one_redesign_and_one_repair_and_the_next_run_learns_from
     reworded = reply("the same", '"""Words."""\n' + changed(FAST, "def run", "# More words.\n\ndef run"))
     run, requests = tune([GOOD, reworded, same_speed(0), WRONG, BROKEN, GOOD], effort="quick")
     assert (run.stopped.reason, len(requests), run.round(2).judged.same_as) == ("plateau", 5, 1)
-    assert [(each.round, each.parent) for each in run.proposals if each.redesign] == [(4, 0)]
-    assert "different design" in requests[3].prompt and SLOW in requests[3].prompt and FAST not in requests[3].prompt
+    assert [(each.round, each.parent) for each in run.proposals if each.redesign] == [(4, 1)]
+    assert "different design" in requests[3].prompt and FAST in requests[3].prompt
     assert "(round 4): wrong" in requests[4].prompt and "earlier runs" not in requests[0].prompt
 
     lessons = tune(["Prose."], rounds=1)[1][0].prompt.partition("earlier runs")[2]
@@ -90,8 +92,10 @@ def test_a_plateau_gets_one_redesign_and_one_repair_and_the_next_run_learns_from
 def test_the_dollar_limit(tune):
     run, requests = tune(["Prose."] * 4, agent="claude-sonnet", max_cost_usd=0.004)
     assert (run.stopped.reason, len(requests)) == ("cost", 2) and 0.004 <= run.cost_usd < 0.008
+    run, requests = tune(["Prose."] * 2, max_cost_usd=1)
+    assert (run.stopped.reason, len(requests)) == ("cost", 1) and "unknown" in run.stopped.detail
     with pytest.raises(UserError, match="needs the prices"):
-        tune([], max_cost_usd=1)
+        workbench.tune(SOFTMAX, agent="command:true", max_cost_usd=1)
 
 
 def test_a_bad_key_stops_at_once_with_one_line(tmp_path):
@@ -162,7 +166,7 @@ def test_a_run_killed_at_any_moment_resumes_whole_and_pays_once(tmp_path):
             (lambda: logged("proposed", 3), signal.SIGKILL),
             (lambda: logged("proposed", 4) and working(), signal.SIGKILL),
         ]
-        arguments = [SOFTMAX, "--agent", "openai:scripted", "--base-url", server.url]
+        arguments = [SOFTMAX, "--agent", "openai:scripted", "--base-url", server.url, "--turns", "1"]
         for moment, how in moments:
             command = [*COMMAND, "tune", *arguments, "--out", tmp_path]
             process = subprocess.Popen(
@@ -194,12 +198,17 @@ def test_a_run_killed_at_any_moment_resumes_whole_and_pays_once(tmp_path):
 
 
 @pytest.mark.skipif("WORKBENCH_TEST_SERVER" not in os.environ, reason="opt-in: see docs/contributing.md")
-def test_a_real_small_model_writes_nothing_usable_and_the_run_ends_cleanly(tmp_path):
+@pytest.mark.parametrize("tools", [False, True])
+def test_a_real_small_model_writes_nothing_usable_and_the_run_ends_cleanly(tmp_path, tools):
     (tmp_path / "agents").mkdir()
-    profile = 'provider = "openai"\nmodel = "HuggingFaceTB/SmolLM2-135M-Instruct"\nmax_output_tokens = 200\n'
-    (tmp_path / "agents" / "smol.toml").write_text(profile)
-    url = os.environ["WORKBENCH_TEST_SERVER"]
-    result = cli("tune", "attention", "--agent", "smol", "--base-url", url, "--effort", "quick", "--json", cwd=tmp_path)
-    assert (result.returncode, result.data["stop_reason"], result.data["best"]["round"]) == (0, "plateau", 0)
+    profile = f'provider = "openai"\nmodel = "small"\nmax_output_tokens = 150\ntools = {str(tools).lower()}\n'
+    (tmp_path / "agents" / "small.toml").write_text(profile)
+    words = ["--agent", "small", "--base-url", os.environ["WORKBENCH_TEST_SERVER"], "--rounds", 1, "--turns", 3]
+    words += ["--hint", "Call the tool `check` now, and say nothing else."] * tools
+    result = cli("tune", SOFTMAX, *words, "--json", cwd=tmp_path)
+    assert (result.returncode, result.data["stop_reason"], result.data["best"]["round"]) == (0, "rounds", 0)
     run = workbench.open_run(tmp_path / result.data["run"])
-    assert [each.proposed.usage.output_tokens > 0 for each in run.rounds[1:]] == [True] * 3
+    proposed, transcript = run.round(1).proposed, run.file(1, "reply.md").read_text()
+    assert proposed.usage.output_tokens > 0
+    if tools:  # A tool ran, and the server took its result back.
+        assert proposed.turns > 1 and re.search(r"```text\n(check|inspect|bench|read|write|edit|submit) ", transcript)

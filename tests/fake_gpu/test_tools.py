@@ -6,7 +6,7 @@ import shutil
 import torch
 import torch._dynamo
 from stand_in_tools import STAND_IN, install_ncu, install_tool
-from support import FORMAT_1, ROOT, cli
+from support import FAST, FORMAT_1, ROOT, SOFTMAX, cli
 
 from workbench.packaging.runtime.operator import _slower_sizes
 
@@ -23,6 +23,13 @@ def test_nsys_records_the_steps_and_ncu_puts_the_top_kernel_on_the_roofline(tmp_
     assert (done.data["kind"], done.data["steps"], done.data["findings"][0]["id"]) == ("nsys", 6, "gpu_idle")
     assert done.data["problems"][0]["summary"] == "linear(512x256, 256x256)"
     assert done.data["ncu"]["kernels"][0]["roofline"] and (tmp_path / "out" / "trace.roofline.png").is_file()
+
+
+def test_inspect_takes_its_lines_from_ncus_samples(tmp_path, gpu):
+    install_ncu(tmp_path)
+    lines = cli("inspect", SOFTMAX, SOFTMAX / "fast.py", "--json", **gpu).data["lines"]
+    assert {each["source"] for each in lines} == {"counters"} and sum(each["share"] for each in lines) > 0.9
+    assert all(each["why"].endswith("(barrier)") and each["code"] in FAST for each in lines)
 
 
 def test_an_estimated_run_is_measured_on_a_gpu_and_then_watched(tmp_path):

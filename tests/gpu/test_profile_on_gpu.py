@@ -2,10 +2,11 @@
 
 import time
 
+import pytest
 import torch
 import torch._dynamo
 from profiled import findings, here, train
-from support import needs_hardware
+from support import ROOT, needs_hardware
 from torch import nn
 
 import workbench
@@ -25,3 +26,12 @@ def test_on_a_gpu_the_trace_has_kernels_and_the_wait_has_its_line(tmp_path):
     assert found["sync"].location == here(-4) and found["sync"].cost_ns
     assert found["gpu_idle"].location == here(-4)
     assert recorder.outcome.problems[0].summary.startswith("linear(4096x4096")
+
+
+@needs_hardware("warp sampling")
+def test_ncus_samples_find_the_lines_that_wait_for_memory():
+    compiled = workbench.inspect("softmax", ROOT / "kernels" / "softmax" / "start.py")
+    if refusal := next((each for each in compiled.warnings if each.startswith("No hardware counters")), None):
+        pytest.skip(refusal)
+    assert compiled.lines[0].source == "counters" and sum(each.share for each in compiled.lines) > 0.8
+    assert any("long_scoreboard" in each.why for each in compiled.lines[:3])

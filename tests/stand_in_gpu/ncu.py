@@ -18,6 +18,11 @@ def value(*flags):
     return next(words[words.index(flag) + 1] for flag in flags if flag in words)
 
 
+if "--print-metric-instances" in words:  # Every instruction of a kernel named softmax has been sampled once.
+    each = "; ".join(f"{0x7F0000 + 16 * place:#x}: 1" for place in range(40))
+    print('"Kernel Name","gpu__time_duration.sum","inst_executed","smsp__pcsamp_warps_issue_stalled_barrier"')
+    print(f'"","ns","inst","warp"\n"softmax","1000","40 ({each})","40 ({each})"')
+    sys.exit()
 if "--import" in words or "-i" in words:
     print(Path(value("--import", "-i")).read_text(), end="")
     sys.exit()

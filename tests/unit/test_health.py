@@ -12,7 +12,7 @@ import pytest
 from support import environment
 
 from workbench.errors import UserError
-from workbench.hardware import health, nvml
+from workbench.hardware import detect, health, nvml
 from workbench.harness.child_process import TimeLimit
 from workbench.harness.gpu_lock import GpuLock
 
@@ -109,3 +109,15 @@ def test_a_lock_that_cannot_be_made_is_explained(monkeypatch, tmp_path):
     monkeypatch.setenv("WORKBENCH_LOCK_DIR", str(tmp_path / "absent"))
     with pytest.raises(UserError, match="Set WORKBENCH_LOCK_DIR"), GpuLock("GPU-a"):
         pass
+
+
+@pytest.mark.parametrize(("visible", "warns"), [("0", True), ("", False)])
+def test_a_gpu_that_a_sandbox_hides_is_not_passed_over_in_silence(monkeypatch, tmp_path, visible, warns):
+    (tmp_path / "0000:18:00.0").mkdir()
+    monkeypatch.setattr(nvml, "DRIVERS_GPUS", tmp_path)
+    monkeypatch.setattr(pynvml, "nvmlInit", unsupported)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    target = detect.choose_target(None)
+    assert (target.evidence, "out of this process's reach" in target.announcement) == ("estimated", warns)
+    assert ["sandbox" in each for each in target.warnings] == [True] * warns

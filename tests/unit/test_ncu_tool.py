@@ -6,10 +6,10 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from support import FIXTURES
+from support import FIXTURES, SHARED, needs_shared
 
 from workbench.errors import UserError
-from workbench.profiling.ncu import metrics, tool
+from workbench.profiling.ncu import metrics, source_counters, tool
 from workbench.profiling.ncu.analysis import analyze_text
 
 PROFILE = FIXTURES / "ncu" / "loop_profile.csv"
@@ -110,3 +110,35 @@ def test_ncu_takes_every_flag(tmp_path):
     assert parsed.search(ask_ncu(ncu, *flags, *program))
     assert not parsed.search(ask_ncu(ncu, "--no-such-flag", *flags, *program))
     assert not parsed.search(ask_ncu(ncu, *["sometimes" if flag == "none" else flag for flag in flags], *program))
+
+
+def sampled_page(*launches):
+    stall = "smsp__pcsamp_warps_issue_stalled_"
+    headings = ["Kernel Name", metrics.DURATION, "inst_executed", f"{stall}barrier", f"{stall}long_scoreboard"]
+    return [[*headings, f"{stall}barrier_not_issued"], [""] * 6, *launches]
+
+
+def test_warp_samples_go_to_the_lines_of_their_addresses():
+    ran = "3 (0x7f00: 1; 0x7f10: 1; 0x7f20: 1)"
+    ours = [
+        "void ns::k<(int)2>(float *)",
+        "3,000",
+        ran,
+        "1,000 (0x7f10: 1,000)",
+        "3000 (0x7f20: 3000)",
+        "9 (0x7f10: 9)",
+    ]
+    first, second = source_counters.read(sampled_page(ours, ["other", "1000", ran, "0", "0", "0"]))
+    assert (first.name, first.share, second.share, list(second.by_line({0: 5}))) == ("k", 0.75, 0.25, [])
+    found = {line: (share, why) for line, share, why in first.by_line({0x00: 5, 0x10: 7, 0x20: 9})}
+    assert {line: share for line, (share, _) in found.items()} == {7: 0.1875, 9: 0.5625}
+    assert found[9][1] == "waiting for loads from global or local memory (long_scoreboard)"
+
+
+@needs_shared
+@pytest.mark.skipif(not tool.find(), reason="ncu is not installed")
+def test_real_reports_samples_lie_on_their_instructions():
+    for report in (SHARED / "profiles" / "ncu").glob("*_full.ncu-rep"):
+        launches = source_counters.read(tool.export_instances(tool.find(), report))
+        assert sum(each.share for each in launches) == pytest.approx(1) and any(each.samples for each in launches)
+        assert all(offset % 16 == 0 and offset < 16 * e.instructions for e in launches for offset, _ in e.samples)

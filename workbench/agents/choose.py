@@ -7,7 +7,7 @@ from workbench import catalog
 from workbench.agents import interactive
 from workbench.agents.endpoint import HOSTED_URLS, Endpoint, find_endpoint
 from workbench.agents.model import ModelAgent
-from workbench.agents.profiles import CommandProfile, ModelProfile, load_profile, load_profiles
+from workbench.agents.profiles import CommandProfile, ModelProfile, Prices, load_profile, load_profiles
 from workbench.agents.protocol import Agent
 from workbench.agents.stream import Api
 from workbench.errors import REINSTALL, UserError
@@ -32,11 +32,11 @@ def make_agent(agent: str, *, base_url: str | None, variants: list[Path], timeou
             raise UserError("A command finds its own server. Leave out --base-url, or give --agent openai:MODEL.")
         from workbench.agents.command import CommandAgent
 
-        return CommandAgent(profile, timeout_s)
+        return CommandAgent(profile, timeout_s, _prices_by_model())
     endpoint = find_endpoint(profile, base_url)
     if agent not in paths:
         profile = _with_known_settings(profile, endpoint)
-    return ModelAgent(profile, endpoint, _connect(profile, endpoint))
+    return ModelAgent(profile, endpoint, _connect(profile, endpoint), timeout_s)
 
 
 def publishable_name(agent: str) -> str:
@@ -74,6 +74,11 @@ def _bare_profile(agent: str) -> ModelProfile | CommandProfile:
     if not model.strip():
         raise UserError(f"The agent {agent!r} names no model. Write {provider}:MODEL.")
     return ModelProfile.model_validate({"provider": provider, "model": model.strip()})
+
+
+def _prices_by_model() -> dict[str, Prices]:
+    profiles = load_profiles().values()
+    return {each.model: each.prices for each in profiles if isinstance(each, ModelProfile) and each.prices}
 
 
 def _with_known_settings(bare: ModelProfile, endpoint: Endpoint) -> ModelProfile:

@@ -13,6 +13,8 @@ Output = Literal["text", "claude-code", "codex"]
 class Printed(Record):
     note: str = ""
     usage: Usage | None = None
+    model: str | None = None
+    """The model whose prices give the cost, if the client has not stated one."""
     failure: str | None = None
 
 
@@ -34,18 +36,29 @@ def _events(text: str) -> Iterator[dict[str, Any]]:
 
 
 def _claude_code(text: str) -> Printed:
-    *_, result = (event for event in _events(text) if event.get("type") == "result")
-    counts = result.get("usage") or {}
+    """Reads Claude Code's result. If it was stopped before that, its messages so far still give their tokens."""
+    events = list(_events(text))
+    results = [event for event in events if event.get("type") == "result"]
+    messages = {event["message"]["id"]: event["message"] for event in events if event.get("type") == "assistant"}
+    if messages and not results:
+        usage = Usage.total([_claude_usage(each.get("usage"), None) for each in messages.values()])
+        return Printed(usage=usage, model=[*messages.values()][-1].get("model"), failure="it gave no result")
+    *_, result = results
+    note, failed = result.get("result") or "", result.get("is_error") or result["subtype"] != "success"
+    usage = _claude_usage(result.get("usage"), result.get("total_cost_usd"))
+    return Printed(note=note, usage=usage, failure=(note or result["subtype"]) if failed else None)
+
+
+def _claude_usage(counts: Any, cost_usd: float | None) -> Usage:
+    counts = counts or {}
     read, written = (counts.get(f"cache_{name}_input_tokens") or 0 for name in ("read", "creation"))
-    usage = Usage(
+    return Usage(
         input_tokens=(counts.get("input_tokens") or 0) + read + written,
         cache_read_tokens=read,
         cache_write_tokens=written,
         output_tokens=counts.get("output_tokens") or 0,
-        cost_usd=result.get("total_cost_usd"),
+        cost_usd=cost_usd,
     )
-    note, failed = result.get("result") or "", result.get("is_error") or result["subtype"] != "success"
-    return Printed(note=note, usage=usage, failure=(note or result["subtype"]) if failed else None)
 
 
 def _codex(text: str) -> Printed:

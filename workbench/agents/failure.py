@@ -21,6 +21,9 @@ _STATUS_OF_CODE = {
 }
 _NO_CREDIT = re.compile(r"insufficient_quota|billing_error|billing_hard_limit|credit balance|API usage limits", re.I)
 _TOO_LONG = re.compile(r"context[ _](length|size|window)|prompt is too long|max.model.len", re.I)
+_NO_TOOLS = re.compile(r"\btools?\b|tool[ _-](choice|call|use)|function.call", re.I)
+_STATED_WAIT = re.compile(r"(?:retry|try again)(?:.?delay| in| after)\W{1,5}((?:\d+(?:\.\d+)? ?[a-z]+ ?){1,3})", re.I)
+_UNITS_S = {"ms": 0.001, "mil": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "hou": 3600}
 # Providers quote a rejected key with its middle starred out.
 _QUOTED_KEY = re.compile(r"\bsk-[\w*.-]+")
 
@@ -38,15 +41,18 @@ class ApiFailure(Exception):
     @classmethod
     def from_body(cls, body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> "ApiFailure":
         """Reads an error in the layout of OpenAI, Anthropic, llama.cpp, vLLM or FastAPI."""
+        stated_s = _stated_wait_s(str(body))
+        body = body[0] if isinstance(body, list) and body else body  # Gemini puts its error in a list.
         if isinstance(body, dict):
             body = body.get("error") or body
         fields = body if isinstance(body, dict) else {"message": body}
         message = str(fields.get("message") or fields.get("detail") or body or "no explanation")
         codes = [str(fields[name]) for name in ("code", "type", "param") if fields.get(name)]
         if status != 200:
-            return cls(message, status, " ".join(codes), _retry_after_s(headers or {}))
+            wait_s = _retry_after_s(headers or {})
+            return cls(message, status, " ".join(codes), stated_s if wait_s is None else wait_s)
         statuses = [int(code) if re.fullmatch(r"[45]\d\d", code) else _STATUS_OF_CODE.get(code) for code in codes]
-        return cls(message, next(filter(None, statuses), None), " ".join(codes))
+        return cls(message, next(filter(None, statuses), None), " ".join(codes), stated_s)
 
     @classmethod
     def from_connection(cls, error: Exception) -> "ApiFailure":
@@ -54,6 +60,15 @@ class ApiFailure(Exception):
 
     def rejects(self, parameter: str) -> bool:
         return self.status in (400, 422) and parameter in f"{self.codes} {self.message}"
+
+    @property
+    def rejects_tools(self) -> bool:
+        return self.status in (400, 404, 422, 500, 501) and bool(_NO_TOOLS.search(f"{self.codes} {self.message}"))
+
+    @property
+    def rejects_the_content(self) -> bool:
+        """Whether the server refuses what this request holds, so that a new conversation may succeed."""
+        return self.status in (400, 413, 422) or bool(_TOO_LONG.search(self.message))
 
     def describe(self, endpoint: Endpoint) -> str:
         """Returns the server's error message on one line, with API keys redacted."""
@@ -86,6 +101,12 @@ class ApiFailure(Exception):
         if self.status is not None and self.status < 500 and self.status not in (408, 409, 429):
             return "rejected the request", "Check the model's name, its profile and the base URL"
         return None
+
+
+def _stated_wait_s(body: str) -> float | None:
+    """Reads a delay from an error's text, as in "try again in 1m26.4s" or Gemini's `"retryDelay": "34s"`."""
+    parts = re.findall(r"([\d.]+) ?([a-z]{1,3})", found[1].lower()) if (found := _STATED_WAIT.search(body)) else []
+    return sum(float(number) * _UNITS_S.get(unit, 0) for number, unit in parts) or None
 
 
 def _retry_after_s(headers: Mapping[str, str]) -> float | None:

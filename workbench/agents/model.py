@@ -1,103 +1,118 @@
-"""Uses a language model as an agent: retries until a whole reply arrives, and adds up the tokens and the cost."""
+"""Uses a language model as an agent: a conversation of a few turns, in which it calls tools or sends whole files.
 
-import random
-from time import sleep
+Each step is decided from the recorded conversation alone, so a round that was killed goes on where it was.
+"""
 
+from workbench.agents import conversation
+from workbench.agents.conversation import Answered, Edited, Message, Replied, Told
 from workbench.agents.endpoint import Endpoint
-from workbench.agents.failure import ApiFailure
 from workbench.agents.profiles import ModelProfile
 from workbench.agents.protocol import Channel, Prompt, Proposal
-from workbench.agents.reply import flaw_of, parse_reply
-from workbench.agents.stream import Api, Endless, Stream
+from workbench.agents.reply import flaw_of, parse_note, parse_reply, states_an_idea, with_notes
+from workbench.agents.requester import Rejected, Requester
+from workbench.agents.stream import Api, ModelRequest
+from workbench.agents.workspace import Workspace
 from workbench.errors import AgentError
-from workbench.records import Progress, Usage
+from workbench.records import Flaw, Progress
 from workbench.text import format_cost
 
-MAX_ATTEMPTS = 6
-FIRST_WAIT_S = 1.0
-MAX_WAIT_S = 300.0
+MAX_REPAIRS = 2
+_ONLY_THINKING = (
+    "Thinking used up your reply's whole output limit, so none of it arrived. The limit has been raised where it can "
+    "be. Think less, and make a smaller change."
+)
+_CUT_CALL = "Your reply was cut off at the output limit, so none of its tools ran. Make the change in smaller edits."
 
 
 class ModelAgent:
     channel: Channel = "reply"
 
-    def __init__(self, profile: ModelProfile, endpoint: Endpoint, api: Api) -> None:
-        self._profile = profile
-        self._endpoint = endpoint
-        self._api = api
+    def __init__(self, profile: ModelProfile, endpoint: Endpoint, api: Api, timeout_s: float) -> None:
+        self._requester = Requester(profile, endpoint, api, timeout_s)
         # The description is published with the run, so it names no private host.
         server = "" if endpoint.hosted else " on a server of the user's choice"
         effort = f", reasoning effort {profile.reasoning_effort}" if profile.reasoning_effort else ""
         self.description = f"the language model {profile.provider}:{profile.model}{server}{effort}"
-        self.priced = profile.prices is not None
+        self.priced = profile.prices is not None or not endpoint.hosted  # Another server may state each reply's cost.
 
-    def propose(self, request: Prompt, progress: Progress) -> Proposal:
-        attempts: list[Stream] = []
-        while True:
-            progress(f"asking {self._profile.model}")
-            stream = Stream(self._profile.model, progress)
-            attempts.append(stream)
-            failure = ApiFailure("the stream ended before the reply did")
+    @property
+    def has_tools(self) -> bool:
+        return self._requester.has_tools
+
+    def propose(self, request: Prompt, progress: Progress) -> Proposal | None:
+        workspace = request.workspace or Workspace(request.kernel)
+        while not _replies(workspace) or _respond(workspace):
+            messages = [each for each in workspace.current if isinstance(each, Message) and _is_sent_back(each)]
+            asked = ModelRequest(request.system, request.prompt, messages, workspace.turns > 1, None)
             try:
-                self._api.ask(request, stream)
-            except ApiFailure as error:
-                failure = error
-            except Endless:
-                stream.end = "too_long"
-            # A connection that breaks after the reply's end is no reason to pay for another reply.
-            if stream.end:
-                return self._proposal(attempts)
-            wait_s = self._wait_s(failure, attempts)
-            progress(
-                f"{failure.describe(self._endpoint)}; attempt {len(attempts) + 1} of {MAX_ATTEMPTS} in {wait_s:.1f} s"
-                + ("" if failure.wait_s is None else ", as the server asked")
-            )
-            sleep(wait_s)
+                if self._requester.ask(asked, workspace, progress) is None:
+                    return _proposal(workspace) if workspace.kernel else None
+            except AgentError as error:
+                # A chain of tool calls is kept for --resume, unless it is what the server refuses.
+                is_chain = any(each.calls for each in _replies(workspace))
+                if not (_replies(workspace) if isinstance(error, Rejected) else workspace.kernel and not is_chain):
+                    raise
+                workspace.announce(f"warning: a round was cut short. {error}")
+                break
+        return _proposal(workspace)
 
-    def _wait_s(self, failure: ApiFailure, attempts: list[Stream]) -> float:
-        """Returns the seconds to wait before the next attempt. Raises AgentError if there should be no retry."""
-        if lasting := failure.lasting_cause(self._profile.model, self._endpoint):
-            cause, step = lasting
-        elif len(attempts) >= MAX_ATTEMPTS:
-            cause, step = f"failed {MAX_ATTEMPTS} times in a row", "Check that it is up, then go on with --resume"
-        elif failure.wait_s is None:
-            # The jitter keeps parallel runs that share an API key from retrying at the same moment.
-            return FIRST_WAIT_S * 2 ** (len(attempts) - 1) * random.uniform(0.75, 1.0)
-        elif failure.wait_s <= MAX_WAIT_S:
-            return failure.wait_s
-        else:
-            cause, step = f"asks for a wait of {failure.wait_s / 60:.0f} minutes", "Go on later with --resume"
 
-        server = self._endpoint.host if self._endpoint.hosted else "The model server"
-        message = f"{server} {cause} ({failure.describe(self._endpoint)}). {step}."
-        spent = self._usage(attempts)
-        if tokens := spent.input_tokens + spent.output_tokens:
-            message += f" The failed attempts used {tokens:,} tokens (cost: {format_cost(spent.cost_usd)})."
-        raise AgentError(message)
+def _replies(workspace: Workspace) -> list[Replied]:
+    return [each for each in workspace.current if isinstance(each, Replied)]
 
-    def _usage(self, attempts: list[Stream]) -> Usage:
-        reported = [stream.usage for stream in attempts if stream.usage]
-        tokens = Usage(
-            input_tokens=sum(usage.input_tokens for usage in reported),
-            cache_read_tokens=sum(usage.cache_read_tokens for usage in reported),
-            cache_write_tokens=sum(usage.cache_write_tokens for usage in reported),
-            output_tokens=sum(usage.output_tokens for usage in reported),
-        )
-        prices = self._profile.prices
-        uncounted_reply = attempts[-1].end and attempts[-1].usage is None
-        return tokens.model_copy(
-            update={"cost_usd": prices.cost_usd(tokens) if prices and not uncounted_reply else None}
-        )
 
-    def _proposal(self, attempts: list[Stream]) -> Proposal:
-        text, end = attempts[-1].text, attempts[-1].end
-        reply = parse_reply(text)
-        flaw = flaw_of(reply.kernel) if end in ("complete", None) else end
-        return Proposal(
-            reply=text,
-            kernel=None if flaw else reply.kernel,
-            idea=reply.idea,
-            plan=reply.plan,
-            flaw=flaw,
-            usage=self._usage(attempts),
-        )
+def _is_sent_back(message: Message) -> bool:
+    """An unfinished reply is left out, because an API refuses half a tool call or thinking block."""
+    return not isinstance(message, Replied) or message.end == "complete"
+
+
+def _respond(workspace: Workspace) -> bool:
+    """Answers the latest reply, as far as that has not been done, and returns whether the model gets another turn."""
+    replies = _replies(workspace)
+    reply, left = replies[-1], workspace.turns - len(replies)
+    since = workspace.current[workspace.current.index(reply) + 1 :]
+    if reply.calls and reply.end == "complete":
+        _run_tools(workspace, reply, [each for each in since if isinstance(each, Answered)], left)
+        return left > 0 and workspace.submission is None
+    if any(isinstance(each, Told) for each in since):
+        return left > 0
+    kernel = parse_reply(reply.text).kernel if reply.end == "complete" else None
+    if kernel and not flaw_of(kernel):
+        workspace.record(Edited(source=kernel))
+    if left <= 0 or sum(isinstance(each, Told) for each in workspace.current) >= MAX_REPAIRS:
+        return False
+    if reply.end == "only_thinking":
+        workspace.record(Told(text=_ONLY_THINKING))
+    elif reply.end == "truncated" and reply.calls:
+        workspace.record(Told(text=_CUT_CALL))
+    elif not (kernel and not flaw_of(kernel) and workspace.tell_fault(kernel)):
+        return False
+    return True
+
+
+def _run_tools(workspace: Workspace, reply: Replied, answers: list[Answered], left: int) -> None:
+    for call in reply.calls[len(answers) :]:
+        is_unsafe = call.name == "submit" and any(each.is_error for each in answers)
+        refusal = "Nothing was submitted, because an earlier call in this reply failed." * is_unsafe
+        is_last = len(answers) + 1 == len(reply.calls) and (call.name != "submit" or is_unsafe)
+        answers.append(workspace.call(call, refusal=refusal, postscript=_budget(workspace, left) * is_last))
+
+
+def _budget(workspace: Workspace, left: int) -> str:
+    dollars = "" if (usd := workspace.dollars_left()) is None else f", and {format_cost(usd)} in the run"
+    return "Your next reply is the round's last: submit in it." if left == 1 else f"({left} replies are left{dollars}.)"
+
+
+def _proposal(workspace: Workspace) -> Proposal:
+    replies, submission = _replies(workspace), workspace.submission
+    texts, sent = [each.text for each in replies], any(isinstance(each, Edited) for each in workspace.current)
+    kernel = workspace.kernel or (workspace.source if sent else None)  # A fenced file counts even if it is the parent.
+    if submission:
+        note = with_notes(submission.idea, submission.notes)
+    else:
+        fenced = [text for text in texts if parse_reply(text).kernel == kernel] or texts
+        note = next((text for text in [*reversed(fenced), *reversed(texts)] if states_an_idea(text)), fenced[0])
+    end = replies[-1].end
+    flaw: Flaw | None = None if kernel else flaw_of(parse_reply(texts[-1]).kernel) if end == "complete" else end
+    fields = {"reply": conversation.transcript(workspace.entries), "usage": conversation.usage_of(workspace.entries)}
+    return parse_note(note, kernel).model_copy(update=fields | {"flaw": flaw})

@@ -48,6 +48,8 @@ class ModelProfile(Record):
     """The limit on the tokens of one reply, including its reasoning tokens."""
     api: Literal["responses", "chat"] | None = None
     """Which OpenAI API to call. The default is Responses for the hosted service and Chat Completions elsewhere."""
+    tools: bool = True
+    """Whether the model is offered tools. A server that refuses them is noticed without this."""
     prices: Prices | None = None
 
     @property
@@ -75,6 +77,8 @@ class CommandProfile(Record):
     command: list[str] = Field(min_length=1)
     output: Output = "text"
     description: str | None = None
+    fallback_keys: list[str] = []
+    """Environment variables that the program gets only if it cannot log in without them."""
     prices: Prices | None = None
 
     @property

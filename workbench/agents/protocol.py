@@ -1,6 +1,8 @@
 """The Agent protocol, with the Prompt that the tuning loop sends and the Proposal that it gets back."""
 
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
+
+from pydantic import Field
 
 from workbench.records import Finding, Flaw, Progress, Record, Usage
 
@@ -17,6 +19,8 @@ class Prompt(Record):
     """The `origin` of every earlier proposal."""
     kernel: str = ""
     """The source of the kernel that the agent should start from."""
+    workspace: Any = Field(None, exclude=True, repr=False)
+    """The round's Workspace. It is None outside a run."""
 
     @property
     def whole(self) -> str:
@@ -29,6 +33,8 @@ class Proposal(Record):
     idea: str
     """A one-line summary of the change, for the table of rounds and for later prompts."""
     plan: str = ""
+    notes: str = ""
+    """What the agent has learnt, for its later rounds and runs."""
     flaw: Flaw | None = None
     origin: str | None = None
     """The file that the kernel was taken from, if the agent did not write it."""
@@ -41,6 +47,7 @@ class Agent(Protocol):
     channel: Channel
     priced: bool
     """Whether the cost of a proposal can be known."""
+    # An agent that can call the workspace's tools also has `has_tools`, so that its prompt explains them.
 
     def propose(self, request: Prompt, progress: Progress) -> Proposal | None:
         """Returns the next candidate, or None if there is none, or none yet. Raises AgentError if it cannot go on."""

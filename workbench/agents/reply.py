@@ -11,10 +11,12 @@ from workbench.text import MAX_SOURCE_BYTES, one_line, printable, shorten
 
 MAX_IDEA_CHARACTERS = 160
 MAX_PLAN_CHARACTERS = 2000
+MAX_NOTES_CHARACTERS = 800
 NO_IDEA = "no idea stated"
 
 _FENCE = re.compile(r"`{3,}+(?=[^`]*+$)|~{3,}")
 _IDEA = re.compile(r"[\s#>*_-]*+idea[\s*_]*+(?::[\s*_]*+|$)(.*)", re.IGNORECASE)
+_NOTES = re.compile(r"^[ #>*_-]*+notes[ *_]*+:[ *_]*+", re.IGNORECASE | re.MULTILINE)
 # Matches a real closing </think> tag, but not a mention of one in a sentence.
 _THINKING_ENDS = re.compile(r"(?<![ `])</think>|</think>$")
 _DEF_RUN = re.compile(r"^def[ \t]++run[ \t]*+\(", re.MULTILINE)
@@ -24,6 +26,7 @@ class ParsedReply(Record):
     kernel: str | None
     idea: str
     plan: str
+    notes: str = ""
 
 
 @dataclass
@@ -57,6 +60,15 @@ def parse_note(note: str, kernel: str | None) -> Proposal:
     return Proposal(reply=note, flaw=flaw_of(kernel), usage=Usage(cost_usd=None), **reply.model_dump())
 
 
+def states_an_idea(text: str) -> bool:
+    return any(map(_IDEA.match, _split(text)[0]))
+
+
+def with_notes(note: str, notes: str | None) -> str:
+    """Returns a note in which `parse_note` finds these notes."""
+    return f"{note}\n\nNotes: {notes}" if notes else note
+
+
 def flaw_of(kernel: str | None) -> Flaw | None:
     if kernel is None:
         return "no_kernel"
@@ -65,10 +77,14 @@ def flaw_of(kernel: str | None) -> Flaw | None:
 
 def _explained(kernel: str | None, prose: list[str]) -> ParsedReply:
     idea, rest = _take_idea(prose)
-    plan = re.sub(r"\n{3,}", "\n\n", printable("\n".join(rest))).strip()
+    plan, *notes = _NOTES.split(re.sub(r"\n{3,}", "\n\n", printable("\n".join(rest))), maxsplit=1)
+    plan = plan.strip()
     idea = idea or _first_sentence(plan) or _first_sentence(_docstring(kernel))
     return ParsedReply(
-        kernel=kernel, idea=one_line(idea, MAX_IDEA_CHARACTERS) or NO_IDEA, plan=shorten(plan, MAX_PLAN_CHARACTERS)
+        kernel=kernel,
+        idea=one_line(idea, MAX_IDEA_CHARACTERS) or NO_IDEA,
+        plan=shorten(plan, MAX_PLAN_CHARACTERS),
+        notes=one_line("".join(notes), MAX_NOTES_CHARACTERS),
     )
 
 

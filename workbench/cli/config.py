@@ -15,13 +15,14 @@ from workbench.text import one_line, read_source
 
 FILE = Path(os.environ.get("WORKBENCH_CONFIG") or "workbench.toml")
 _EVALUATING = ("tune", "start", "check", "bench")
-_WITH_RUNS = ("tune", "start", "submit", "runs", "show", "diff", "report", "replay")
+_WITH_RUNS = ("tune", "start", "submit", "stop", "runs", "show", "diff", "report", "replay")
 KEYS = {
     **dict.fromkeys(
-        ("agent", "base-url", "hint", "ray", "max-cost", "max-minutes", "agent-timeout", "jobs"), ("tune",)
+        ("agent", "base-url", "hint", "ray", "max-cost", "max-minutes", "agent-timeout", "jobs", "turns"), ("tune",)
     ),
     **dict.fromkeys(("language", "effort", "rounds"), ("tune", "start")),
-    **dict.fromkeys(("gpu", "seed", "timeout"), _EVALUATING),
+    **dict.fromkeys(("gpu", "timeout"), (*_EVALUATING, "inspect")),
+    "seed": _EVALUATING,
     "out": _WITH_RUNS,
 }
 """The commands that each key applies to. The values' types and bounds are those of `Settings`."""

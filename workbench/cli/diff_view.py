@@ -18,7 +18,8 @@ _SIGNS = {"+": "reverse green", "-": "reverse red", " ": "dim"}
 
 
 def show_diff(screen: Screen, before: Side, after: Side, old: str, new: str) -> None:
-    notes, found = _notes(before, after), hunks(old, new)
+    hot = (side.evaluation.lines if side.evaluation else [] for side in (before, after))
+    notes, found = _notes(before, after), hunks(old, new, *hot)
     if not screen.columns:
         screen.draw(notes)
         for hunk in found:
@@ -30,7 +31,7 @@ def show_diff(screen: Screen, before: Side, after: Side, old: str, new: str) -> 
     code.add_column(overflow="fold")
     for place, hunk in enumerate(found):
         if place:
-            code.add_row(Text("    ⋮", "dim"))
+            code.add_row(Text("        ⋮", "dim"))
         for line in hunk:
             code.add_row(*_row(line))
     if screen.columns < SIDE_BY_SIDE_COLUMNS or not found:
@@ -44,7 +45,8 @@ def show_diff(screen: Screen, before: Side, after: Side, old: str, new: str) -> 
 
 
 def _row(line: Line) -> tuple[Text, Text]:
-    margin = Text.assemble((f"{line.before or '':>3} {line.after or '':>3} {line.sign}", _SIGNS[line.sign]), " ")
+    numbers, share = f"{line.before or '':>3} {line.after or '':>3} {line.sign}", f"{line.share:.0%}" * bool(line.share)
+    margin = Text.assemble((f"{share:>3} ", "bold yellow"), (numbers, _SIGNS[line.sign]), " ")
     code = Text.assemble(*((printable(text), _STYLES[kind]) for kind, text in line.pieces))
     code.stylize({"+": "bold", "-": "", " ": "dim"}[line.sign])
     return margin, code
@@ -69,6 +71,10 @@ def _notes(before: Side, after: Side) -> Group:
     if (result := after.evaluation) and result.verdict != "pass":
         say(f"\n{result.verdict}: {result.reason}", "red")
     parts += map(drawn, comparison.tables())
+    for name, lines in zip(comparison.names, (comparison.lines_before, comparison.lines_after), strict=True):
+        if lines:
+            say(f"The costliest lines of {name}:")
+            parts.append(drawn(wording.lines_table(lines, 4)))
     for word, findings in (("No longer found", comparison.findings_gone), ("Newly found", comparison.findings_new)):
         for finding in findings:
             say(f"{word}: {finding.id}. {finding.message}")

@@ -1,4 +1,4 @@
-"""The `start`, `submit` and `mcp` commands, with which a person or a coding agent drives a run."""
+"""The `start`, `submit`, `stop`, `read` and `mcp` commands, with which a person or a coding agent drives a run."""
 
 import shlex
 from pathlib import Path
@@ -9,6 +9,7 @@ from typer import Option
 
 from workbench.cli import config, options
 from workbench.cli.judging import File, exit_status
+from workbench.cli.tuning import finish
 
 if TYPE_CHECKING:
     from workbench.cli.screen import Screen
@@ -57,6 +58,9 @@ def submit(
     run: options.Run,
     file: File,
     note: Annotated[str, Option(metavar="TEXT", help="The idea in one line, then why it should be faster.")] = "",
+    remember: Annotated[
+        str | None, Option(metavar="TEXT", help="Notes for your later rounds, and for other problems on this GPU.")
+    ] = None,
     reopen: Annotated[bool, Option("--reopen", help="Go on with a run that has stopped.")] = False,
     by: By = None,
     rounds: options.Rounds = None,
@@ -70,7 +74,7 @@ def submit(
 
     with Screen(as_json) as screen:
         turn = interactive.submit(
-            run, file, note=note, reopen=reopen, by=by, rounds=rounds, out=out, progress=screen.progress
+            run, file, note=note, notes=remember, reopen=reopen, by=by, rounds=rounds, out=out, progress=screen.progress
         )
     assert turn.round and turn.evaluation
     if as_json:
@@ -82,6 +86,33 @@ def submit(
         screen.table(wording.rounds_table(turn.run, [turn.round]))
         _show(screen, turn)
     raise typer.Exit(exit_status(turn.evaluation.verdict))
+
+
+def stop(run: options.Run, out: options.Out = Path("results"), as_json: options.Json = False) -> None:
+    """Close a run that is open for submissions."""
+    from workbench.cli.screen import Screen
+    from workbench.tuning import interactive
+
+    with Screen(as_json) as screen:
+        closed = interactive.stop(run, out=out, progress=screen.progress)
+    finish(screen, closed)
+
+
+def read(
+    name: Annotated[str | None, typer.Argument(help="Such as split-k, matmul/3_persistent or tl.dot.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Print a recipe, a shipped kernel, or Triton's documentation of a name."""
+    from workbench.cli.screen import Screen
+    from workbench.tuning import reading
+
+    screen = Screen(as_json)
+    listed = (f"{recipe}: {title}" for recipe, title in reading.recipe_titles().items())
+    text = "\n".join(listed) if name is None else reading.read(name)
+    if as_json:
+        screen.print_json({"name": name, "text": text})
+    else:
+        screen.verbatim(text)
 
 
 def mcp() -> None:

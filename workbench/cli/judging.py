@@ -1,4 +1,4 @@
-"""The `check` and `bench` commands."""
+"""The `inspect`, `check` and `bench` commands."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +12,39 @@ File = Annotated[Path, typer.Argument(help="A Python file that defines `run`, or
 
 def exit_status(verdict: str) -> int:
     return {"pass": 0, "error": 2, "unverified": 3}.get(verdict, 1)
+
+
+def inspect(
+    problem: options.Problem,
+    file: File,
+    ir: Annotated[
+        str | None,
+        typer.Option(
+            metavar="STAGE",
+            help="Print ttgir, ptx or sass, with your lines beside it.",
+            autocompletion=lambda: ["ttgir", "ptx", "sass"],
+        ),
+    ] = None,
+    hot: Annotated[bool, typer.Option("--hot", help="Cut that code to the hot loop.")] = False,
+    shape: options.Shapes = None,
+    dtype: options.Dtype = None,
+    allow: options.Allow = None,
+    gpu: options.Gpu = None,
+    timeout: options.Timeout = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compile one candidate, and show its costliest lines. It is not judged."""
+    from workbench.cli.screen import Screen
+    from workbench.evaluation import evaluate
+
+    given = _given(shape, ir=ir, hot_only=hot, dtype=dtype, allow=allow, gpu=gpu, timeout_s=timeout)
+    with Screen(as_json) as screen:
+        compiled = evaluate.inspect(problem, file, progress=screen.progress, **given)
+    if as_json:
+        screen.print_json(compiled.model_dump(mode="json", exclude=None if ir else {"ir"}))
+    else:
+        screen.compilation(compiled)
+    raise typer.Exit(exit_status(compiled.verdict or "pass"))
 
 
 def check(
@@ -48,13 +81,18 @@ def bench(
     )
 
 
-def _evaluate(problem: str, file: Path, shapes: list[str] | None, as_json: bool, **settings: Any) -> None:
-    from workbench.cli.screen import Screen
-    from workbench.evaluation.evaluate import evaluate
+def _given(shapes: list[str] | None, **settings: Any) -> dict[str, Any]:
     from workbench.problems.overrides import parse_shape
 
     settings["shapes"] = shapes and [parse_shape(each) for each in shapes]
-    given = {name: value for name, value in settings.items() if value is not None}
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _evaluate(problem: str, file: Path, shapes: list[str] | None, as_json: bool, **settings: Any) -> None:
+    from workbench.cli.screen import Screen
+    from workbench.evaluation.evaluate import evaluate
+
+    given = _given(shapes, **settings)
     with Screen(as_json) as screen:
         evaluation = evaluate(problem, file, announce=screen.say, progress=screen.progress, **given)
     if as_json:

@@ -37,20 +37,19 @@ def list_content(as_json: options.Json = False) -> None:
 def runs(out: options.Out = Path("results"), as_json: options.Json = False) -> None:
     """List the runs, oldest first."""
     from workbench.cli.screen import Screen
+    from workbench.runs import wording
     from workbench.runs.reader import Run, run_folders
 
     screen, summaries, rows = Screen(as_json), [], []
     for folder in run_folders(out):
         try:
-            summary = Run(folder).summary()
+            summary = (run := Run(folder)).summary()
         except UserError as error:
             screen.say(f"warning: {error}", "yellow")
             continue
         best, over = summary["best"], "start" if summary["evidence"] == "estimated" else "PyTorch"
         result = f"{best['speedup']:.2f}x {over}, {summary['evidence']}" if best and best["speedup"] else "no kernel"
-        rows.append(
-            [folder.name, summary["agent"], str(summary["rounds"]), result, summary["stop_reason"] or "not yet"]
-        )
+        rows.append([folder.name, summary["agent"], str(summary["rounds"]), result, wording.state(run)])
         summaries.append(summary)
     if as_json:
         screen.print_json({"runs": summaries})

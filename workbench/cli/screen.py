@@ -8,19 +8,18 @@ from typing import Any
 from rich import box
 from rich.console import Console, Group, JustifyMethod, RenderableType
 from rich.live import Live
-from rich.padding import Padding
 from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from workbench.records import Evaluation
+from workbench.records import Compilation, Evaluation, KernelInfo
 from workbench.runs import wording
 from workbench.runs.reader import Run
 from workbench.text import one_line, printable
 
 _VERDICT_STYLES = {"pass, best": "bold green", "pass": "green", "unverified": "yellow"}
 _FIGURES = re.compile(
-    r"rounds?|calls|share|busy|in NCCL|[CG]PU time|variants|count|cost|registers|.*bytes|occupancy"
+    r"rounds?|calls|line|(est. |ncu )?share|busy|in NCCL|[CG]PU time|variants|count|cost|registers|.*bytes|occupancy"
     r"|([AB] )?round \d+|change|rank|(est. )?(time|roofline|vs .*)"
 )
 _LABEL = re.compile(r"(round|request) \d+: ")
@@ -57,14 +56,17 @@ class Screen:
             return Group(self._spinner, *lines)
         return Group(drawn(wording.rounds_table(self._run, self._run.rounds[-LIVE_ROUNDS:])), self._spinner, *lines)
 
-    def say(self, text: str = "", style: str = "", indent: int = 0) -> None:
-        """Prints prose, which is wrapped between words in a terminal."""
-        if indent and self._console.is_terminal:
-            self._console.print(Padding.indent(Text(printable(text), style=style), indent))
+    def say(self, text: str = "", style: str = "", indent: int = 0, prefix: str = "") -> None:
+        """Prints prose, which is wrapped between words in a terminal. Its later lines hang under the `prefix`."""
+        prefix, words = prefix or " " * indent, Text(printable(text), style=style)
+        if prefix and self._console.is_terminal:
+            hanging = Table.grid()
+            hanging.add_column(width=len(prefix))
+            hanging.add_column(overflow="fold")
+            hanging.add_row(Text(prefix), words)
+            self._console.print(hanging)
         else:
-            self._console.print(
-                Text(" " * indent + printable(text), style=style), soft_wrap=not self._console.is_terminal
-            )
+            self._console.print(Text(prefix) + words, soft_wrap=not self._console.is_terminal)
 
     def verbatim(self, text: str, style: str = "") -> None:
         """Prints code, paths and commands without wrapping, so that they can be copied."""
@@ -114,21 +116,7 @@ class Screen:
 
     def evaluation(self, evaluation: Evaluation) -> None:
         self.say(f"{evaluation.verdict}: {evaluation.reason}", _VERDICT_STYLES.get(evaluation.verdict, "red"))
-        if evaluation.kernels:
-            rows = [
-                [
-                    k.name,
-                    str(k.registers),
-                    str(k.spill_bytes),
-                    str(k.shared_bytes),
-                    f"{k.occupancy:.0%}",
-                    "yes" if k.tensor_cores else "no",
-                ]
-                for k in evaluation.kernels
-            ]
-            self.table((["kernel", "registers", "spill bytes", "shared bytes", "occupancy", "tensor cores"], rows))
-            if len({row[0] for row in rows}) < len(rows):
-                self.say("A kernel has several rows where the timed shapes compile it differently.", "dim")
+        self._kernels(evaluation.kernels)
         if evaluation.shapes:
             self.table(wording.shapes_table(evaluation))
             self.say(wording.speed(evaluation), "bold")
@@ -138,14 +126,52 @@ class Screen:
             )
         if evaluation.gpus:
             self.table(wording.fits_table(evaluation.gpus))
-        if evaluation.findings:
-            self.say("\nFindings, by the estimated share of the time at stake:")
-        for finding in evaluation.findings:
-            self.say(f"{finding.share:5.0%} {finding.id} ({finding.source}): {finding.message}")
-            self.say(f"      {finding.advice}", "dim")
-        self.warnings(evaluation)
+        self._explanation(evaluation)
 
-    def warnings(self, evaluation: Evaluation | None) -> None:
+    def compilation(self, compiled: Compilation) -> None:
+        if compiled.ir:
+            self.verbatim(compiled.ir)
+        if compiled.verdict:
+            self.say(f"{compiled.verdict}: {compiled.reason}", _VERDICT_STYLES.get(compiled.verdict, "red"))
+        else:
+            self.say(f"Compiled for the {compiled.gpu}, with the default config. It has not been judged.")
+        self._kernels(compiled.kernels)
+        if compiled.estimate_us:
+            self.say(wording.compiled_estimate(compiled), "bold")
+        self._explanation(compiled)
+
+    def _kernels(self, kernels: list[KernelInfo]) -> None:
+        rows = [
+            [
+                k.name,
+                *map(str, (k.registers, k.spill_bytes, k.shared_bytes)),
+                f"{k.occupancy:.0%}",
+                "yes" if k.tensor_cores else "no",
+            ]
+            for k in kernels
+        ]
+        if rows:
+            self.table((["kernel", "registers", "spill bytes", "shared bytes", "occupancy", "tensor cores"], rows))
+        if len({row[0] for row in rows}) < len(rows):
+            self.say("A kernel has several rows where the timed shapes compile it differently.", "dim")
+
+    def _explanation(self, found: Evaluation | Compilation) -> None:
+        if found.lines:
+            source = "ncu's samples" if found.lines[0].source == "counters" else "the estimated share of the time"
+            self.say(f"\nThe costliest lines, by {source}:")
+        for line, share, code, why in wording.lines_table(found.lines)[1]:
+            self.say(one_line(f"line {line}: {code}", (self.columns or 200) - 7), prefix=f"{share:>5} ")
+            self.say(why, "dim", indent=6)
+        if found.findings:
+            self.say("\nFindings, by the estimated share of the time at stake:")
+        for finding in found.findings:
+            self.say(f"{finding.id} ({finding.source}): {finding.message}", prefix=f"{finding.share:5.0%} ")
+            self.say(finding.advice, "dim", indent=6)
+        if found.unexplained is not None:
+            self.say(wording.unexplained(found.unexplained))
+        self.warnings(found)
+
+    def warnings(self, evaluation: Evaluation | Compilation | None) -> None:
         for warning in evaluation.warnings if evaluation else []:
             self.say(f"warning: {warning}", "yellow")
 

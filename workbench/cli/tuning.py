@@ -2,13 +2,17 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 from typer import Option
 
 from workbench.cli import completion, config, options, suite
 from workbench.errors import UserError
+
+if TYPE_CHECKING:
+    from workbench.cli.screen import Screen
+    from workbench.runs.reader import Run
 
 
 def new(
@@ -46,8 +50,11 @@ def tune(
     hint: Annotated[str | None, Option(metavar="TEXT", help="Words for the model, in every prompt.")] = None,
     effort: options.Effort = None,
     rounds: options.Rounds = None,
-    max_cost: Annotated[float | None, Option(min=0, metavar="USD", help="Start no round once this is spent.")] = None,
-    max_minutes: Annotated[float | None, Option(min=0, metavar="N", help="Start no round after this long.")] = None,
+    turns: Annotated[
+        int | None, Option(min=1, metavar="N", help="A model's most replies in one round.  [default: by --effort]")
+    ] = None,
+    max_cost: Annotated[float | None, Option(min=0, metavar="USD", help="Ask nothing more once this is spent.")] = None,
+    max_minutes: Annotated[float | None, Option(min=0, metavar="N", help="Ask nothing more after this long.")] = None,
     jobs: Annotated[
         int | None, Option(min=1, max=64, metavar="N", help="Candidates at once, on this machine's GPUs.  [default: 1]")
     ] = None,
@@ -65,7 +72,8 @@ def tune(
     seed: options.Seed = None,
     timeout: options.Timeout = None,
     agent_timeout: Annotated[
-        float | None, Option(min=0.001, metavar="SECONDS", help="For a command's round.  [default: 4 times --timeout]")
+        float | None,
+        Option(min=0.001, metavar="SECONDS", help="For a reply, or a command's round.  [default: 4 times --timeout]"),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -99,6 +107,11 @@ def tune(
         )
     if screen.is_live:
         screen.table(wording.rounds_table(run))
+    finish(screen, run, ray)
+
+
+def finish(screen: "Screen", run: "Run", ray: str | None = None) -> NoReturn:
+    """Prints how a run ended and what to do next, and exits with its status."""
     screen.conclusion(run)
     reason, folder = run.stopped.reason if run.stopped else None, shlex.quote(str(run.folder))
     resuming = f"workbench tune --resume {folder}" + (f" --ray {shlex.quote(ray)}" if ray else "")
@@ -112,11 +125,11 @@ def tune(
         screen.verbatim(f"Next:    {resuming}")
     elif run.best and run.best is not run.first_passing:
         screen.verbatim(f"Next:    workbench diff {folder}")
-    elif (run.best or run.starts_from_pytorch) and not run.agent_rounds:
+    elif (run.best or run.starts_from_pytorch) and not (run.agent_rounds or run.is_driven):
         screen.verbatim(f"Next:    {resuming} --agent MODEL    (`workbench list` names them)")
     elif run.rounds:
         screen.verbatim(f"Next:    workbench show {folder} {run.agent_rounds}")
-    if as_json:
+    if screen.as_json:
         screen.print_json(run.summary())
     failed = reason == "agent_error" or run.result is None or run.result.verdict != "pass"
     raise typer.Exit(130 if reason == "interrupted" else int(failed))

@@ -12,7 +12,7 @@ from workbench.cluster.connection import Connection, ConnectionLost
 from workbench.cluster.launcher import Launcher
 from workbench.cluster.messages import WorkerMessage
 from workbench.errors import DeviceError, UserError
-from workbench.evaluation.jobs import BenchJob, Job, JobResult, OnTimed, WorkerInfo
+from workbench.evaluation.jobs import BenchJob, CheckJob, InspectJob, Job, JobResult, OnTimed, WorkerInfo
 from workbench.records import Evaluation, Progress
 from workbench.runs import environment
 
@@ -175,7 +175,7 @@ class Pool:
             ticket.answer.set_exception(error)
 
     def _give_up(self, ticket: _Ticket, why: str) -> None:
-        if isinstance(ticket.job, BenchJob):
+        if isinstance(ticket.job, InspectJob | CheckJob | BenchJob):
             target = self.info.target
             failure = Evaluation(verdict="crash", reason=f"{why}.", evidence=target.evidence, gpu=target.gpu.name)
             ticket.answer.set_result(JobResult(evaluation=failure))

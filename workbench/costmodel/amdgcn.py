@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from workbench.costmodel.listing import Row
 from workbench.costmodel.machine_code import Classifier, Instruction, MachineCode, split_loops
 
 _kind = Classifier(
@@ -28,11 +29,11 @@ def read(text: str) -> MachineCode:
     registers, stack_bytes = (
         int(re.findall(rf"\.{key}:\s+(\d+)", text)[0]) for key in ("vgpr_count", "private_segment_fixed_size")
     )
-    rows = (row.partition(";")[0].strip() for row in code.splitlines() if re.match(r"\t[a-z]|\.LBB", row))
-    return MachineCode("\n".join(rows) + "\n", registers, stack_bytes, *split_loops(_parse(code)))
+    rows = list(_rows(code))
+    return MachineCode(rows, registers, stack_bytes, *split_loops(_parse(*row) for row in rows))
 
 
-def _parse(code: str) -> Iterator[Instruction | str]:
+def _rows(code: str) -> Iterator[Row]:
     own_file, line = None, 0
     for row in code.splitlines():
         if row.startswith("\t.loc"):
@@ -40,10 +41,14 @@ def _parse(code: str) -> Iterator[Instruction | str]:
             places = re.findall(r"([^\s/\[:]+):(\d+)(?::\d+)?", row.partition(";")[2])
             own_file = own_file or (places[-1][0] if places else None)
             line = next((int(number) for file, number in places if file == own_file), 0)
-        elif row.startswith(".LBB"):
-            yield row.partition(":")[0]
-        elif found := re.match(r"\t([a-z]\w+)([^;]*)", row):
-            name = found[1].removesuffix("_e32").removesuffix("_e64")
-            width = next((size for pattern, size in _WIDTHS.items() if re.search(pattern, name)), 4)
-            targets = tuple(re.findall(r"\.LBB\w+", found[2])) if "branch" in name else ()
-            yield Instruction(name, _kind(name), line, width, 0, targets, name not in ("s_branch", "s_endpgm"))
+        elif re.match(r"\t[a-z]|\.LBB", row):
+            yield row.partition(";")[0].strip(), 0 if row.startswith(".LBB") else line
+
+
+def _parse(row: str, line: int) -> Instruction | str:
+    if row.startswith(".LBB"):
+        return row.partition(":")[0]
+    name = row.split()[0].removesuffix("_e32").removesuffix("_e64")
+    width = next((size for pattern, size in _WIDTHS.items() if re.search(pattern, name)), 4)
+    targets = tuple(re.findall(r"\.LBB\w+", row)) if "branch" in name else ()
+    return Instruction(name, _kind(name), line, width, 0, targets, name not in ("s_branch", "s_endpgm"))

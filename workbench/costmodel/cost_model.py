@@ -2,7 +2,10 @@
 
 import heapq
 import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +34,24 @@ _PIPE_LANES = {"alu": 16, "special": 4, "double": 2}
 _PIPES = {"mask": "alu", "address": "alu", "alu": "alu", "special": "special", "double": "double", "fma": "fma"}
 
 
+# The field of a Section that counts the `amount` of each kind of LineWork.
+_AMOUNTS = {"matrix": "matrix_shared_bytes", "shared": "shared_bytes", "async_load": "copied_bytes"}
+_AMOUNTS |= {"spill": "spill_bytes", "load": "load_bytes", "store": "store_bytes", "waste": "store_bytes"}
+_AMOUNTS |= {"product": "matrix_flops"}
+
+
+class LineWork(NamedTuple):
+    """What one source line adds to one trip of a Section."""
+
+    line: int
+    kind: str
+    """A kind of instruction, or else `load`, `store` or `waste` for traffic, or `product` for tensor-core FLOPs."""
+    name: str = ""
+    instructions: float = 0.0
+    amount: float = 0.0
+    """The bytes that are moved, or a product's FLOPs."""
+
+
 @dataclass(frozen=True)
 class Section:
     """A loop's body, or the code outside all loops. Its figures are for one trip of one program."""
@@ -54,6 +75,24 @@ class Section:
     """The number of trips by which loads are issued ahead of their use."""
     products: int = 1
     """The number of consecutive matrix products in a trip. While one runs, the others' operands are fetched."""
+    by_line: tuple[LineWork, ...] = ()
+    """The same work by source line, from which `of` adds up the figures above."""
+
+    @classmethod
+    def of(cls, trips: np.ndarray, by_line: Iterable[LineWork], **fields: Any) -> "Section":
+        kept = tuple(each for each in by_line if each.instructions or each.amount)
+        instructions: dict[str, float] = {}
+        amounts: dict[str, Any] = dict.fromkeys(_AMOUNTS.values(), 0.0)
+        for each in kept:
+            if each.instructions:
+                instructions[each.kind] = instructions.get(each.kind, 0.0) + each.instructions
+            if each.kind in _AMOUNTS:
+                amounts[_AMOUNTS[each.kind]] += each.amount
+        return cls(trips, instructions, by_line=kept, **amounts | fields)
+
+    def without(self, is_removed: Callable[[LineWork], bool]) -> "Section":
+        fields = {name: getattr(self, name) for name in ("matrix_bits", "newest_mma", "prefetch_trips", "products")}
+        return self.of(self.trips, (each for each in self.by_line if not is_removed(each)), **fields)
 
 
 @dataclass(frozen=True)
@@ -70,6 +109,19 @@ class Workload:
     """The FLOPs of a call to cuBLAS or cuDNN, which has no sections."""
     library_bits: int | None = None
     """The width of that call's operands, or None if tensor cores may not take them."""
+    dram_by_line: dict[int, float] = field(default_factory=dict)
+    features: dict[str, set[int]] = field(default_factory=dict)
+    """The source lines that have each `Feature` of `workbench.costmodel.features`. Only the findings use them."""
+
+
+def dram_by_line(accesses: Iterable[tuple[int, Hashable, float]], size_of: Callable[[Any], float]) -> dict[int, float]:
+    """Returns each line's DRAM bytes, from each access's line, buffer and bytes. A buffer is moved once at most."""
+    accesses, totals, lines = list(accesses), defaultdict[Hashable, float](float), defaultdict[int, float](float)
+    for _, buffer, moved in accesses:
+        totals[buffer] += moved
+    for line, buffer, moved in accesses:
+        lines[line] += moved and moved * min(1.0, size_of(buffer) / totals[buffer])
+    return dict(lines)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Literal
 
 import networkx
 
+from workbench.costmodel.listing import Row
 from workbench.hardware.gpus import Gpu
 from workbench.hardware.occupancy import occupancy
 from workbench.records import KernelInfo
@@ -46,7 +47,7 @@ class Instruction:
 
 @dataclass
 class MachineCode:
-    listing: str
+    rows: list[Row]
     registers: int
     stack_bytes: int
     straight: list[Instruction]
@@ -70,13 +71,10 @@ class Classifier:
         return (found.lastgroup if found else None) or "other"
 
 
-def describe(
-    name: str, language: str, code: MachineCode, gpu: Gpu, *, warps: int, shared_bytes: int
-) -> tuple[KernelInfo, int]:
-    """Returns the kernel's KernelInfo, and how many of its blocks an SM holds."""
+def describe(name: str, language: str, code: MachineCode, gpu: Gpu, *, warps: int, shared_bytes: int) -> KernelInfo:
     fit = occupancy(gpu, warps=warps, registers=code.registers, shared_bytes=shared_bytes)
     kinds = {instruction.kind for instruction in code.instructions}
-    kernel = KernelInfo(
+    return KernelInfo(
         name=name,
         language=language,
         registers=code.registers,
@@ -88,7 +86,12 @@ def describe(
         occupancy_limit=fit.limit,
         instructions=dict(Counter(each.name for each in code.instructions).most_common()),
     )
-    return kernel, max(fit.blocks, 1)
+
+
+def blocks_per_sm(gpu: Gpu, kernel: KernelInfo) -> int:
+    return max(
+        occupancy(gpu, warps=kernel.warps, registers=kernel.registers, shared_bytes=kernel.shared_bytes).blocks, 1
+    )
 
 
 def split_loops(stream: Iterable[Instruction | str]) -> tuple[list[Instruction], list[list[Instruction]]]:

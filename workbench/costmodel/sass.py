@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from workbench.costmodel.listing import Row
 from workbench.costmodel.machine_code import Classifier, Instruction, MachineCode, split_loops
 
 _kind = Classifier(
@@ -24,7 +25,7 @@ _kind = Classifier(
         "barrier": r"BAR",
     }
 )
-_INSTRUCTION = re.compile(r"\s+/\*[0-9a-f]+\*/\s+(@!?\w+ )?\s*([\w.]+) ?(.*?) ?;")
+_INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]+\*/\s+(@!?\w+ )?\s*([\w.]+) ?(.*?) ?;")
 _WIDTHS = {"256": 32, "128": 16, "64": 8, "U16": 2, "S16": 2, "U8": 1, "S8": 1}
 
 
@@ -41,27 +42,32 @@ def read(cubin: bytes, *, nvdisasm: str, cuobjdump: str, function: str | None = 
         usage = usage.partition(f"Function {function}:")[2]
         text = text.partition(f"\n.text.{function}:")[2].partition("\n//-----")[0]
     registers, stack_bytes = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0])
-    listing = [
-        " ".join(line.split()) for line in text.splitlines() if _INSTRUCTION.match(line) or line.startswith(".L_")
-    ]
-    return MachineCode("\n".join(listing) + "\n", registers, stack_bytes, *split_loops(parse(text)))
+    return MachineCode(list(_rows(text)), registers, stack_bytes, *split_loops(parse(text)))
 
 
 def parse(text: str) -> Iterator[Instruction | str]:
     """Yields the instructions and the labels in nvdisasm's output."""
+    for row, line in _rows(text):
+        if not (found := _INSTRUCTION.match(row)):
+            yield row[:-1]
+        else:
+            yield _instruction(found[2], found[3], line, predicated=bool(found[1]))
+
+
+def _rows(text: str) -> Iterator[Row]:
     own_file, line = None, 0
     places: list[tuple[str, str]] = []
     for row in text.splitlines():
         if "//## File" in row:
             places += re.findall(r'"([^"]*)", line (\d+)', row)
         elif row.endswith(":") and not row[0].isspace():
-            yield row[:-1]
-        elif found := _INSTRUCTION.match(row):
+            yield row, 0
+        elif _INSTRUCTION.match(row):
             if places:
                 own_file = own_file or places[-1][0]
                 line, places = next((int(number) for file, number in places if file == own_file), 0), []
-            if found[2] != "NOP":
-                yield _instruction(found[2], found[3], line, predicated=bool(found[1]))
+            if " NOP" not in row:
+                yield " ".join(row.split()), line
 
 
 def _instruction(opcode: str, operands: str, line: int, *, predicated: bool) -> Instruction:

@@ -1,6 +1,5 @@
 """What all the evaluations of one problem share: its cases, the oracle's results and the timer."""
 
-from workbench import caches
 from workbench.evaluation import probe
 from workbench.evaluation.estimated import EstimatedTimer
 from workbench.evaluation.machine import Machine
@@ -8,8 +7,6 @@ from workbench.evaluation.measured import MeasuredTimer
 from workbench.evaluation.timer import Timer
 from workbench.hardware.gpus import Gpu
 from workbench.harness.candidate_processes import CandidateProcesses
-from workbench.harness.child_process import TimeLimit
-from workbench.harness.requests import Become, Load
 from workbench.judge import soundness
 from workbench.judge.cases import Cases
 from workbench.judge.oracle import Oracle
@@ -25,7 +22,7 @@ class ProblemContext:
         self.oracle = Oracle(problem, cases, seed=seed, device="cuda" if uuid else "cpu", lock=machine.lock)
         with probe.doubting_the_device(machine), machine.lock:
             with limited("Testing the problem", timeout_s):
-                self.warnings = soundness.examine(self.oracle)
+                self.warnings = machine.target.warnings + soundness.examine(self.oracle)
             for case in cases.small + cases.long + cases.beyond if uuid else []:
                 self.oracle.answer(case)  # Done later, this would hold the GPU's lock while kernels compile.
         self.timer: Timer = (
@@ -33,10 +30,4 @@ class ProblemContext:
         )
 
     def processes(self, source: str, timeout_s: float, gpu: Gpu | None = None) -> CandidateProcesses:
-        """Returns the child processes for one candidate, which compile for `gpu` if it is not the target."""
-        caches.cut_back()
-        machine, problem, target = self.machine, self.problem, self.machine.target
-        is_present = gpu is None and target.uuid is not None
-        become = Become(kind="gpu", gpu=gpu or target.gpu, gpu_is_present=is_present, cold=problem.cache == "cold")
-        load = Load.of(source, problem)
-        return CandidateProcesses(machine.server, become, load, TimeLimit(timeout_s, machine.lock.waited_s))
+        return self.machine.processes(self.problem, source, timeout_s, gpu)

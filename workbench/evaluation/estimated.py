@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from workbench.evaluation.explanation import GUESSED
 from workbench.evaluation.inspection_cache import InspectionCache
 from workbench.hardware import roofline
 from workbench.hardware.gpus import Gpu
-from workbench.harness.candidate_processes import CandidateProcesses
 from workbench.judge.cases import Cases
 from workbench.records import Config, Evidence, Progress, Shape, ShapeResult
 
@@ -25,10 +25,7 @@ class EstimatedTimer:
     def result(self, inspections: InspectionCache, shape: Shape, config: Config, warnings: list[str]) -> ShapeResult:
         inspected = inspections.inspect(shape, config)
         if inspected.guessed:
-            warnings.append(
-                "A loop or branch depends on data that the cost model lacks. It was counted once, so the "
-                "estimate may be far too low."
-            )
+            warnings.append(GUESSED)
         return ShapeResult(
             shape=shape,
             sizes=inspections.sizes(shape),
@@ -40,7 +37,7 @@ class EstimatedTimer:
             roofline=roofline.place(self._gpu, self._cases.outline(shape).work, inspected.estimate_us),
         )
 
-    def profile(self, processes: CandidateProcesses, result: ShapeResult, warnings: list[str]) -> None:
+    def profile(self, inspections: InspectionCache, shape: Shape, config: Config, warnings: list[str]) -> None:
         pass
 
     def close(self) -> None:

@@ -1,17 +1,17 @@
-"""`workbench.evaluate`: judges one candidate, outside any run."""
+"""`workbench.evaluate` and `workbench.inspect`, which take one candidate, outside any run."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
-from workbench.errors import DeviceError, ProblemError
+from workbench.errors import DeviceError, ProblemError, UserError
 from workbench.evaluation.evaluator import DEFAULT_SEARCH_BUDGET, DEFAULT_TIMEOUT_S, Evaluator
 from workbench.evaluation.jobs import EvalSpec
 from workbench.evaluation.local_executor import LocalExecutor
 from workbench.problems.locate import locate, read_candidate
 from workbench.problems.overrides import Overrides
-from workbench.records import Evaluation, Progress, Shape, quiet
+from workbench.records import Compilation, Evaluation, Ir, Progress, Shape, quiet
 from workbench.text import publishable
 
 if TYPE_CHECKING:
@@ -52,23 +52,80 @@ def evaluate(
     Raises:
         UserError: An argument is bad.
     """
-    source, overrides = read_candidate(Path(candidate)), Overrides.given(shapes, dtype, allow)
-    given, key = locate(problem) if isinstance(problem, str | Path) else problem, None if gpu == "all" else gpu
-    settings: dict = {"seed": seed, "timeout_s": timeout_s, "search_budget": DEFAULT_SEARCH_BUDGET}
+    source = read_candidate(Path(candidate))
+    overrides, key = Overrides.given(shapes, dtype, allow), None if gpu == "all" else gpu
+    given = locate(problem) if isinstance(problem, str | Path) else problem
     with LocalExecutor.opened(key) as executor, ExitStack() as opened:
         announce(executor.info.target.announcement)
         try:
-            if isinstance(given, Path):
-                progress("loading the problem")
-                evaluator = executor.evaluator(EvalSpec.of(given, overrides, **settings))[0]
-            else:
-                made = Evaluator(given, gpu=key, server=executor.server, overrides=overrides, **settings)
-                evaluator = opened.enter_context(made)
+            evaluator = opened.enter_context(_evaluator(executor, given, key, overrides, seed, timeout_s, progress))
             evaluation = (evaluator.bench if timed else evaluator.check)(source, progress)
         except ProblemError as error:
             return executor.info.target.error(publishable(str(error)))
         except DeviceError as error:
             return executor.info.target.error(str(error))
-        reason = evaluation.reason.replace("\nkernel.py, line ", f"\n{Path(candidate).name}, line ")
         fits = evaluator.fits(source, progress) if gpu == "all" and evaluation.verdict != "error" else []
-        return evaluation.model_copy(update={"reason": reason, "gpus": fits})
+        return evaluation.model_copy(update={"reason": _naming(candidate, evaluation.reason), "gpus": fits})
+
+
+def inspect(
+    problem: "Problem | str | Path",
+    candidate: str | Path,
+    *,
+    ir: Ir | None = None,
+    hot_only: bool = False,
+    shapes: list[Shape] | None = None,
+    dtype: "torch.dtype | str | None" = None,
+    allow: Sequence[str] = (),
+    gpu: str | None = None,
+    timeout_s: float = DEFAULT_TIMEOUT_S,
+    progress: Progress = quiet,
+) -> Compilation:
+    """Compiles one candidate with its default config, and gives its costliest lines. It is not judged.
+
+    Args:
+        problem: A Problem, the name of a shipped one, or the path of a problem's file or folder.
+        candidate: The path of a file that defines `run`, or a solution in its task's own form.
+        ir: Also gives the code at this stage, `ttgir`, `ptx` or `sass`, with the candidate's lines beside it.
+        hot_only: Whether to cut that code to the hot loop.
+        shapes: Shapes to compile for in place of the problem's.
+        dtype: A dtype in place of the problem's.
+        allow: What the candidate may do beside what the problem allows: `library`, `torch` or `overwrite`.
+        gpu: The target GPU.
+        timeout_s: The most that compiling may take.
+        progress: Is called with the current step.
+
+    Raises:
+        UserError: An argument or the problem is bad.
+    """
+    if ir not in (None, *get_args(Ir)):
+        raise UserError(f"There is no stage {ir!r}. Use {', '.join(get_args(Ir))}.")
+    source, overrides = read_candidate(Path(candidate)), Overrides.given(shapes, dtype, allow)
+    given = locate(problem) if isinstance(problem, str | Path) else problem
+    with (
+        LocalExecutor.opened(gpu) as executor,
+        _evaluator(executor, given, gpu, overrides, 0, timeout_s, progress) as evaluator,
+    ):
+        compiled = evaluator.inspect(source, progress, ir=ir, hot_only=hot_only)
+    return compiled.model_copy(update={"reason": _naming(candidate, compiled.reason)})
+
+
+def _evaluator(
+    executor: LocalExecutor,
+    problem: "Problem | Path",
+    gpu: str | None,
+    overrides: Overrides,
+    seed: int,
+    timeout_s: float,
+    progress: Progress,
+) -> AbstractContextManager[Evaluator]:
+    """Returns the executor's warm Evaluator for a problem's file, or a new one for a Problem."""
+    settings: dict = {"seed": seed, "timeout_s": timeout_s, "search_budget": DEFAULT_SEARCH_BUDGET}
+    if not isinstance(problem, Path):
+        return Evaluator(problem, gpu=gpu, server=executor.server, overrides=overrides, **settings)
+    progress("loading the problem")
+    return nullcontext(executor.evaluator(EvalSpec.of(problem, overrides, **settings))[0])
+
+
+def _naming(candidate: str | Path, reason: str) -> str:
+    return reason.replace("\nkernel.py, line ", f"\n{Path(candidate).name}, line ")

@@ -15,13 +15,12 @@ from workbench.harness.gpu_lock import GpuLock
 from workbench.problems.locate import locate
 from workbench.problems.overrides import Overrides
 from workbench.problems.time_limit import limited
-from workbench.records import Config, Evaluation, Fit, Progress, Shape, quiet
+from workbench.records import Compilation, Config, Evaluation, Fit, Ir, Progress, quiet
 from workbench.text import publishable
 
 if TYPE_CHECKING:
     from workbench.evaluation.context import ProblemContext
     from workbench.evaluation.pipeline import Pipeline
-    from workbench.harness.replies import Inspected
     from workbench.problems.problem import Problem
 
 DEFAULT_TIMEOUT_S = 300.0
@@ -50,6 +49,7 @@ class Evaluator:
         self.timeout_s, self.search_budget = timeout_s, search_budget
         self._seed, self._overrides = seed, overrides or Overrides()
         self._problem = locate(problem) if isinstance(problem, str | Path) else problem
+        self._loaded: Problem | None = None
         self._context: ProblemContext | None = None
         with contextlib.ExitStack() as opened:
             self.server = server or opened.enter_context(contextlib.closing(ForkServer()))
@@ -77,14 +77,12 @@ class Evaluator:
         from workbench.evaluation import probe
         from workbench.evaluation.context import ProblemContext
         from workbench.judge.cases import Cases
-        from workbench.problems.load import load_file
 
         self._machine.lock.progress = progress
         if self._context is None:
             progress("testing the problem")
             with limited("Loading the problem", self.timeout_s):
-                given = load_file(self._problem) if isinstance(self._problem, Path) else self._problem
-                cases = Cases(problem := self._overrides.apply(given), self._seed)
+                cases = Cases(problem := self._load(), self._seed)
             self._overrides.check_heeded(cases.outline(problem.shapes[0]).inputs)
             self._context = ProblemContext(self._machine, problem, cases, self._seed, self.timeout_s)
             self._opened.callback(self._context.timer.close)
@@ -94,11 +92,29 @@ class Evaluator:
         return self._context
 
     def inspect(
-        self, source: str, launches: Sequence[tuple[Shape, Config]], gpu: Gpu | None = None
-    ) -> list["Inspected"]:
-        """Compiles for each shape and config, without judging. Raises Failed."""
-        with self._pipeline(source, quiet, gpu) as pipeline:
-            return [pipeline.inspections.first_that_fits(shape, config) for shape, config in launches]
+        self,
+        source: str,
+        progress: Progress = quiet,
+        *,
+        ir: Ir | None = None,
+        configs: Sequence[Config] = (),
+        hot_only: bool = False,
+        gpu: Gpu | None = None,
+    ) -> Compilation:
+        """Compiles a candidate and explains its code, without judging it. Raises ProblemError.
+
+        `configs` holds one for each timed shape, in place of the defaults. `hot_only` cuts the `ir` to the hot loop.
+        With a `gpu` of its own it only compiles for that one, and never runs ncu.
+        """
+        from workbench.evaluation.compilation import compile_and_explain
+        from workbench.judge.cases import Outlines
+
+        timer = self.prepare(progress, timed=False).timer if self.target.uuid and not gpu else None
+        outlines = self._context.cases if self._context else Outlines(self._load())
+        progress("compiling")
+        with self._machine.processes(outlines.problem, source, self.timeout_s, gpu) as processes:
+            found = compile_and_explain(processes, outlines, configs, ir, hot_only=hot_only, timer=timer)
+        return found.model_copy(update={"warnings": self.target.warnings + found.warnings})
 
     def fits(self, source: str, progress: Progress = quiet) -> list[Fit]:
         """Returns whether the default config compiles for, and fits, each GPU in the table."""
@@ -109,7 +125,8 @@ class Evaluator:
         for gpu in GPUS.values():
             progress(f"compiling for the {gpu.name}")
             try:
-                inspected = self.inspect(source, [(shape, {}) for shape in self.context.problem.shapes], gpu)
+                with self._pipeline(source, quiet, gpu) as pipeline:
+                    inspected = [pipeline.inspections.first_that_fits(each, {}) for each in self._load().shapes]
                 found.append(Fit(gpu=gpu.key, fits=True, kernels=distinct_kernels(inspected)))
             except Failed as failed:
                 found.append(Fit(gpu=gpu.key, fits=False, reason=failed.failure.reason))
@@ -153,6 +170,14 @@ class Evaluator:
         Only the timed calls are checked for correctness. Everything but the times is kept from `earlier`.
         """
         return self._judged(source, progress, lambda pipeline: pipeline.retime(configs, earlier))
+
+    def _load(self) -> "Problem":
+        from workbench.problems.load import load_file
+
+        if self._loaded is None:
+            given = load_file(self._problem) if isinstance(self._problem, Path) else self._problem
+            self._loaded = self._overrides.apply(given)
+        return self._loaded
 
     @contextlib.contextmanager
     def _pipeline(self, source: str, progress: Progress, gpu: Gpu | None = None) -> Iterator["Pipeline"]:

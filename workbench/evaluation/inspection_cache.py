@@ -9,23 +9,27 @@ from workbench.harness.candidate_processes import CandidateProcesses
 from workbench.harness.child_process import Failed
 from workbench.harness.replies import Inspected
 from workbench.harness.requests import Compile, Inspect, Reply, Request
-from workbench.judge.cases import Cases
-from workbench.records import AUTOTUNE, Config, Shape
+from workbench.judge.cases import Outlines
+from workbench.records import AUTOTUNE, Config, Ir, Shape
 from workbench.text import format_shape
 
 
 class InspectionCache:
-    def __init__(self, processes: CandidateProcesses, cases: Cases) -> None:
+    def __init__(self, processes: CandidateProcesses, cases: Outlines) -> None:
         self.processes, self._cases = processes, cases
         self._results: dict[str, Inspected | Failed] = {}
 
-    def inspect(self, shape: Shape, config: Config, *, check_bounds: bool = False) -> Inspected:
-        """Inspects a config, or raises Failed. `check_bounds` checks the first, middle and last program's addresses."""
-        key = repr((shape, config, check_bounds))
+    def inspect(self, shape: Shape, config: Config, *, check_bounds: bool = False, ir: Ir | None = None) -> Inspected:
+        """Inspects a config, or raises Failed. `check_bounds` checks the first, middle and last program's addresses.
+
+        With `ir` alone nothing is judged, so that there is a listing of any kernel that compiles.
+        """
+        key = repr((shape, config, check_bounds, ir))
         if key not in self._results:
             sketch = self._cases.outline(shape)
             outputs = None if sketch.outputs is None else [[str(each.dtype), *each.shape] for each in sketch.outputs]
-            request = Inspect(config=config, needed=sketch.work, outputs=outputs, check_bounds=check_bounds)
+            listed: dict = {"ir": ir or ("sass" if check_bounds else None), "is_judged": ir is None}
+            request = Inspect(config=config, needed=sketch.work, outputs=outputs, check_bounds=check_bounds, **listed)
             try:
                 self._results[key] = self._ask(request, shape)
             except Failed as failed:
@@ -40,17 +44,17 @@ class InspectionCache:
         return result
 
     def has(self, shape: Shape, config: Config) -> bool:
-        return repr((shape, config, False)) in self._results
+        return repr((shape, config, False, None)) in self._results
 
-    def first_that_fits(self, shape: Shape, config: Config) -> Inspected:
+    def first_that_fits(self, shape: Shape, config: Config, ir: Ir | None = None) -> Inspected:
         """Inspects a config, skipping @triton.autotune configs that do not compile or fit, as Triton does on a GPU."""
         try:
-            return self.inspect(shape, config, check_bounds=True)
+            return self.inspect(shape, config, check_bounds=ir is None, ir=ir)
         except Failed as failed:
             if failed.failure.verdict == "compile_error" and AUTOTUNE not in config:
                 for choice in range(1, self.processes.autotuned.configs):
                     with contextlib.suppress(Failed):
-                        return self.inspect(shape, config | {AUTOTUNE: choice}, check_bounds=True)
+                        return self.inspect(shape, config | {AUTOTUNE: choice}, check_bounds=ir is None, ir=ir)
             raise
 
     def ahead(self, shapes: Sequence[Shape], configs: Sequence[Config], *, keep_s: float) -> None:

@@ -11,7 +11,7 @@ from workbench.hardware.detect import Target
 from workbench.languages.registry import DEFAULT
 from workbench.problems.overrides import Overrides
 from workbench.problems.time_limit import limited
-from workbench.records import Config, Evaluation, Progress, Record
+from workbench.records import Compilation, Config, Evaluation, Ir, Progress, Record
 from workbench.text import read_source
 
 
@@ -57,6 +57,21 @@ class StartJob(Record):
     spec: EvalSpec
 
 
+class InspectJob(Record):
+    kind: Literal["inspect"] = "inspect"
+    spec: EvalSpec
+    source: str
+    ir: Ir | None = None
+    """The stage to list, of which only the hot loop is wanted."""
+    configs: list[Config] = []
+
+
+class CheckJob(Record):
+    kind: Literal["check"] = "check"
+    spec: EvalSpec
+    source: str
+
+
 class BenchJob(Record):
     kind: Literal["bench"] = "bench"
     spec: EvalSpec
@@ -74,7 +89,7 @@ class RetimeJob(Record):
     earlier: Evaluation
 
 
-Job = PrepareJob | StartJob | BenchJob | RetimeJob
+Job = PrepareJob | StartJob | InspectJob | CheckJob | BenchJob | RetimeJob
 JOB: TypeAdapter[Job] = TypeAdapter(Annotated[Job, Field(discriminator="kind")])
 
 
@@ -82,6 +97,7 @@ class JobResult(Record):
     evaluation: Evaluation | None = None
     attachments: dict[str, str] = {}
     """The evaluation's attachments, which are sent separately because its JSON leaves them out."""
+    compilation: Compilation | None = None
     start: str | None = None
     why_no_start: str = ""
 

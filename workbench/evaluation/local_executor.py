@@ -1,9 +1,9 @@
 """Does jobs in this process, and keeps the Evaluator of the latest problem warm."""
 
-import functools
 import gc
 import shutil
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
@@ -13,7 +13,9 @@ from workbench.errors import DeviceError
 from workbench.evaluation.evaluator import Evaluator
 from workbench.evaluation.jobs import (
     BenchJob,
+    CheckJob,
     EvalSpec,
+    InspectJob,
     Job,
     JobResult,
     OnTimed,
@@ -55,6 +57,7 @@ class LocalExecutor:
             self._for_the_problem = opened.enter_context(ExitStack())
             self._opened = opened.pop_all()
         self._warm: dict[str, tuple[Evaluator, Path]] = {}
+        self._busy = threading.Lock()
 
     @classmethod
     @contextmanager
@@ -108,7 +111,12 @@ class LocalExecutor:
 
     def start(self, job: Job, progress: Progress, on_timed: OnTimed | None = None) -> Callable[[], JobResult]:
         """Returns a function that does the job. Nothing runs until that function is called."""
-        return functools.partial(self.do, job, progress, on_timed or (lambda result: None))
+
+        def wait() -> JobResult:
+            with self._busy:  # Parallel requests to a model call their tools from several threads.
+                return self.do(job, progress, on_timed or (lambda result: None))
+
+        return wait
 
     def do(self, job: Job, progress: Progress, on_timed: OnTimed) -> JobResult:
         language = registry.languages()[job.spec.language]
@@ -124,6 +132,11 @@ class LocalExecutor:
             case StartJob():
                 start, why_not = self._inductor.start_for(context, evaluator.timeout_s)
                 return JobResult(start=start, why_no_start=why_not)
+            case InspectJob():
+                listed: dict = {"ir": job.ir, "configs": job.configs, "hot_only": True}
+                return JobResult(compilation=evaluator.inspect(job.source, progress, **listed))
+            case CheckJob():
+                return _result(evaluator.check(job.source, progress))
             case BenchJob(timed=Evaluation() as timed):
                 return _result(evaluator.conclude(job.source, timed, job.standing, progress))
             case BenchJob():

@@ -10,11 +10,10 @@ from typing import Literal
 
 from workbench.errors import ProblemError
 from workbench.evaluation import duty_cycle
-from workbench.evaluation.counters import NcuProfile, Profiler
+from workbench.evaluation.counters import NcuProfile, ProfiledCall, Profiler
 from workbench.evaluation.inspection_cache import InspectionCache
 from workbench.hardware import health, nvml, roofline
 from workbench.hardware.gpus import Gpu
-from workbench.harness.candidate_processes import CandidateProcesses
 from workbench.harness.child_process import Child, Failed, TimeLimit
 from workbench.harness.fork_server import ForkServer
 from workbench.harness.replies import Timed
@@ -155,9 +154,13 @@ class MeasuredTimer:
             health=state,
         )
 
-    def profile(self, processes: CandidateProcesses, result: ShapeResult, warnings: list[str]) -> NcuProfile | None:
+    def profile(
+        self, inspections: InspectionCache, shape: Shape, config: Config, warnings: list[str]
+    ) -> NcuProfile | None:
+        listings = inspections.first_that_fits(shape, config, "sass").listings
         with self._lock:
-            return self._profiler.profile(processes, result, self._answers(result.shape)[0].inputs, warnings)
+            call = ProfiledCall(shape, config, self._answers(shape)[0].inputs, listings)
+            return self._profiler.profile(inspections.processes, call, warnings)
 
     def _ceiling(self, bound: Literal["compute", "memory"], work: Work) -> float | None:
         if bound == "compute" and work.matrix_bits == 8:  # PyTorch has no plain product of 8-bit matrices.

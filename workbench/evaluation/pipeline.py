@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from workbench.costmodel import findings
-from workbench.evaluation import autotune, sanitizer
+from workbench.evaluation import autotune, explanation, sanitizer
 from workbench.evaluation.autotune import BestConfig
 from workbench.evaluation.context import ProblemContext
+from workbench.evaluation.explanation import listing_of
 from workbench.evaluation.inspection_cache import InspectionCache
 from workbench.evaluation.standing import Standing, is_better
-from workbench.evaluation.verification import NOT_OWN, Verifier, distinct_kernels
+from workbench.evaluation.verification import NOT_OWN, Verifier
 from workbench.harness.candidate_processes import CandidateProcesses
 from workbench.harness.child_process import Failed
-from workbench.harness.replies import Inspected
 from workbench.judge import statistics
 from workbench.records import Config, Evaluation, Progress, ShapeResult, Verdict
 from workbench.text import format_config, format_shape
@@ -121,26 +120,21 @@ class Pipeline:
     def _explain(self, timed: Evaluation) -> Evaluation:
         """Adds the winners' machine code, and the cost model's findings on it."""
         inspected = [self.inspections.inspect(each.shape, each.config, check_bounds=True) for each in timed.shapes]
-        launches = list(zip(timed.shapes, inspected, strict=True))
-        kernels = [
-            kernel.model_copy(update={"config": next(won.config for won, each in launches if kernel in each.kernels)})
-            for kernel in distinct_kernels(inspected)
-        ]
-        ranked = findings.rank([each.findings for each in inspected], list(self._problem.weights))
-        attachments = {"machine_code.txt": listing_of(inspected)}
-        return timed.model_copy(update={"kernels": kernels, "findings": ranked, "attachments": attachments})
+        configs, attachments = [each.config for each in timed.shapes], {"machine_code.txt": listing_of(inspected)}
+        fields = explanation.of_the_cost_model(inspected, configs, self._problem, timed.roofline_share or 0)
+        return timed.model_copy(update=fields | {"attachments": attachments})
 
     def _profile(self, timed: Evaluation) -> Evaluation:
         """Adds ncu's counters and findings for the shape with the most to gain. ncu is too slow for every shape."""
         self._progress("profiling")
         weighted = zip(timed.shapes, self._problem.weights, strict=True)
         furthest = max(weighted, key=lambda pair: (1 - pair[0].roofline.share) * pair[1])[0]
-        if (profile := self._context.timer.profile(self.processes, furthest, self._warnings)) is None:
+        profile = self._context.timer.profile(self.inspections, furthest.shape, furthest.config, self._warnings)
+        if profile is None:
             return timed
         self._attachments["ncu.csv"] = profile.csv
-        counted = {finding.id for finding in profile.findings}
-        ranked = profile.findings + [finding for finding in timed.findings if finding.id not in counted]
-        return timed.model_copy(update={"findings": ranked, "counters": profile.counters})
+        fields = explanation.with_counters(profile, timed.findings, furthest.roofline.share)
+        return timed.model_copy(update=fields | {"counters": profile.counters})
 
     def _over_the_start(self, evaluation: Evaluation, start: Evaluation) -> Evaluation:
         results = [
@@ -157,16 +151,6 @@ class Pipeline:
         self._warnings += filter(None, [found.warning])
         if found.bad_access:
             raise Failed("wrong", found.bad_access)
-
-
-def listing_of(inspected: list[Inspected]) -> str:
-    """Returns the machine code of each distinct kernel."""
-    listings = (
-        f"// {kernel.name}: {kernel.registers} registers, {kernel.shared_bytes} bytes shared\n{listing}"
-        for each in inspected
-        for kernel, listing in zip(each.kernels, each.listings, strict=True)
-    )
-    return "\n".join(dict.fromkeys(listings))
 
 
 def with_times(evaluation: Evaluation, results: list[ShapeResult], weights: Sequence[float]) -> Evaluation:

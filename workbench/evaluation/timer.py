@@ -5,7 +5,6 @@ from typing import Protocol
 
 from workbench.evaluation.counters import NcuProfile
 from workbench.evaluation.inspection_cache import InspectionCache
-from workbench.harness.candidate_processes import CandidateProcesses
 from workbench.records import Config, Evidence, Progress, Shape, ShapeResult
 
 
@@ -21,7 +20,9 @@ class Timer(Protocol):
     def result(self, inspections: InspectionCache, shape: Shape, config: Config, warnings: list[str]) -> ShapeResult:
         """Returns the final timing that is reported, with none of the search's samples reused. Raises Failed."""
 
-    def profile(self, processes: CandidateProcesses, result: ShapeResult, warnings: list[str]) -> NcuProfile | None:
+    def profile(
+        self, inspections: InspectionCache, shape: Shape, config: Config, warnings: list[str]
+    ) -> NcuProfile | None:
         """Returns ncu's hardware counters, or None if they are not available."""
 
     def close(self) -> None: ...

@@ -7,6 +7,12 @@ from workbench.hardware import gpus, nvml
 from workbench.hardware.gpus import Gpu
 from workbench.records import Evaluation, Evidence, Record
 
+HIDDEN = (
+    "This machine has an NVIDIA GPU that this process cannot reach, so every time is an estimate. A coding agent's "
+    "sandbox or a container usually hides /dev/nvidia* or the driver's libraries. Run the workbench outside it, as its "
+    "MCP server does, or set CUDA_VISIBLE_DEVICES= (empty) to choose estimates."
+)
+
 
 class Target(Record):
     gpu: Gpu
@@ -15,6 +21,7 @@ class Target(Record):
     """The first line of output, which names the GPU and says whether times are measured or estimated."""
     uuid: str | None = None
     """The UUID of the GPU that measures, or None if times are estimated."""
+    warnings: list[str] = []
 
     def state(self) -> dict[str, str | int]:
         """Returns the driver version, the clocks and the power limit, for a run's record."""
@@ -33,6 +40,9 @@ def choose_target(key: str | None, *, remote: bool = False) -> Target:
     if wanted and seen and wanted not in map(gpus.by_device_name, seen):
         return _estimated(wanted, f"The GPU {here} is of another kind")
     present = _present_gpu(seen)
+    if present is None and nvml.is_hidden():
+        target = _estimated(wanted or gpus.DEFAULT, f"The GPU {here} is out of this process's reach")
+        return target.model_copy(update={"warnings": [HIDDEN]})
     if present is None:
         return _estimated(wanted or gpus.DEFAULT, f"No GPU {here}")
     if wanted and wanted.key != present.key:

@@ -2,6 +2,7 @@
 CUDA index, which CUDA_VISIBLE_DEVICES changes, is not its NVML index."""
 
 import os
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pynvml
@@ -25,9 +26,13 @@ class Reading(NamedTuple):
     throttled_by: set[str]
 
 
+DRIVERS_GPUS = Path("/proc/driver/nvidia/gpus")
+"""The driver lists its GPUs here. A sandbox that replaces /dev still shows them."""
+
+
 def names() -> list[str]:
     """Returns the names of the GPUs that the driver knows, or [] if CUDA_VISIBLE_DEVICES hides them all."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    if _is_switched_off():
         return []
     try:
         pynvml.nvmlInit()
@@ -35,6 +40,15 @@ def names() -> list[str]:
         return [pynvml.nvmlDeviceGetName(handle) for handle in handles]
     except pynvml.NVMLError:
         return []
+
+
+def is_hidden() -> bool:
+    """Whether the kernel's driver has a GPU, for a process that can see none and has not asked for that."""
+    return not _is_switched_off() and any(DRIVERS_GPUS.glob("*"))
+
+
+def _is_switched_off() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
 
 
 class Card:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from workbench.records import Config, Finding, KernelInfo, Record
+from workbench.costmodel.listing import Listing
+from workbench.records import Config, Finding, HotLine, KernelInfo, Record
 
 MAX_SPIN_US = 20_000
 """The longest that the GPU runs a spin kernel before a timed call, in microseconds."""
@@ -50,12 +51,14 @@ class Called(Record):
 
 class Inspected(Record):
     kernels: list[KernelInfo]
-    listings: list[str]
-    """Each kernel's machine code. It is filled only if the request had `check_bounds`."""
+    listings: list[Listing] = []
     estimate_us: float
     own_share: float = 1.0
     """The estimated part of the time in the candidate's own kernels. It is 0 if none of them reaches a result."""
-    findings: list[Finding]
+    findings: list[Finding] = []
+    hot_lines: list[HotLine] = []
+    fault: str = ""
+    """What is wrong at this shape, if the request was not judged."""
     lines: list[int]
     guessed: bool
     """Whether some loop, branch or size depends on data that the cost model does not have."""

@@ -6,7 +6,7 @@ from workbench.hardware.gpus import Gpu
 from workbench.harness import replies
 from workbench.languages.schedule import Schedule
 from workbench.problems.task_format import Recipe
-from workbench.records import Allow, Config, Record, Shape, Work
+from workbench.records import Allow, Config, Ir, Record, Shape, Work
 
 if TYPE_CHECKING:
     from workbench.problems.problem import Problem
@@ -89,6 +89,10 @@ class Inspect(Request[replies.Inspected]):
     outputs: list[list] | None
     """Each output's dtype and then its sizes, if the reference's are known."""
     check_bounds: bool
+    ir: Ir | None = None
+    """The stage to list. The findings and the hot lines come only with a listing, since the search needs none."""
+    is_judged: bool = True
+    """Whether a fault that shows at this shape is a failure. Otherwise the code is still listed."""
 
 
 class Stage(Request[replies.Done]):

@@ -56,10 +56,21 @@ FEWEST_CASES = 3
 LONGEST_ROW = 2**16
 
 
-class Cases:
-    def __init__(self, problem: Problem, seed: int) -> None:
-        self.problem, self._random = problem, random.Random(seed)
+class Outlines:
+    """A problem's outline at any shape, which is all that compiling needs."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
         self._outline = functools.cache(lambda sizes: outline(problem, dict(sizes)))
+
+    def outline(self, shape: Shape) -> Outline:
+        return self._outline(tuple(shape.items()))
+
+
+class Cases(Outlines):
+    def __init__(self, problem: Problem, seed: int) -> None:
+        super().__init__(problem)
+        self._random = random.Random(seed)
         self.timed_sizes = {axis: max(shape[axis] for shape in problem.shapes) for axis in problem.shapes[0]}
         self._free = sorted(
             (axis for axis in self.timed_sizes if axis not in problem.fixed), key=self.timed_sizes.__getitem__
@@ -78,9 +89,6 @@ class Cases:
         self.left_out = self._thin()
         """The number of cases that are not tried, because together they would take too long."""
         self.one_per_shape = list({case.sizes: case for case in self.small if case.values == "given"}.values())
-
-    def outline(self, shape: Shape) -> Outline:
-        return self._outline(tuple(shape.items()))
 
     def affordable(self, shape: Shape, allowance: Allowance) -> bool:
         sketch = self.outline(shape)

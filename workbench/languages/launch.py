@@ -8,9 +8,10 @@ from typing import Protocol
 import torch
 
 from workbench.costmodel.cost_model import Workload
+from workbench.costmodel.listing import Row
 from workbench.hardware.gpus import Gpu
 from workbench.languages.schedule import Schedule
-from workbench.records import KernelInfo
+from workbench.records import Ir, KernelInfo
 
 Pause = Callable[[], contextlib.AbstractContextManager]
 """A context manager that suspends the checks on the candidate, so that a language may run compilers and PyTorch."""
@@ -52,9 +53,11 @@ class Inspection:
     """What is known about a compiled launch at a timed shape without running it in full."""
 
     kernel: KernelInfo
-    listing: str
-    """The kernel's disassembled machine code."""
-    workload: Workload
+    rows: Callable[[Ir], list[Row]]
+    """Returns the kernel's code at a stage of compilation, which is empty if it has no such stage."""
+    file: str
+    """The path of the Python file that the lines are in."""
+    workload: Workload = field(default_factory=lambda: Workload(0, 0, 0, 0))
     lines: set[int] = field(default_factory=set)
     """The source lines that would run at this shape. Each must also have run in some numerical test case."""
     most_bytes_written: float = float("inf")
@@ -87,6 +90,9 @@ class Launch(Protocol):
 
     def simulate(self, buffers: Buffers, schedule: Schedule) -> Simulated:
         """Runs the kernel on the CPU, and writes its results into the buffers."""
+
+    def describe(self, gpu: Gpu) -> Inspection:
+        """Returns the kernel's code and resources, without a workload. This works for any kernel that compiled."""
 
     def inspect(self, buffers: Buffers, gpu: Gpu, *, check_bounds: bool) -> Inspection:
         """Returns the kernel's resources and workload. `check_bounds` adds a slower, fuller check of its addresses."""

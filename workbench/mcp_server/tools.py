@@ -15,13 +15,13 @@ from pydantic import Field
 from workbench import __version__, catalog
 from workbench.errors import UserError
 from workbench.languages.registry import languages
-from workbench.mcp_server import commands
+from workbench.mcp_server import commands, size_cap
 from workbench.problems import locate
-from workbench.records import Allow
+from workbench.records import Allow, Ir
 from workbench.runs.reader import RESULTS, open_run
 
 MOST_ROWS = 15
-_JUDGING = ("start", "check", "submit")
+_JUDGING = ("start", "inspect", "check", "bench", "submit", "stop")
 _BULKY = {"samples_us", "trials", "instructions", "attachments", "steps_ns"}
 """In the run's folder for whoever wants them. They would fill an agent's context."""
 _READS = ToolAnnotations(read_only_hint=True, open_world_hint=False)
@@ -37,6 +37,12 @@ Gpu = Annotated[
 Allowed = Annotated[
     list[Allow] | None, Field(description="Widens the problem's rules. Use it only if the user asks for that.")
 ]
+Shapes = Annotated[
+    list[dict[str, int]] | None, Field(description='Shapes to time in place of the problem\'s, such as [{"rows": 64}].')
+]
+Dtype = Annotated[str | None, Field(description="In place of the problem's: float32, float16, bfloat16, ...")]
+Timeout = Annotated[float | None, Field(description="The most seconds for each candidate. By default 300.")]
+Rounds = Annotated[int | None, Field(description="The run's most rounds. With it, a plateau does not end the run.")]
 Out = Annotated[str | None, Field(description="The folder that holds the runs. By default results/.")]
 
 server = MCPServer(
@@ -44,7 +50,8 @@ server = MCPServer(
     version=__version__,
     log_level="WARNING",
     instructions="Makes GPU kernels faster. Call `start` on a problem, read its briefing, then `submit` one changed "
-    "kernel at a time, each in answer to the last feedback, until `stop_reason` is set. Report every time with its "
+    "kernel at a time, each in answer to the last feedback, until `stop_reason` is set or you `stop`. `inspect`, "
+    "`check` and `bench` try a kernel without using a round, and `read` has recipes. Report every time with its "
     "`evidence`: `estimated` times come from a cost model, and are no speedup over PyTorch.",
 )
 
@@ -74,6 +81,10 @@ async def start(
     seed: int | None = None,
     out: Out = None,
     allow: Allowed = None,
+    rounds: Rounds = None,
+    shape: Shapes = None,
+    dtype: Dtype = None,
+    timeout: Timeout = None,
 ) -> dict[str, Any]:
     """Open a logged run, and judge and time its starting kernel. It may take minutes.
 
@@ -81,19 +92,76 @@ async def start(
     `best.file` the kernel to copy and change.
     """
     options = {"by": by, "language": language, "effort": effort, "start": start, "gpu": gpu, "seed": seed, "out": out}
-    return await _command(context, "start", problem, allow=allow, **options)
+    options |= {"rounds": rounds, "dtype": dtype}
+    return await _command(context, "start", problem, allow=allow, shape=shape, timeout=timeout, **options)
+
+
+@server.tool(annotations=_RUNS_CODE)
+async def inspect(
+    context: Context,
+    problem: Problem,
+    file: File = None,
+    source: Source = None,
+    ir: Annotated[
+        Ir | None, Field(description="Also give the hot loop at this stage, with your lines beside it.")
+    ] = None,
+    gpu: Gpu = None,
+    allow: Allowed = None,
+    shape: Shapes = None,
+    dtype: Dtype = None,
+    timeout: Timeout = None,
+) -> dict[str, Any]:
+    """Compile a kernel with its default config, in seconds and without judging it. Nothing is logged.
+
+    Gives each kernel's registers and spills, its costliest `lines` with their share of the time, and `findings`.
+    """
+    options = {"gpu": gpu, "allow": allow, "shape": shape, "dtype": dtype, "timeout": timeout}
+    with _kernel(file, source) as path:
+        return await _command(context, "inspect", problem, path, ir=ir, hot=True, **options)
 
 
 @server.tool(annotations=_RUNS_CODE)
 async def check(
-    context: Context, problem: Problem, file: File = None, source: Source = None, gpu: Gpu = None, allow: Allowed = None
+    context: Context,
+    problem: Problem,
+    file: File = None,
+    source: Source = None,
+    gpu: Gpu = None,
+    allow: Allowed = None,
+    shape: Shapes = None,
+    dtype: Dtype = None,
+    seed: int | None = None,
+    timeout: Timeout = None,
 ) -> dict[str, Any]:
     """Compile a kernel and judge it against the reference, without timing it. Nothing is logged, and no round is used.
 
     Gives the `verdict`, the `reason` with the failing case and line, and each kernel's registers and spills.
     """
+    options = {"gpu": gpu, "allow": allow, "shape": shape, "dtype": dtype, "seed": seed, "timeout": timeout}
     with _kernel(file, source) as path:
-        return await _command(context, "check", problem, path, gpu=gpu, allow=allow)
+        return await _command(context, "check", problem, path, **options)
+
+
+@server.tool(annotations=_RUNS_CODE)
+async def bench(
+    context: Context,
+    problem: Problem,
+    file: File = None,
+    source: Source = None,
+    gpu: Gpu = None,
+    allow: Allowed = None,
+    shape: Shapes = None,
+    dtype: Dtype = None,
+    seed: int | None = None,
+    timeout: Timeout = None,
+) -> dict[str, Any]:
+    """Judge, search, time and profile a kernel as `submit` would. Nothing is logged, and no round is used.
+
+    Gives the `verdict`, `time_us` with its `evidence`, the costliest `lines` and the `findings`. It may take minutes.
+    """
+    options = {"gpu": gpu, "allow": allow, "shape": shape, "dtype": dtype, "seed": seed, "timeout": timeout}
+    with _kernel(file, source) as path:
+        return await _command(context, "bench", problem, path, **options)
 
 
 @server.tool(annotations=_RUNS_CODE)
@@ -107,6 +175,10 @@ async def submit(
     source: Source = None,
     reopen: Annotated[bool, Field(description="Go on after a plateau. Use it only if the user asks.")] = False,
     out: Out = None,
+    rounds: Rounds = None,
+    notes: Annotated[
+        str | None, Field(description="What you learnt that holds for other problems on this GPU too. It is kept.")
+    ] = None,
 ) -> dict[str, Any]:
     """Judge, search, time and profile a kernel as the run's next round. It may take minutes.
 
@@ -114,7 +186,26 @@ async def submit(
     with the next kernel. Once `stop_reason` is set the run is over, and `best.file` is its winner.
     """
     with _kernel(file, source) as path:
-        return await _command(context, "submit", run, path, note=note, reopen=reopen, out=out)
+        return await _command(
+            context, "submit", run, path, note=note, reopen=reopen, out=out, rounds=rounds, remember=notes
+        )
+
+
+@server.tool(annotations=_RUNS_CODE)
+async def stop(context: Context, run: Run, out: Out = None) -> dict[str, Any]:
+    """Close a run that is open for submissions, once you have no more ideas. Gives its winner in `best`."""
+    return await _command(context, "stop", run, out=out)
+
+
+@server.tool(annotations=_READS)
+async def read(
+    context: Context,
+    name: Annotated[
+        str | None, Field(description="Such as split-k, matmul/3_persistent or tl.dot. Without it, lists the recipes.")
+    ] = None,
+) -> dict[str, Any]:
+    """Read a recipe for a fast design, a shipped kernel, or the installed Triton's documentation of a name."""
+    return await _command(context, "read", name)
 
 
 @server.tool(annotations=_READS)
@@ -122,11 +213,13 @@ async def show(
     context: Context,
     run: Run,
     round: Annotated[int | None, Field(description="Give this round in full, instead of all rounds in brief.")] = None,
-    sass: Annotated[bool, Field(description="Give the machine code and its instruction mix. It is long.")] = False,
+    sass: Annotated[
+        bool, Field(description="Give the machine code and its instruction mix. A long listing is cut.")
+    ] = False,
     out: Out = None,
 ) -> dict[str, Any]:
     """Show a run's rounds and result, or one round's plan, verdict, times and findings."""
-    return await _command(context, "show", run, round, sass=sass, out=out, whole=sass)
+    return await _command(context, "show", run, round, sass=sass, out=out)
 
 
 @server.tool(annotations=_READS)
@@ -172,11 +265,9 @@ def _kernel(file: str | None, source: str | None) -> Iterator[str]:
         yield str(path) if file is None else file
 
 
-async def _command(
-    context: Context, name: str, *arguments: object, whole: object = False, **options: Any
-) -> dict[str, Any]:
+async def _command(context: Context, name: str, *arguments: object, **options: Any) -> dict[str, Any]:
     given = [
-        (option, value)
+        (option, ",".join(f"{axis}={size}" for axis, size in value.items()) if isinstance(value, dict) else value)
         for option, values in options.items()
         for value in (values if isinstance(values, list) else [values])
         if value is not None and value is not False
@@ -188,18 +279,18 @@ async def _command(
     )
     status, answer, last_message = await commands.run(context, words, problem)
     try:
-        result = json.loads(answer, object_hook=None if whole else _without_bulk)
+        result = json.loads(answer, object_hook=None if options.get("sass") else _without_bulk)
     except ValueError:
         raise ToolError(last_message or "The command ended without an answer.") from None
     if status == 2:
         raise ToolError(result["reason"])
-    return result
+    return size_cap.fitted(result)
 
 
 def _problem_of(command: str, argument: str, out: str | None) -> str:
     """Returns the name under which a warm process is kept. A wrong guess costs only time."""
     with contextlib.suppress(UserError, OSError, ValueError):
-        if command in ("submit", "show"):
+        if command in ("submit", "stop", "show"):
             return open_run(argument, out or RESULTS).info.problem
         return locate.name_of(locate.locate(argument))
     return argument

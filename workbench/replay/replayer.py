@@ -12,7 +12,6 @@ from workbench.evaluation.local_executor import LocalExecutor
 from workbench.evaluation.standing import Standing
 from workbench.hardware import gpus
 from workbench.hardware.detect import Target
-from workbench.harness.child_process import Failed
 from workbench.harness.fork_server import ForkServer
 from workbench.problems.overrides import Overrides
 from workbench.records import Evaluation, Progress, labelled, quiet
@@ -147,18 +146,18 @@ class Replayer:
 
 
 def compile_again(run: Run, number: int) -> str:
-    """Returns the machine code of a round that passed, for the run's GPU and by today's compiler."""
+    """Returns the machine code of a round, for the run's GPU and by today's compiler."""
     evaluation, source = run.evaluation(number), run.kernel(number)
     if evaluation is None or source is None:
         raise UserError(f"{run.file(number, 'kernel.py')} is missing. Restore it from a copy of the run.")
     file, settings = (run.folder / "problem" / "problem.py").resolve(), run.settings
     with LocalExecutor.opened(run.info.gpu.key if run.info.gpu.key in gpus.GPUS else None) as executor:
         spec = EvalSpec.of(file, Overrides(), seed=settings.seed, timeout_s=settings.timeout_s, search_budget=0)
-        try:
-            launches = [(each.shape, each.config) for each in evaluation.shapes]
-            return pipeline.listing_of(executor.evaluator(spec)[0].inspect(source, launches, run.info.gpu))
-        except Failed as failed:
-            raise UserError(f"Round {number} no longer compiles: {failed.failure.reason}") from None
+        configs = [each.config for each in evaluation.shapes]
+        compiled = executor.evaluator(spec)[0].inspect(source, ir="sass", configs=configs, gpu=run.info.gpu)
+    if not compiled.ir:
+        raise UserError(f"Round {number} has no machine code: {compiled.reason or 'it launches no kernel of its own.'}")
+    return compiled.ir
 
 
 def _environment(evidence: str, gpu: str, facts: dict) -> dict[str, str]:

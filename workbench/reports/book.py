@@ -62,7 +62,7 @@ def _section(runs: list[Run]) -> IndexSection:
     controls = {run.settings.language: run for run in reversed(ranked) if _is_builtin(run)}
     rows = []
     for run in ranked + [run for run in runs if run not in results]:
-        control, usage = controls.get(run.settings.language), [each.usage for each in run.proposals]
+        control, usage = controls.get(run.settings.language), run.usage
         rows.append(
             [
                 run.folder.name,
@@ -71,9 +71,9 @@ def _section(runs: list[Run]) -> IndexSection:
                 *_figures(run, results.get(run)),
                 "control" if run is control else _against(results[control] if control else None, results.get(run)),
                 f"{sum(each.outcome == 'pass' for each in run.rounds if each.number)} of {run.agent_rounds}",
-                f"{tokens:,}" if (tokens := sum(each.input_tokens + each.output_tokens for each in usage)) else "",
+                f"{tokens:,}" if (tokens := usage.input_tokens + usage.output_tokens) else "",
                 format_cost(run.cost_usd),
-                run.stopped.reason if run.stopped else "not yet",
+                wording.state(run),
             ]
         )
     figures = wording.round_headings(info.evidence)[3:6]

@@ -3,13 +3,16 @@
 import difflib
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from pygments.lexers import CudaLexer, PythonLexer
 from pygments.token import Comment, Keyword, Name, Number, Operator, String
 
+from workbench import bundle
+from workbench.records import HotLine
 from workbench.runs.changes import lines_of
 
 CONTEXT = 3
@@ -30,20 +33,32 @@ class Line(NamedTuple):
     before: int | None
     after: int | None
     pieces: list[Piece]
+    share: float = 0.0
+    """The line's part of its kernel's time, if it is among the costliest."""
 
 
-def hunks(before: str, after: str) -> list[list[Line]]:
+def shares_by_line(source: str, lines: Sequence[HotLine]) -> dict[int, float]:
+    """Returns the shares by line of the whole text, in which files beside the kernel may come first."""
+    main, helpers = bundle.part(source)
+    starts = {Path(path).name: source.find(text) for path, text in helpers.items()} | {"": len(source) - len(main)}
+    return {source.count("\n", 0, starts[e.file]) + e.line: e.share for e in lines if e.file in starts}
+
+
+def hunks(
+    before: str, after: str, hot_before: Sequence[HotLine] = (), hot_after: Sequence[HotLine] = ()
+) -> list[list[Line]]:
     """Returns the diff's hunks. It highlights whole files, because a hunk may begin inside a string."""
     old, new = _coloured(before), _coloured(after)
+    was, now = shares_by_line(before, hot_before), shares_by_line(after, hot_after)
     found = []
     for group in difflib.SequenceMatcher(None, lines_of(before), lines_of(after)).get_grouped_opcodes(CONTEXT):
         lines = []
         for tag, i1, i2, j1, j2 in group:
             if tag == "equal":
-                lines += [Line(" ", i + 1, j1 + i - i1 + 1, old[i]) for i in range(i1, i2)]
+                lines += [Line(" ", i + 1, j + 1, old[i], now.get(j + 1, 0)) for j, i in enumerate(range(i1, i2), j1)]
             else:
-                lines += [Line("-", i + 1, None, old[i]) for i in range(i1, i2)]
-                lines += [Line("+", None, j + 1, new[j]) for j in range(j1, j2)]
+                lines += [Line("-", i + 1, None, old[i], was.get(i + 1, 0)) for i in range(i1, i2)]
+                lines += [Line("+", None, j + 1, new[j], now.get(j + 1, 0)) for j in range(j1, j2)]
         found.append(lines)
     return found
 

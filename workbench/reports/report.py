@@ -80,11 +80,13 @@ def page(run: Run) -> str:
 def _step(run: Run, each: Round, parent: Round | None) -> RoundSection:
     side, file = Side(run, each), run.file(each.number, "reply.md")
     old, new = (shorten((one and run.kernel(one.number)) or "", TEXT_CHARACTERS) for one in (parent, each))
+    comparison = compare(Side(run, parent), side) if parent and each.outcome == "pass" else None
+    hot = side.evaluation.lines if side.evaluation else []
     return RoundSection(
         round=each,
         evaluation=side.evaluation,
-        comparison=compare(Side(run, parent), side) if parent and each.outcome == "pass" else None,
-        hunks=hunks(old, new) if new else [],
+        comparison=comparison,
+        hunks=hunks(old, new, comparison.lines_before if comparison else [], hot) if new else [],
         reply=shorten(file.read_text("utf-8-sig", errors="replace"), TEXT_CHARACTERS) if file.exists() else "",
     )
 

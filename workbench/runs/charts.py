@@ -9,7 +9,7 @@ from workbench.records import ShapeResult
 from workbench.runs import wording
 from workbench.runs.reader import Run
 from workbench.runs.schema import Round
-from workbench.text import one_line
+from workbench.text import one_line, shape_names
 
 SHAPES_DRAWN = 6
 Chart = tuple[str, Axis, Axis, list[Series]]
@@ -48,7 +48,9 @@ def _steps(winners: list[Point], end: float) -> list[Series]:
 
 def _speedup(run: Run) -> Chart:
     passing = [each for each in run.rounds if each.judged.speedup]
-    failed = [_point(each, each.number, 0, each.outcome) for each in run.rounds if each.outcome != "pass"]
+    # An unverified kernel has not failed, and has no time: it gets no point.
+    lost = [each for each in run.rounds if each.outcome not in ("pass", "unverified") and not each.is_pytorchs]
+    failed = [_point(each, each.number, 0, each.outcome) for each in lost]
     end = max(run.agent_rounds, 1)
     series = [
         Series("", [Point(0, 1), Point(end, 1)], "grey", "dashed", None),
@@ -66,7 +68,7 @@ def _roofline(run: Run) -> Chart:
         list(path)
         for path in zip(*([(each, shape) for shape in found.shapes] for each, found in winners if found), strict=False)
     ][:SHAPES_DRAWN]
-    names = [one_line(name, 60) for name in wording.shape_names([path[0][1].shape for path in paths])]
+    names = [one_line(name, 60) for name in shape_names([path[0][1].shape for path in paths])]
     places = [path[-1][1].roofline for path in paths]
     peak_tflops = max((place.data_sheet for place in places if place.bound == "compute"), default=None)
     gbps = run.info.gpu.bandwidth_gbps

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from workbench.records import Evaluation, Finding, KernelInfo, Record
+from workbench.records import Evaluation, Finding, HotLine, KernelInfo, Record
 from workbench.runs import wording
 from workbench.runs.environment import COST_MODEL
 from workbench.runs.reader import Run
 from workbench.runs.schema import Round
-from workbench.text import format_shape
+from workbench.text import format_shape, shape_names
 
 INSTRUCTIONS_SHOWN = 8
 
@@ -48,6 +48,8 @@ class KernelComparison(Record):
     counters: list[FigureChange]
     findings_gone: list[Finding]
     findings_new: list[Finding]
+    lines_before: list[HotLine] = []
+    lines_after: list[HotLine] = []
 
     def table(self, heading: str, changes: list[FigureChange]) -> wording.Table:
         return [heading, *self.names, "change"], [each.row for each in changes]
@@ -119,6 +121,8 @@ def compare(before: Side, after: Side) -> KernelComparison:
         counters=_counters(old, new),
         findings_gone=[each for each in old.findings if both_timed and each.id not in ids[1]],
         findings_new=[each for each in new.findings if both_timed and each.id not in ids[0]],
+        lines_before=old.lines,
+        lines_after=new.lines,
     )
 
 
@@ -164,7 +168,7 @@ def _resources(old: list[KernelInfo], new: list[KernelInfo]) -> list[FigureChang
 
 def _shapes(old: Evaluation, new: Evaluation) -> list[FigureChange]:
     rows = []
-    names = wording.shape_names([each.shape for each in new.shapes])
+    names = shape_names([each.shape for each in new.shapes])
     for name, before, after in zip(names, old.shapes, new.shapes, strict=False):
         times = [wording.time_with_interval(each.time_us, each.interval_us) for each in (before, after)]
         what = f"{name}, est." if new.evidence == "estimated" else name

@@ -1,7 +1,6 @@
 """Opens a run's folder. The log is the source of truth; best.py and README.md are derived from it."""
 
 import contextlib
-import itertools
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 
 from workbench import bundle
+from workbench.agents import interactive
+from workbench.agents.conversation import Entry, seconds_of, spending, usage_of
 from workbench.errors import UserError
-from workbench.records import Evaluation, KernelInfo
-from workbench.runs import sanity
+from workbench.records import Evaluation, KernelInfo, Usage
+from workbench.runs import sanity, unfinished
 from workbench.runs.schema import (
     EVENT,
     FORMAT,
@@ -35,7 +36,15 @@ RESULTS = Path("results")
 class Run:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.info = _read_info(folder)
+        self._begin(_read_info(folder))
+        self._read_log()
+        finished = {each.conversation for each in self.proposals}
+        self.unfinished: dict[str, list[Entry]] = {
+            name: entries for name, entries in unfinished.read(folder).items() if name not in finished
+        }
+
+    def _begin(self, info: RunInfo) -> None:
+        self.info = info
         self.settings, self.agent_description = self.info.settings, self.info.agent_description
         self.agents = [self.settings.agent]
         """The agents that the run has used, in order. There are several if it was resumed with another agent."""
@@ -51,9 +60,17 @@ class Run:
         self.fresh_from = 0
         """The index in `rounds` where the plateau count starts. Resuming after a plateau, or a new hint, moves it."""
         self.retimed: int | None = None
+        self.paid: list[Proposed] = []
+        """The proposals that the workbench asked for, and not those that were submitted to it."""
+        self.limited_from = 0
+        """The index in `paid` at which the present agent and --max-cost began."""
+        self.unfinished = {}
+        """The conversations that have not become rounds yet, by name. Their spending is the run's too."""
         self.whole_bytes = 0
         """The length of the log without a last line that a crash cut short."""
-        log = folder / "log.jsonl"
+
+    def _read_log(self) -> None:
+        log = self.folder / "log.jsonl"
         for number, line in enumerate((log.read_bytes() if log.exists() else b"").splitlines(keepends=True), 1):
             try:
                 if text := line.decode("utf-8-sig").strip():
@@ -74,6 +91,8 @@ class Run:
         match event:
             case Proposed():
                 self.waiting.append(event)
+                self.paid += [] if self.is_driven else [event]
+                self.unfinished = {name: each for name, each in self.unfinished.items() if name != event.conversation}
             case Judged():
                 if self.pending is None or self.pending.round != event.round:
                     raise ValueError("a verdict without a proposal")
@@ -84,8 +103,16 @@ class Run:
             case Retimed():
                 self.retimed = event.round
             case Resumed():
-                if (self.stopped and self.stopped.reason == "plateau") or event.settings.hint != self.settings.hint:
+                reason = self.stopped and self.stopped.reason
+                is_reopened = reason == "plateau" or (
+                    reason == "roofline" and interactive.is_named(event.settings.agent)
+                )
+                if is_reopened or event.settings.hint != self.settings.hint:
                     self.fresh_from = len(self.rounds)
+                if any(
+                    getattr(event.settings, name) != getattr(self.settings, name) for name in ("agent", "max_cost_usd")
+                ):
+                    self.limited_from = len(self.paid)
                 self.agents += [event.settings.agent] * (event.settings.agent != self.settings.agent)
                 self.settings, self.agent_description, self.stopped = event.settings, event.agent_description, None
             case Stopped():
@@ -95,6 +122,16 @@ class Run:
     def name(self) -> str:
         """The name of the run's folder, even if the folder was given as `.`."""
         return self.folder.resolve().name
+
+    @property
+    def is_driven(self) -> bool:
+        """Whether its kernels come through `submit`."""
+        return interactive.is_named(self.settings.agent)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it is waiting for a submission. One that was interrupted does not close it."""
+        return self.is_driven and (self.stopped is None or self.stopped.reason == "interrupted")
 
     @property
     def pending(self) -> Proposed | None:
@@ -118,15 +155,27 @@ class Run:
         return [each.proposed for each in self.rounds] + self.waiting
 
     @property
+    def usage(self) -> Usage:
+        """All that the run has used, with the attempts that have not become a round."""
+        return Usage.total([*(each.usage for each in self.proposals), *map(usage_of, self.unfinished.values())])
+
+    @property
     def cost_usd(self) -> float | None:
-        costs = [each.usage.cost_usd for each in self.proposals]
-        return None if None in costs else sum(cost or 0.0 for cost in costs)
+        return self.usage.cost_usd
+
+    @property
+    def paid_usd(self) -> float:
+        """What the workbench is known to have paid for. It is what --max-cost limits."""
+        attempts = [each for entries in self.unfinished.values() for each in spending(entries).values()]
+        return sum(each.usage.cost_usd or 0.0 for each in self.paid) + sum(e.usage.cost_usd or 0.0 for e in attempts)
 
     @property
     def minutes(self) -> float:
         """The minutes that the rounds took. A batch of parallel rounds counts as long as its slowest one."""
-        batches = itertools.groupby(self.rounds, lambda each: each.batch)
-        return sum(max(each.proposed.seconds + each.judged.seconds for each in batch) for _, batch in batches) / 60
+        spans = [(each.batch, each.proposed.seconds + each.judged.seconds) for each in self.rounds]
+        spans += [(each.batch or each.round, each.seconds) for each in self.waiting]
+        spans += [(unfinished.opening(entries).batch, seconds_of(entries)) for entries in self.unfinished.values()]
+        return sum(dict(sorted(spans)).values()) / 60
 
     def round(self, number: int) -> Round:
         found = self._by_number.get(number)
@@ -170,10 +219,8 @@ class Run:
         """
         each = self.best if number is None else self.round(number)
         evaluation = self.evaluation(each.number) if each else None
-        if each is None or evaluation is None or evaluation.verdict != "pass":
-            raise UserError(
-                f"Only a round that passed has machine code. `workbench show {self.folder.name}` lists them."
-            )
+        if each is None or evaluation is None:
+            raise UserError(f"Name a round that has a kernel. `workbench show {self.folder.name}` lists them.")
         holder = each.number if each.judged.same_as is None else each.judged.same_as
         file = self.file(holder, "machine_code.txt")
         return each.number, evaluation.kernels, file.read_text("utf-8") if file.exists() else ""
@@ -221,7 +268,9 @@ class Run:
             "rounds": self.agent_rounds,
             "stop_reason": self.stopped.reason if self.stopped else None,
             "stop_detail": self.stopped.detail if self.stopped else None,
+            "open": self.is_open,
             "cost_usd": self.cost_usd,
+            "paid_usd": self.paid_usd,
             "best": {"file": str(self.folder / "best.py"), "round": best.number, **result.model_dump(include=fields)}
             if best and result
             else None,

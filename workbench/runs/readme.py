@@ -52,6 +52,7 @@ def _pair(run: Run) -> list[str]:
     about = [
         f"[best.py](best.py) is round {best.number}'s kernel with its winning configs. {escaped(result.reason)}",
         markdown_table(wording.shapes_table(result)),
+        *(["The costliest lines:", markdown_table(wording.lines_table(result.lines))] if result.lines else []),
         *(f"Warning: {escaped(warning)}" for warning in result.warnings),
     ]
     if first is best:

@@ -11,7 +11,8 @@ from workbench.records import Allow, Evaluation, Evidence, Flaw, Interval, Recor
 
 FORMAT = 1
 MAX_JOBS = 64
-StopReason = Literal["plateau", "roofline", "rounds", "cost", "time", "interrupted", "agent_error"]
+MAX_TURNS = 500
+StopReason = Literal["plateau", "roofline", "rounds", "cost", "time", "interrupted", "agent_error", "requested"]
 Effort = Literal["quick", "normal", "thorough"]
 
 
@@ -25,7 +26,9 @@ class Settings(Record):
     seed: int = 0
     timeout_s: float = Field(300.0, gt=0)
     agent_timeout_s: float | None = Field(None, gt=0)
-    """The time limit for one round of a command agent. None means four times `timeout_s`."""
+    """The time limit for one reply of a model, or one round of a command. None means four times `timeout_s`."""
+    turns: int | None = Field(None, ge=1, le=MAX_TURNS)
+    """The limit on a model's replies in one round. None leaves it to `effort`."""
     effort: Effort = "normal"
     rounds: int | None = Field(None, ge=0)
     """The limit on the number of rounds. None leaves it to `effort`."""
@@ -73,16 +76,23 @@ class Proposed(Record):
     event: Literal["proposed"] = "proposed"
     round: int
     parent: int | None = None
-    """The round that the agent was to start from. It is the best so far, except in a redesign."""
+    """The round that the agent was to start from. For a submission, it is the round that it is most like."""
     redesign: bool = False
     """Whether the run had reached a plateau, and the agent was asked for a different design."""
+    new_design: bool = False
+    """Whether a submission is unlike every earlier kernel, although no different design was asked for."""
     batch: int | None = None
     """The number of the first round in this one's batch, the rounds that --jobs asks for together."""
     idea: str
     plan: str = ""
+    notes: str = ""
     origin: str | None = None
     flaw: Flaw | None = None
     usage: Usage = Usage()
+    turns: int = 0
+    """The number of a model's replies."""
+    conversation: str | None = None
+    """The name of the file in unfinished/ that held this round's conversation, whose spending `usage` includes."""
     seconds: float = 0.0
 
 

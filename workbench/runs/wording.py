@@ -3,7 +3,18 @@
 import re
 from collections.abc import Sequence
 
-from workbench.records import ALLOWS, Evaluation, Evidence, Fit, Interval, Roofline, Shape, Table, keeps_libraries
+from workbench.records import (
+    ALLOWS,
+    Compilation,
+    Evaluation,
+    Evidence,
+    Fit,
+    HotLine,
+    Interval,
+    Roofline,
+    Table,
+    keeps_libraries,
+)
 from workbench.runs.reader import Run
 from workbench.runs.schema import Round
 from workbench.text import format_config, format_cost, format_shape, format_time, one_line
@@ -16,12 +27,6 @@ def time_with_interval(time_us: float | None, interval_us: Interval | None) -> s
     if time_us is None:
         return ""
     return format_time(time_us) + (f" ±{(interval_us[1] - interval_us[0]) / 2 / time_us:.1%}" if interval_us else "")
-
-
-def shape_names(shapes: list[Shape]) -> list[str]:
-    """Returns a short name for each shape, made of only the axes in which the shapes differ."""
-    axes = [axis for axis in shapes[0] if len({shape.get(axis) for shape in shapes}) > 1] if shapes else []
-    return [format_shape({axis: size for axis, size in shape.items() if axis in axes} or shape) for shape in shapes]
 
 
 def round_headings(evidence: Evidence, over: str = "the start") -> list[str]:
@@ -74,6 +79,8 @@ def round_result(run: Run, each: Round) -> str:
         return _PYTORCHS
     if judged.same_as is not None:
         return f"The same code as in round {judged.same_as}."
+    if judged.verdict == "unverified":
+        return "It is unverified: it may be right, but only a GPU can judge it."
     if judged.verdict != "pass":
         return f"The verdict is {judged.verdict}."
     time = f"{judged.evidence.capitalize()}: {time_with_interval(judged.time_us, judged.interval_us)}"
@@ -162,6 +169,14 @@ def _own_share(evaluation: Evaluation) -> str:
     return f" Its own kernels take {evaluation.own_share:.0%} of that time, and PyTorch's the rest."
 
 
+def compiled_estimate(compiled: Compilation) -> str:
+    if compiled.estimate_us is None:
+        return ""
+    each = "; ".join(f"{format_time(time_us)} with {name}" for name, time_us in compiled.estimates_us.items())
+    parts = f", the geometric mean of {each}" * (len(compiled.estimates_us) > 1)
+    return f"Estimated by a cost model, with no search and not measured: {format_time(compiled.estimate_us)}{parts}."
+
+
 def rules(allow: Sequence[str]) -> str:
     """Returns a sentence on what candidates may do beyond the strict rules, or nothing."""
     return f"A candidate may {'; '.join(f'{ALLOWS[name]} ({name})' for name in allow)}." if allow else ""
@@ -169,11 +184,12 @@ def rules(allow: Sequence[str]) -> str:
 
 def conclusion(run: Run) -> list[str]:
     """Returns lines that say why the run stopped, which kernel won, and what the run cost."""
-    lines = [
-        f"Stopped ({run.stopped.reason}): {run.stopped.detail}"
-        if run.stopped
-        else "Not finished: it is running, or was killed."
-    ]
+    if run.is_open:
+        lines = ["Open: it is waiting for `workbench submit`, until `workbench stop` closes it."]
+    elif run.stopped:
+        lines = [f"Stopped ({run.stopped.reason}): {run.stopped.detail}"]
+    else:
+        lines = ["Not finished: it is running, or was killed."]
     best, first, result = run.best, run.first_passing, run.result
     if best and first and result:
         name = (
@@ -185,11 +201,36 @@ def conclusion(run: Run) -> list[str]:
             lines.append(f"{name} Do not ship it: timed again, it got the verdict {result.verdict}. {result.reason}")
     else:
         lines.append("No kernel has passed." + f" {_PYTORCHS}" * run.starts_from_pytorch)
-    usage = [each.usage for each in run.proposals]
-    if tokens_in := sum(each.input_tokens for each in usage):
-        cached, tokens_out = sum(each.cache_read_tokens for each in usage), sum(each.output_tokens for each in usage)
+    if (usage := run.usage).input_tokens:
+        known = f", of which the workbench paid {format_cost(run.paid_usd)}" * (
+            usage.cost_usd is None and run.paid_usd > 0
+        )
         lines.append(
-            f"Tokens: {tokens_in:,} in ({cached:,} from the cache), {tokens_out:,} out. Cost: "
-            f"{format_cost(run.cost_usd)}."
+            f"Tokens: {usage.input_tokens:,} in ({usage.cache_read_tokens:,} from the cache), "
+            f"{usage.output_tokens:,} out. Cost: {format_cost(usage.cost_usd)}{known}."
         )
     return lines
+
+
+def state(run: Run) -> str:
+    """Returns a word for the column that says whether a run has stopped, and why."""
+    return "open" if run.is_open else run.stopped.reason if run.stopped else "not yet"
+
+
+def lines_table(lines: Sequence[HotLine], most: int = 6) -> Table:
+    """Returns the costliest lines. The heading says whether the shares are estimated, or sampled by ncu."""
+    share = "ncu share" if any(each.source == "counters" for each in lines) else "est. share"
+    rows = [
+        [f"{each.file}:" * bool(each.file) + str(each.line), f"{each.share:.0%}", one_line(each.code, 70), each.why]
+        for each in lines[:most]
+    ]
+    return ["line", share, "code", "why"], rows
+
+
+def unexplained(share: float | None) -> str:
+    if share is None:
+        return ""
+    return (
+        f"The findings leave {share:.0%} of the distance to the roofline unexplained. That includes the launch, and "
+        "the gap between the data sheet's peak and what a GPU sustains."
+    )

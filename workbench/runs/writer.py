@@ -7,13 +7,16 @@ import os
 import secrets
 import shutil
 import tempfile
+import threading
 import time
+from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
 
 from workbench import bundle
+from workbench.agents.conversation import Entry
 from workbench.errors import UserError
-from workbench.runs import best_file, readme
+from workbench.runs import best_file, readme, unfinished
 from workbench.runs.reader import Run
 from workbench.runs.schema import Event, RunInfo
 from workbench.text import read_source, without_secrets
@@ -96,7 +99,7 @@ class Writer:
             if isinstance(error, BlockingIOError):
                 raise UserError(f"Another workbench process is writing to {folder}. Wait for it, or stop it.") from None
             raise
-        self._readme_due = 0.0
+        self._readme_due, self._writing = 0.0, threading.Lock()
         self._end_on_a_line()
 
     def _end_on_a_line(self) -> None:
@@ -115,12 +118,22 @@ class Writer:
         line = without_secrets(event.model_dump_json()).encode() + b"\n"
         while line:
             line = line[self._log.write(line) :]
-        self.run.apply(event)
-        os.fsync(self._log.fileno())
+        with self._writing:
+            self.run.apply(event)
+            os.fsync(self._log.fileno())
+            unfinished.remove_all_but(self.run.folder, list(self.run.unfinished))
+
+    def record(self, conversation: str, entries: Sequence[Entry]) -> None:
+        """Adds to a conversation. Parallel requests call this from their own threads."""
+        with self._writing:
+            unfinished.append(self.run.folder, conversation, entries)
+            so_far = self.run.unfinished.get(conversation, [])
+            self.run.unfinished = self.run.unfinished | {conversation: [*so_far, *entries]}  # Readers take no lock.
 
     def reload(self) -> None:
         """Reads the log again after an interrupt, which may have come between writing an event and applying it."""
-        self.run = Run(self.run.folder)
+        with self._writing:
+            self.run = Run(self.run.folder)
         self._end_on_a_line()
 
     def write(self, number: int, name: str, text: str | None) -> None:

@@ -24,7 +24,7 @@ from workbench.runs import writer
 from workbench.runs.environment import COST_MODEL
 from workbench.runs.reader import RESULTS, Run, open_run
 from workbench.runs.schema import Resumed, Settings
-from workbench.tuning import create_run, greedy
+from workbench.tuning import create_run, lineages
 from workbench.tuning.loop import Loop
 from workbench.tuning.strategy import Strategy
 
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from workbench.evaluation.inductor_start import Inductor
     from workbench.problems.problem import Problem
 
-STRATEGY: Strategy = greedy
+STRATEGY: Strategy = lineages
 
 
 def tune(
@@ -117,6 +117,8 @@ def tune(
         executor = stations or opened.enter_context(open_executor(gpu, jobs, ray, announce, progress, server, inductor))
         _check_target(executor.info.target, chosen, earlier)
         announce(executor.info.target.announcement)
+        for warning in executor.info.target.warnings:
+            announce(f"warning: {warning}")
         announce(f"Agent: {agent.description}.")
         if earlier and _has_another_cost_model(earlier, executor.info):
             announce(
@@ -138,7 +140,7 @@ def tune(
         try:
             if earlier and (log.run.stopped or agent.channel != "submit" or chosen != log.run.settings):
                 log.append(Resumed(settings=create_run.publishable(chosen), agent_description=agent.description))
-            Loop(log, executor, spec, agent, STRATEGY, jobs, progress, on_round).go()
+            Loop(log, executor, spec, agent, STRATEGY, jobs, progress, on_round, announce).go()
         except (UserError, OSError) as error:
             cause = str(error) if isinstance(error, UserError) else f"{describe_os_error(error)}."
             kind = DeviceError if isinstance(error, DeviceError | OSError) else UserError

@@ -1,4 +1,4 @@
-"""Collects the ideas that won and failed in earlier runs of the same problem on the same GPU, for the prompt."""
+"""Collects what earlier runs on the same GPU and in the same language have to teach, for the prompt."""
 
 import contextlib
 import itertools
@@ -10,6 +10,7 @@ from workbench.runs.reader import Run, run_folders
 
 MAX_RUNS = 20
 MAX_OF_A_KIND = 10
+MAX_NOTES = 12
 
 
 class Lesson(NamedTuple):
@@ -18,19 +19,32 @@ class Lesson(NamedTuple):
     won: bool
 
 
-def for_run(run: Run) -> list[Lesson]:
-    """Returns the lessons, the winning ideas first. An idea that was tried more than once has its latest outcome."""
+class Memory(NamedTuple):
+    lessons: list[Lesson] = []
+    """The ideas of earlier runs of this problem, the winners first. One that was tried again has its latest outcome."""
+    notes: list[tuple[str, str]] = []
+    """The agents' own notes on any problem, each after that problem's name, the latest first."""
+
+
+def for_run(run: Run) -> Memory:
+    others = list(_alike(run))
     latest: dict[str, Lesson] = {}
-    for other in itertools.islice(_comparable(run), MAX_RUNS):
+    for other in [each for each in others if each.info.problem_sha256 == run.info.problem_sha256][:MAX_RUNS]:
         for lesson in reversed(list(_of(other))):
             latest.setdefault(lesson.idea.casefold(), lesson)
     kinds = ([each for each in latest.values() if each.won == won] for won in (True, False))
-    return [lesson for kind in kinds for lesson in kind[:MAX_OF_A_KIND]]
+    notes = dict.fromkeys(note for other in others for note in notes_of(other))
+    lessons = [lesson for kind in kinds for lesson in kind[:MAX_OF_A_KIND]]
+    return Memory(lessons, list(itertools.islice(notes, MAX_NOTES)))
 
 
-def _comparable(run: Run) -> Iterator[Run]:
+def notes_of(run: Run) -> list[tuple[str, str]]:
+    return [(run.info.problem, each.notes) for each in reversed(run.proposals) if each.notes]
+
+
+def _alike(run: Run) -> Iterator[Run]:
     def key(each: Run) -> tuple[str, ...]:
-        return each.info.problem_sha256, each.info.gpu.name, each.settings.language
+        return each.info.gpu.name, each.settings.language
 
     for folder in reversed(run_folders(run.folder.parent)):
         with contextlib.suppress(UserError):  # A damaged run must not stop a new one.

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from workbench import bundle
+from workbench.agents.conversation import Answered, Edited, Opened, Replied, seconds_of
+from workbench.agents.interactive import InteractiveAgent
 from workbench.agents.protocol import Agent, Prompt
 from workbench.errors import AgentError
 from workbench.evaluation.jobs import BenchJob, EvalSpec, Executor, JobResult, RetimeJob
@@ -19,10 +21,14 @@ from workbench.records import Evaluation, Progress, labelled
 from workbench.runs import changes, edits
 from workbench.runs.reader import Run
 from workbench.runs.schema import Judged, Proposed, Retimed, SavedTiming, Stopped
+from workbench.runs.unfinished import opening
 from workbench.runs.writer import Writer
 from workbench.tuning import batching, lessons, similarity
 from workbench.tuning.prompt import build_prompt
-from workbench.tuning.strategy import Strategy, limit_reached, rounds_left
+from workbench.tuning.round_workspace import RoundWorkspace, RunServices
+from workbench.tuning.strategy import Move, Strategy, limit_reached, rounds_left
+
+CLOSED = Stopped(reason="requested", detail="it was closed with `workbench stop`.")
 
 
 class _Running(NamedTuple):
@@ -41,7 +47,10 @@ class Loop:
     jobs: int
     progress: Progress
     on_round: Callable[[Run], None]
-    _lessons: list[lessons.Lesson] = field(default_factory=list)
+    announce: Progress
+    _memory: lessons.Memory = field(default_factory=lessons.Memory)
+    _announced: set[str] = field(default_factory=set)
+    _known: dict[int, JobResult] = field(default_factory=dict)
     _running: dict[int, _Running] = field(default_factory=dict)
 
     @property
@@ -49,7 +58,7 @@ class Loop:
         return self.writer.run
 
     def go(self) -> None:
-        self._lessons = lessons.for_run(self.run)
+        self._memory = lessons.for_run(self.run)
         try:
             try:
                 stopped = self._rounds()
@@ -62,8 +71,7 @@ class Loop:
             self._retime_the_best()
         except KeyboardInterrupt:
             self.writer.reload()
-            lost = "the round in progress is" if self.jobs == 1 else "the rounds in progress are"
-            stopped = Stopped(reason="interrupted", detail=f"at most {lost} lost.")
+            stopped = Stopped(reason="interrupted", detail="every reply that had arrived is kept.")
         self.writer.append(stopped)
         self.writer.publish()
 
@@ -81,27 +89,82 @@ class Loop:
                 return stopped
             self._ask(min(self.jobs, rounds_left(self.run)))
             if not self.run.waiting:
-                waits = self.agent.channel == "submit"
-                return None if waits else Stopped(reason="plateau", detail="the agent has nothing left to try.")
+                return self._why_no_reply()
+
+    def _why_no_reply(self) -> Stopped | None:
+        if self.agent.channel == "submit":
+            return CLOSED if isinstance(self.agent, InteractiveAgent) and self.agent.closes else None
+        return limit_reached(self.run) or Stopped(reason="plateau", detail="the agent has nothing left to try.")
 
     def _ask(self, count: int) -> None:
-        first, move = self.run.agent_rounds + 1, self.strategy.next_move(self.run)
+        first, moves = self.run.agent_rounds + 1, self.strategy.next_moves(self.run, count)
         if self.agent.channel != "submit":
-            self.progress(f"asking the agent for {'a different design in ' * move.redesign}{_named(first, count)}")
+            self.progress(f"asking the agent for {'a different design in ' * moves[0].redesign}{_named(first, count)}")
+        ours = [
+            name for name, entries in self.run.unfinished.items() if opening(entries).agent == self.agent.description
+        ]
 
         def prompt_for(place: int) -> Prompt:
-            return build_prompt(self.run, move, self._lessons, self.agent.channel, place=place, together=count)
+            return self._prompt(moves[place], ours[place] if place < len(ours) else None, place, count)
 
-        replies = batching.ask(self.agent, count, prompt_for, self.progress)
-        for number, (prompt, proposal, seconds) in enumerate(replies, first):
-            self.writer.write(number, "kernel.py", proposal.kernel)
-            self.writer.write(number, "reply.md", proposal.reply)
-            self.writer.write(number, "prompt.md", prompt.whole)
-            parent = self.run.best if proposal.origin else move.parent  # A ready-made file is compared with the best.
-            fields = proposal.model_dump(exclude={"reply", "kernel"}) | {"redesign": move.redesign, "seconds": seconds}
-            fields |= {"parent": parent and parent.number, "batch": first if count > 1 else None}
-            self.writer.append(Proposed(round=number, **fields))
+        for number, reply in enumerate(batching.ask(self.agent, count, prompt_for, self.progress), first):
+            self._log(number, reply, first if count > 1 else None)
             self._begin(number)
+
+    def _prompt(self, move: Move, unfinished: str | None, place: int, count: int) -> Prompt:
+        """Returns a request with its Workspace. An unfinished conversation goes on, unless its hint has changed."""
+        run, has_tools = self.run, getattr(self.agent, "has_tools", False)
+        prompt = build_prompt(
+            run, move, self._memory, self.agent.channel, has_tools=has_tools, place=place, together=count
+        )
+        opened = Opened(
+            agent=self.agent.description,
+            hint=run.settings.hint,
+            batch=run.agent_rounds + 1,
+            parent=move.parent.number if move.parent else None,
+            redesign=move.redesign,
+            system=prompt.system,
+            prompt=prompt.prompt,
+            source=prompt.kernel,
+        )
+        entries = run.unfinished.get(unfinished or "", [])
+        if (
+            any(isinstance(each, Replied | Edited | Answered) for each in entries)
+            and opening(entries).hint == opened.hint
+        ):
+            opened = opening(entries)
+        services = RunServices(self.writer, self.executor, self._bench_job, self._announce_once)
+        progress = self.progress if count == 1 else labelled(f"request {place + 1}", self.progress)
+        workspace = RoundWorkspace(services, opened, unfinished, count, progress)
+        fields = {"system": opened.system, "prompt": opened.prompt, "kernel": opened.source, "workspace": workspace}
+        return prompt.model_copy(update=fields)
+
+    def _announce_once(self, news: str) -> None:
+        if news not in self._announced:
+            self._announced.add(news)
+            self.announce(news)
+
+    def _log(self, number: int, reply: batching.AgentReply, batch: int | None) -> None:
+        """Writes a reply down as a round. A verdict that the agent's tools have already reached is kept for it."""
+        (prompt, proposal, seconds), run = reply, self.run
+        workspace: RoundWorkspace = prompt.workspace
+        self.writer.write(number, "kernel.py", proposal.kernel)
+        self.writer.write(number, "reply.md", proposal.reply)
+        self.writer.write(number, "prompt.md", prompt.whole)
+        fields = proposal.model_dump(exclude={"reply", "kernel"}) | {"redesign": workspace.opened.redesign}
+        parent = None if workspace.opened.parent is None else run.round(workspace.opened.parent)
+        if proposal.origin:  # A ready-made file is compared with the best.
+            parent = run.best
+        elif self.agent.channel == "submit" and proposal.kernel:
+            parent, fields["new_design"] = similarity.origin_of(run, proposal.kernel, parent)
+        if workspace.name in run.unfinished:
+            fields |= {"conversation": workspace.name, "seconds": round(seconds_of(workspace.entries), 2)}
+        fields |= {"turns": sum(isinstance(each, Replied) for each in workspace.entries)}
+        if result := workspace.results.get(proposal.kernel or ""):
+            self._known[number] = result
+        self.writer.append(
+            Proposed(round=number, parent=parent and parent.number, batch=batch, **{"seconds": seconds} | fields)
+        )
 
     def _begin(self, number: int) -> None:
         """Starts a round's evaluation, unless an earlier round has the same code, whose evaluation will be reused."""
@@ -113,21 +176,30 @@ class Loop:
         first, best = (each and self.run.evaluation(each.number) for each in (self.run.first_passing, self.run.best))
         return Standing(best=best) if self.run.info.evidence == "measured" else Standing(start=first)
 
+    def _bench_job(self, source: str) -> BenchJob:
+        earlier = [each.config for each in last.shapes] if (last := self.run.last_passing) else []
+        return BenchJob(spec=self.spec, source=source, earlier=earlier, standing=self._standing())
+
     def _bench(self, number: int, source: str) -> _Running:
         """Starts a BenchJob. Its timing is saved at once, so a kill under ncu or the sanitizer does not lose it."""
-        digest, saved, last = edits.digest(source), self.run.saved_timing(number), self.run.last_passing
+        digest, saved = edits.digest(source), self.run.saved_timing(number)
 
         def save(timed: JobResult) -> None:
             timing = SavedTiming(kernel_sha256=digest, evaluation=self._save_attachments(number, timed))
             self.writer.write(number, "timed.json", timing.model_dump_json(indent=1) + "\n")
 
-        job = BenchJob(
-            spec=self.spec,
-            source=source,
-            earlier=[each.config for each in last.shapes] if last else [],
-            standing=self._standing(),
-            timed=saved.evaluation if saved and saved.kernel_sha256 == digest else None,
-        )
+        job, known = self._bench_job(source), self._known.pop(number, None)
+        if known and (verdict := known.evaluation):
+            # A measured time is taken again, or an agent could bench until it was lucky. A crash may have been chance.
+            is_estimate = verdict.verdict == "pass" and verdict.evidence == "estimated" and verdict.shapes
+            if (is_estimate and self.run.first_passing) or verdict.verdict in (
+                "compile_error",
+                "wrong",
+                "rejected",
+                "unverified",
+            ):
+                return _Running(job, lambda: known, time.monotonic())
+        job = job.model_copy(update={"timed": saved.evaluation if saved and saved.kernel_sha256 == digest else None})
         progress = self.progress if self.jobs == 1 else labelled(f"round {number}", self.progress)
         on_timed = save if self.run.info.evidence == "measured" else None
         return _Running(job, self.executor.start(job, progress, on_timed), time.monotonic())

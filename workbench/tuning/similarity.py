@@ -9,6 +9,9 @@ from workbench.runs.edits import digest
 from workbench.runs.reader import Run
 from workbench.runs.schema import Round
 
+RECENT = 12
+LEAST_LIKENESS = 0.45
+"""The share of lines that a kernel has in common with one of the same design, at least."""
 _FINGERPRINTS: WeakKeyDictionary[Run, dict[int, str]] = WeakKeyDictionary()
 """Each round's code hash by run, cached so that a long run does not read all its kernels again in every round."""
 
@@ -38,12 +41,14 @@ def twin_of(run: Run, source: str, *, before: int) -> int | None:
     return next((number for number in numbers if _fingerprint(run, number) == ours), None)
 
 
-def least_like_the_best(run: Run) -> Round | None:
-    """Returns the passing round whose code is least like the best one's, line by line."""
-
-    def lines(each: Round | None) -> list[str]:
-        return _essence(run.kernel(each.number) or "").splitlines() if each else []
-
-    best = lines(run.best)
-    others = [each for each in run.rounds if each.outcome == "pass" and lines(each) != best]
-    return min(others, key=lambda each: difflib.SequenceMatcher(None, lines(each), best).ratio(), default=None)
+def origin_of(run: Run, source: str, suggested: Round | None) -> tuple[Round | None, bool]:
+    """Returns the round that a submitted kernel was probably changed from, and whether it is unlike all of them."""
+    ours = _essence(source).splitlines()
+    rounds = [each for each in (suggested, run.best, *run.rounds[: -RECENT - 1 : -1]) if each and each.judged.verdict]
+    likeness = [
+        difflib.SequenceMatcher(None, _essence(run.kernel(each.number) or "").splitlines(), ours).ratio()
+        for each in rounds
+    ]
+    if not rounds or max(likeness) < LEAST_LIKENESS:
+        return run.best, run.best is not None
+    return rounds[likeness.index(max(likeness))], False

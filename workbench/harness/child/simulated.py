@@ -8,16 +8,16 @@ from typing import Any
 import torch
 
 from workbench.costmodel import cost_model, findings
-from workbench.costmodel.cost_model import Workload
-from workbench.harness.child import absent_cuda
+from workbench.costmodel.kernel_findings import InspectedLaunch
+from workbench.harness.child import absent_cuda, explaining
 from workbench.harness.child.allocations import AllocationTracker, Violation, Wrong, address_of
 from workbench.harness.child.candidate import Candidate
 from workbench.harness.replies import Called, Handled, Inspected, LaunchTensors
 from workbench.harness.requests import Age, Become, Call, Compile, Inspect, Request
-from workbench.languages.faults import not_the_kernels_fault
+from workbench.languages.faults import LaunchFault, not_the_kernels_fault
 from workbench.languages.language import Purpose
 from workbench.languages.launch import Buffers, Inspection, Launch, Simulated
-from workbench.records import KernelInfo, keeps_libraries
+from workbench.records import keeps_libraries
 
 
 class InterpretedCandidate(Candidate):
@@ -85,12 +85,48 @@ class InspectedCandidate(Candidate):
         return super().handle(request, values)
 
     def inspect(self, request: Inspect, values: list[Any]) -> Inspected:
-        config, outputs, check_bounds = request.config, request.outputs, request.check_bounds
+        config, check_bounds = request.config, request.check_bounds
         arguments = self.place(values)
         self.invoke(arguments, config)
         first = [(launch.name, launch.grid) for launch in self.launches]
         self._buffers = {}
         results = self.invoke(arguments, config)
+        try:
+            self._check_call(first, results, request.outputs)
+            with not_the_kernels_fault():
+                seen = [each.inspect(self._buffers, self._gpu, check_bounds=check_bounds) for each in self.launches]
+            self._check_written(seen, results)
+            fault = ""
+        except (Violation, Wrong, LaunchFault) as error:
+            if request.is_judged or not self.launches:
+                raise
+            seen, fault = [launch.describe(self._gpu) for launch in self.launches], str(error)
+        parts = [InspectedLaunch(each.kernel, each.workload, self._other_file(each.file)) for each in seen]
+        parts += [InspectedLaunch(None, work) for work in self.guard.calls.work]
+        times_us = [cost_model.estimate(self._gpu, each.work).time_us for each in parts]
+        distinct = {each.kernel.model_dump_json(): (each, part) for each, part in zip(seen, parts, strict=False)}
+        inspected = Inspected(
+            kernels=[each.kernel for each, _ in distinct.values()],
+            estimate_us=sum(times_us),
+            own_share=sum(times_us[: len(seen)]) / sum(times_us) if self.reaches(results) else 0.0,
+            fault=fault,
+            lines=sorted({line for each in seen for line in each.lines}),
+            guessed=self.guard.calls.guessed or any(each.guessed for each in seen),
+            fingerprint=self._fingerprint(seen),
+        )
+        if request.ir is None:
+            return inspected
+        explained = {
+            "listings": [explaining.listing(each, part, request.ir) for each, part in distinct.values()],
+            "findings": findings.diagnose(self._gpu, request.needed, parts) if parts and not fault else [],
+            "hot_lines": explaining.lines(self._gpu, seen, parts, times_us),
+        }
+        return inspected.model_copy(update=explained)
+
+    def _other_file(self, path: str) -> str:
+        return "" if path == self._file else Path(path).name
+
+    def _check_call(self, first: list[tuple], results: list[torch.Tensor], outputs: list[list] | None) -> None:
         if not first and not keeps_libraries(self.guard.allow):
             raise Violation("it launches no kernel")
         if first != [(launch.name, launch.grid) for launch in self.launches]:
@@ -99,33 +135,23 @@ class InspectedCandidate(Candidate):
         if outputs is not None and found != outputs:
             raise Wrong(f"it returns {_describe(found)} where the reference returns {_describe(outputs)}")
 
-        with not_the_kernels_fault():
-            seen = [launch.inspect(self._buffers, self._gpu, check_bounds=check_bounds) for launch in self.launches]
-        parts: list[tuple[KernelInfo | None, Workload]] = [(each.kernel, each.workload) for each in seen]
-        parts += [(None, work) for work in self.guard.calls.work]
-        times_us = [cost_model.estimate(self._gpu, work).time_us for _, work in parts]
+    def _check_written(self, seen: list[Inspection], results: list[torch.Tensor]) -> None:
         written = sum(work.dram_bytes for work in self.guard.calls.work) + sum(each.most_bytes_written for each in seen)
-        owed = self._bytes_owed(results)
-        if written < owed:
+        if written < (owed := self._bytes_owed(results)):
             raise Wrong(
                 f"its kernels write at most {written:.0f} of the output's {owed} bytes; the rest is left unwritten"
             )
-        distinct = {each.kernel.model_dump_json(): each for each in seen}.values()
-        return Inspected(
-            kernels=[each.kernel for each in distinct],
-            listings=[each.listing for each in distinct] if check_bounds else [],
-            estimate_us=sum(times_us),
-            own_share=sum(times_us[: len(seen)]) / sum(times_us) if self.reaches(results) else 0.0,
-            findings=findings.diagnose(self._gpu, request.needed, parts),
-            lines=sorted({line for each in seen for line in each.lines}),
-            guessed=self.guard.calls.guessed or any(each.guessed for each in seen),
-            fingerprint=self._fingerprint(seen),
-        )
 
     def _fingerprint(self, seen: list[Inspection]) -> str:
         facts: list[object] = [self.guard.calls.work]
         for launch, each in zip(self.launches, seen, strict=True):
-            facts += [each.listing, each.kernel.warps, each.kernel.shared_bytes, launch.grid, launch.plain_arguments]
+            facts += [
+                each.rows("sass"),
+                each.kernel.warps,
+                each.kernel.shared_bytes,
+                launch.grid,
+                launch.plain_arguments,
+            ]
             for _, tensor in launch.tensors:
                 entry = self.allocations.find(tensor)
                 table = entry.body.tolist() if entry and entry.role == "constant" else None

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from workbench.costmodel.cost_model import Workload
-from workbench.costmodel.machine_code import describe
+from workbench.costmodel.listing import Row, ptx_rows
+from workbench.costmodel.machine_code import MachineCode, blocks_per_sm, describe
 from workbench.hardware.gpus import Gpu
-from workbench.languages.cuda import api, arithmetic, driver, ptx, reasons, workload
+from workbench.languages.cuda import api, arithmetic, driver, features, nvrtc, ptx, reasons, workload
 from workbench.languages.cuda.emulator import Emulator
 from workbench.languages.cuda.request import CudaCall, CudaRequest
 from workbench.languages.cuda.sampling import Sample
@@ -18,6 +18,7 @@ from workbench.languages.faults import DeviceFault, DoesNotCompile, Unsupported,
 from workbench.languages.launch import Buffers, Inspection, Launch, Pause, Simulated
 from workbench.languages.schedule import Schedule
 from workbench.languages.triton.hooks import sass_of
+from workbench.records import Ir
 
 
 def intercept(on_launch: Callable[[Launch], None], pause: Pause, gpu: Gpu) -> None:
@@ -78,27 +79,39 @@ class CudaLaunch:
             warnings=[reasons.unused_race(emulator, unused)] if unused else [],
         )
 
+    def describe(self, gpu: Gpu) -> Inspection:
+        request, source, code = self.request, self.request.kernel.source, self._machine_code
+        info = describe(self.name, "cuda", code, gpu, warps=request.warps, shared_bytes=request.shared_bytes)
+
+        def rows(stage: Ir) -> list[Row]:
+            found = {"sass": code.rows, "ttgir": []}.get(stage)
+            found = ptx_rows(request.kernel.ptx, nvrtc.FILE_NAME) if found is None else found
+            return [(text, source.python_line(line)) for text, line in found]
+
+        return Inspection(info, rows, source.python_file, guessed=True)
+
     def inspect(self, buffers: Buffers, gpu: Gpu, *, check_bounds: bool) -> Inspection:
         """Ignores `check_bounds`: the sampled blocks run to their end in any case, so they are always checked."""
-        request, programs = self.request, math.prod(self.grid)
-        code = sass_of(request.kernel.cubin, function=request.kernel.symbol)
-        info, blocks_per_sm = describe(
-            self.name, "cuda", code, gpu, warps=request.warps, shared_bytes=request.shared_bytes
-        )
+        request, programs, described = self.request, math.prod(self.grid), self.describe(gpu)
         if not programs:
-            return Inspection(info, code.listing, Workload(0, 0, 0, 0), most_bytes_written=0)
+            return replace(described, most_bytes_written=0, guessed=False)
         try:
             with not_the_kernels_fault():
                 sample = Sample(request, buffers)
         except Unsupported:  # A GPU can still judge and time it.
-            return Inspection(info, code.listing, Workload(0, 0, 0, 0), guessed=True)
+            return described
         # The line that an index or a branch is attributed to changes with the constants, so those are left out.
         ran = (op for block, visits in sample.visits.items() if visits.any() for op in block.ops)
         lines = self._lines(op for op in ran if op.accesses_memory or any(map(arithmetic.is_float, op.types)))
         alike = len(set(sample.written_bytes[1:])) <= 1 and not sample.guessed
         written = max(sample.written_bytes) * programs if alike and min(sample.written_bytes) else math.inf
-        work = workload.build(request, sample, code, blocks_per_sm)
-        return Inspection(info, code.listing, work, lines, written, sample.guessed)
+        work = workload.build(request, sample, self._machine_code, blocks_per_sm(gpu, described.kernel))
+        work = replace(work, features=features.of_a_launch(request.kernel.source, sample))
+        return replace(described, workload=work, lines=lines, most_bytes_written=written, guessed=sample.guessed)
+
+    @property
+    def _machine_code(self) -> MachineCode:
+        return sass_of(self.request.kernel.cubin, function=self.request.kernel.symbol)
 
     def _lines(self, ops: Iterable[ptx.PtxInstruction]) -> set[int]:
         return set(map(self.request.kernel.source.python_line, {op.line for op in ops})) - {0}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.costmodel.cost_model import Section, Workload
+from workbench.costmodel.cost_model import LineWork, Section, Workload, dram_by_line
 from workbench.costmodel.machine_code import Classifier, Instruction, MachineCode, split_loops
 from workbench.languages.cuda import arithmetic, ptx
 from workbench.languages.cuda.request import CudaRequest
@@ -32,6 +32,8 @@ _FREE = ("mov", "cvta", "neg", "abs")
 """The PTX instructions that cost nothing, because ptxas folds them into their users."""
 _HELPERS = {"rn.f32": ("fma", 7), "f64": ("double", 8), "32": ("address", 16), "64": ("address", 60)}
 """The kind and number of instructions that ptxas adds for an exact division or square root, by opcode suffix."""
+Spills = dict[ptx.BasicBlock, list[tuple[int, int]]]
+"""The line and the bytes per thread of each local memory access, by basic block."""
 
 
 @dataclass(frozen=True)
@@ -47,15 +49,21 @@ def build(request: CudaRequest, sample: Sample, code: MachineCode, blocks_per_sm
     parts = [part for function in sample.program.module.functions for part in _parts(function)]
     live = [part for part in parts if any(sample.visits[block].any() for block in part)]
     sections = [_section(part, _trips(part, sample, code), sample, spills, request) for part in live]
-    moved: dict[tuple[int, bool], float] = defaultdict(float)
-    for op, traffic in sample.traffic.items():
-        for number, size in traffic.sector_bytes.items():
-            moved[number, _loads(op)] += size * programs / count
-    dram_bytes = sum(min(size, sample.areas[number].size_bytes) for (number, _), size in moved.items())
-    wasted_bytes = sum(moved.values()) - sum(each.asked_bytes for each in sample.traffic.values()) * programs / count
+    line_of = request.kernel.source.python_line
+    moved = [
+        (line_of(op.line), (area, _loads(op)), size * programs / count)
+        for op, traffic in sample.traffic.items()
+        for area, size in traffic.sector_bytes.items()
+    ]
+    dram = dram_by_line(moved, lambda buffer: sample.areas[buffer[0]].size_bytes)
     # An access waits for its last sector, so uncoalesced bytes add time even where latency hides the useful ones.
-    sections.append(Section(np.ones_like(sections[0].trips), {}, store_bytes=wasted_bytes / programs))
-    return Workload(programs, request.warps, blocks_per_sm, dram_bytes, sections, wasted_bytes)
+    unused = {op: sum(each.sector_bytes.values()) - each.asked_bytes for op, each in sample.traffic.items()}
+    waste = [LineWork(line_of(op.line), "waste", amount=size / count) for op, size in unused.items()]
+    sections.append(Section.of(np.ones_like(sections[0].trips), waste))
+    wasted_bytes = sum(unused.values()) * programs / count
+    return Workload(
+        programs, request.warps, blocks_per_sm, sum(dram.values()), sections, wasted_bytes, dram_by_line=dram
+    )
 
 
 def _loads(op: ptx.PtxInstruction) -> bool:
@@ -87,22 +95,22 @@ def _machine_instructions(op: ptx.PtxInstruction) -> Iterator[tuple[str, int]]:
         yield next((cost for end, cost in _HELPERS.items() if text.endswith(end)), _HELPERS["32"])
 
 
-def _spills(code: MachineCode, sample: Sample) -> dict[ptx.BasicBlock, list[int]]:
-    """Returns the bytes per thread of each local memory access, by basic block. Only the SASS shows which remain."""
+def _spills(code: MachineCode, sample: Sample) -> Spills:
+    """Returns the local memory accesses. Only the SASS shows which remain."""
     spilling = [each for each in code.instructions if each.kind == "spill"]
     lines, of_arrays = {each.line for each in spilling}, set()
-    spills: dict[ptx.BasicBlock, list[int]] = defaultdict(list)
+    spills: Spills = defaultdict(list)
     work: dict[int, dict[ptx.BasicBlock, float]] = defaultdict(lambda: defaultdict(float))
     for block, visits in sample.visits.items():
         for op in block.ops:
             work[op.line][block] += visits.sum()
             if op.accesses_memory and "local" in op.modifiers and op.line in lines:
-                spills[block].append(op.access_bytes)
+                spills[block].append((op.line, op.access_bytes))
                 of_arrays.add(op.line)
     # The rest are register spills. Each is charged to the basic block that runs most instructions of its line.
     for each in spilling:
         if each.line not in of_arrays and (blocks := work.get(each.line)):
-            spills[max(blocks, key=blocks.__getitem__)].append(each.thread_bytes)
+            spills[max(blocks, key=blocks.__getitem__)].append((each.line, each.thread_bytes))
     return spills
 
 
@@ -132,25 +140,23 @@ def _section(
     blocks: list[ptx.BasicBlock],
     trips: np.ndarray,
     sample: Sample,
-    spills: dict[ptx.BasicBlock, list[int]],
+    spills: Spills,
     request: CudaRequest,
 ) -> Section:
-    total = trips.sum()
-    instructions: dict[str, float] = defaultdict(float)
-    spill_bytes = shuffle_bytes = 0.0
+    total, line_of = trips.sum(), request.kernel.source.python_line
+    by_line = []
     for block in blocks:
         share = sample.visits[block].sum() / total
-        for kind, count in (each for op in block.ops for each in _machine_instructions(op)):
-            instructions[kind] += count * share
-        instructions["spill"] += len(spills.get(block, [])) * share
-        spill_bytes += sum(spills.get(block, [])) * share * request.threads
-        shuffle_bytes += sum(4 for op in block.ops if op.name == "shfl") * share * request.threads
-    traffic = [(op, sample.traffic[op]) for block in blocks for op in block.ops if op in sample.traffic]
-    return Section(
-        trips=np.resize(trips, min(math.prod(request.grid), MAX_LISTED_PROGRAMS)),
-        instructions=dict(instructions),
-        shared_bytes=shuffle_bytes + sum(each.bank_bytes for _, each in traffic) / total,
-        spill_bytes=spill_bytes,
-        load_bytes=sum(each.asked_bytes for op, each in traffic if _loads(op)) / total,
-        store_bytes=sum(each.asked_bytes for op, each in traffic if not _loads(op)) / total,
-    )
+        for op in block.ops:
+            line, shuffled = line_of(op.line), 4 * share * request.threads * (op.name == "shfl")
+            by_line += [
+                LineWork(line, kind, op.name, count * share, shuffled) for kind, count in _machine_instructions(op)
+            ]
+            if traffic := sample.traffic.get(op):
+                by_line.append(LineWork(line, "shared", amount=traffic.bank_bytes / total))
+                by_line.append(LineWork(line, "load" if _loads(op) else "store", amount=traffic.asked_bytes / total))
+        by_line += [
+            LineWork(line_of(line), "spill", "", share, size * share * request.threads)
+            for line, size in spills.get(block, [])
+        ]
+    return Section.of(np.resize(trips, min(math.prod(request.grid), MAX_LISTED_PROGRAMS)), by_line)

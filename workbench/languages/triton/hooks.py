@@ -130,6 +130,11 @@ def _refuse(name: str, *_: Any, **__: Any) -> None:
     raise NeedsGpu(f"it calls {name} of Triton's driver")
 
 
+def file_of(kernel: Any) -> str:
+    """Returns the file that defines a kernel now. Its cached IR names the one that it was first compiled from."""
+    return kernel.src.fn.fn.__code__.co_filename
+
+
 def machine_code(kernel: Any) -> MachineCode:
     return amdgcn.read(kernel.asm["amdgcn"]) if "amdgcn" in kernel.asm else sass_of(kernel.asm["cubin"])
 

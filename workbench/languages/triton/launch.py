@@ -1,19 +1,21 @@
 """Implements the Launch protocol for Triton kernels, so that a child process can start, simulate or inspect them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from workbench.costmodel.cost_model import Workload
-from workbench.costmodel.machine_code import describe
+from workbench.costmodel.listing import Row, ptx_rows
+from workbench.costmodel.machine_code import blocks_per_sm, describe
 from workbench.hardware.gpus import Gpu
 from workbench.languages.faults import Unsupported, not_the_kernels_fault
 from workbench.languages.launch import Buffers, Inspection, Simulated
 from workbench.languages.schedule import Schedule
-from workbench.languages.triton import footprint, hooks, warp_races, workload
+from workbench.languages.triton import features, footprint, hooks, ttgir, warp_races, workload
 from workbench.languages.triton.binding import bind
 from workbench.languages.triton.interpreter import Interpreter, coarse_arithmetic
+from workbench.languages.triton.ir import Locations
 from workbench.languages.triton.tracing import Counter, Probe
+from workbench.records import Ir
 
 SAMPLED_TRIPS = 4
 CHECKED_TRIPS = 1024
@@ -62,11 +64,20 @@ class TritonLaunch:
         coarse = coarse_arithmetic(bound.module)
         return Simulated(bound.memory.read, interpreter.lines, interpreter.undefined_lines, coarse, bound.module.file)
 
+    def describe(self, gpu: Gpu) -> Inspection:
+        compiled, metadata = self.request.kernel, self.request.kernel.metadata
+        code, file = hooks.machine_code(compiled), Locations(compiled.asm["ttgir"]).file
+        kernel = describe(self.name, "triton", code, gpu, warps=metadata.num_warps, shared_bytes=metadata.shared)
+
+        def rows(stage: Ir) -> list[Row]:
+            if stage == "ptx":
+                return ptx_rows(compiled.asm.get("ptx", ""), file)
+            return ttgir.rows(compiled.asm["ttgir"]) if stage == "ttgir" else code.rows
+
+        return Inspection(kernel, rows, hooks.file_of(compiled), guessed=True)
+
     def inspect(self, buffers: Buffers, gpu: Gpu, *, check_bounds: bool) -> Inspection:
-        code, metadata = hooks.machine_code(self.request.kernel), self.request.kernel.metadata
-        kernel, blocks = describe(
-            self.name, "triton", code, gpu, warps=metadata.num_warps, shared_bytes=metadata.shared
-        )
+        described = self.describe(gpu)
         try:
             with not_the_kernels_fault():
                 bound = bind(self.request, buffers)
@@ -76,9 +87,13 @@ class TritonLaunch:
                     Probe(bound, max_trips=CHECKED_TRIPS)
                     written = min(written, footprint.bytes_written(bound)) if written <= MAX_TRACED_BYTES else written
         except Unsupported:  # A GPU can still judge and time it.
-            return Inspection(kernel, code.listing, Workload(0, 0, 0, 0), guessed=True)
-        stages = metadata.num_stages
+            return described
+        compiled, warps, blocks = self.request.kernel, described.kernel.warps, blocks_per_sm(gpu, described.kernel)
+        code, stages = hooks.machine_code(compiled), compiled.metadata.num_stages
         work = workload.build(
-            code, counter, probe, warps=kernel.warps, lanes=gpu.warp_size, blocks_per_sm=blocks, stages=stages
+            code, counter, probe, warps=warps, lanes=gpu.warp_size, blocks_per_sm=blocks, stages=stages
         )
-        return Inspection(kernel, code.listing, work, counter.lines, written, counter.guessed)
+        work = replace(work, features=features.of_a_launch(code, probe, described.rows("ttgir")))
+        return replace(
+            described, workload=work, lines=counter.lines, most_bytes_written=written, guessed=counter.guessed
+        )

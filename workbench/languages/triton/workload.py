@@ -7,7 +7,7 @@ from statistics import fmean, mode
 
 import numpy as np
 
-from workbench.costmodel.cost_model import Section, Workload
+from workbench.costmodel.cost_model import LineWork, Section, Workload, dram_by_line
 from workbench.costmodel.machine_code import Instruction, MachineCode
 from workbench.languages.triton import access, formats, ir
 from workbench.languages.triton.ir import Op
@@ -41,20 +41,22 @@ def build(
     live = [scope for scope in scopes if scope.code and scope.trips.any()]
     launch = counter.launch
     per_program = launch.programs / max(len(counter.programs), 1)
-    traffic: dict[tuple[int, bool], float] = defaultdict(float)
+    traffic = []
     wasted_bytes = 0.0
     for scope in live:
         for op, count in scope.ops.items():
             if op.name in access.ACCESSES:
                 address, asked, moved = _moved(op, probe)
-                traffic[address, op.name in access.LOADS] += count * per_program * moved
+                traffic.append((op.line, (address, op.name in access.LOADS), count * per_program * moved))
                 wasted_bytes += count * per_program * (moved - asked)
     sizes = {buffer.address: buffer.size_bytes for buffer in launch.memory.buffers.values()}
     # Traffic to an unknown buffer is capped at the size of the buffers that no other access is known to touch.
-    unclaimed = sum(size for address, size in sizes.items() if address not in {each for each, _ in traffic})
-    dram_bytes = sum(min(moved, sizes.get(address, unclaimed)) for (address, _), moved in traffic.items())
+    unclaimed = sum(size for address, size in sizes.items() if address not in {each[1][0] for each in traffic})
+    dram = dram_by_line(traffic, lambda buffer: sizes.get(buffer[0], unclaimed))
     sections = [_section(scope, probe, warps, lanes, stages) for scope in live]
-    return Workload(launch.programs, warps, blocks_per_sm, dram_bytes, sections, wasted_bytes)
+    return Workload(
+        launch.programs, warps, blocks_per_sm, sum(dram.values()), sections, wasted_bytes, dram_by_line=dram
+    )
 
 
 def most_bytes_written(counter: Counter) -> float:
@@ -136,33 +138,28 @@ def _section(scope: _Scope, probe: Probe, warps: int, lanes: int, stages: int) -
     for op, runs in per_trip.items():
         share[op.line] = max(share[op.line], min(runs, 1.0))
     unrolling = _unrolling(scope, warps * lanes)
-    counts: dict[str, float] = defaultdict(float)
-    moved: dict[str, float] = defaultdict(float)
+    by_line = []
     for instruction, copies in Tally(scope.code).items():
         weight = copies * (share.get(instruction.line, 1.0) if instruction.line else 1.0) / unrolling
-        counts[instruction.kind] += weight
         size = instruction.matrix_shared_bytes if instruction.kind == "matrix" else lanes * instruction.thread_bytes
-        moved[instruction.kind] += weight * warps * size
+        by_line.append(LineWork(instruction.line, instruction.kind, instruction.name, weight, weight * warps * size))
     matrix = [each.name for each in scope.code if each.kind == "matrix"]
     dots = {op: runs for op, runs in per_trip.items() if op.name == "tt.dot"} if matrix else {}
     # NVIDIA's pipelines use asynchronous copies. AMD's, with 64 lanes, go through registers, and only around a tl.dot.
-    staged = counts.get("async_load") or (lanes == 64 and dots)
+    staged = any(each.kind == "async_load" and each.instructions for each in by_line) or (lanes == 64 and dots)
 
-    def traffic(names: tuple[str, ...]) -> float:
-        return sum(runs * _moved(op, probe)[2] for op, runs in per_trip.items() if op.name in names)
+    by_line += [LineWork(op.line, "product", amount=runs * _dot_flops(op)) for op, runs in dots.items()]
+    by_line += [
+        LineWork(op.line, "load" if op.name in access.LOADS else "store", amount=runs * _moved(op, probe)[2])
+        for op, runs in per_trip.items()
+        if op.name in access.ACCESSES
+    ]
 
-    return Section(
-        trips=scope.trips,
-        instructions=dict(counts),
-        matrix_flops=sum(runs * _dot_flops(op) for op, runs in dots.items()),
+    return Section.of(
+        scope.trips,
+        by_line,
         matrix_bits=max((8 * formats.dtype(op.types[0].element).itemsize for op in dots), default=16),
         newest_mma=any(mark in name for name in matrix for mark in _NEWEST_MMA),
-        matrix_shared_bytes=moved["matrix"],
-        shared_bytes=moved["shared"],
-        copied_bytes=moved["async_load"],
-        spill_bytes=moved["spill"],
-        load_bytes=traffic(access.LOADS),
-        store_bytes=traffic(access.STORES + access.ATOMICS),
         prefetch_trips=max(stages - 1, 0) if scope.parent and staged else 0,
         products=max(len(dots), 1),
     )

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from workbench.errors import UserError
@@ -42,7 +43,7 @@ def find() -> str | None:
     return toolkit.find("ncu")
 
 
-def profile_command(ncu: str, arch: int, report: Path) -> list[str]:
+def profile_command(ncu: str, arch: int, report: Path, more_metrics: Sequence[str] = ()) -> list[str]:
     """Returns the ncu command to put before a program that calls cudaProfilerStart and cudaProfilerStop.
 
     `report` should end in .ncu-rep, which ncu would otherwise add.
@@ -54,20 +55,31 @@ def profile_command(ncu: str, arch: int, report: Path) -> list[str]:
         *("--clock-control", "none"),
         "--force-overwrite",
         *("--export", str(report).replace("%", "%%")),  # ncu expands macros such as %p.
-        *("--metrics", ",".join(metrics.to_collect(arch))),
+        *("--metrics", ",".join([*metrics.to_collect(arch), *more_metrics])),
     ]
 
 
-def export_csv(ncu: str, report: Path) -> str:
-    """Returns the raw page as CSV in base units, without anything that names the machine, the user or a path."""
+def export_instances(ncu: str, report: Path) -> list[list[str]]:
+    """Returns the raw page, in which a source counter has its value at each address."""
+    return _raw_page(ncu, report, "--print-metric-instances", "details")
+
+
+def _raw_page(ncu: str, report: Path, *options: str) -> list[list[str]]:
     command = [ncu, *_NO_CONFIG_FILE, "--import", str(report), "--csv", "--page", "raw", "--print-units", "base"]
-    done = toolkit.export(command, EXPORT_TIMEOUT_S, "Profile fewer launches.")
+    done = toolkit.export([*command, *options], EXPORT_TIMEOUT_S, "Profile fewer launches.")
+    csv.field_size_limit(max(csv.field_size_limit(), len(done.stdout)))
     table = list(csv.reader(line for line in done.stdout.splitlines() if line.startswith('"')))
     if done.status or len(table) < 3 or any(len(row) != len(table[0]) for row in table):
         said = _complaint(done.stdout + done.stderr)
         raise UserError(
             f"ncu exported no launches from the report ({said}). If it is truncated or empty, make it again."
         )
+    return table
+
+
+def export_csv(ncu: str, report: Path) -> str:
+    """Returns the raw page as CSV in base units, without anything that names the machine, the user or a path."""
+    table = _raw_page(ncu, report)
     kept = [place for place, name in enumerate(table[0]) if name in _PUBLISHED_COLUMNS or metrics.is_name(name)]
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_ALL, lineterminator="\n")

@@ -1,4 +1,7 @@
-"""The Strategy that always builds on the best kernel, tries one redesign on a plateau, and then stops."""
+"""The first release's strategy, as the control of strategy.py.
+
+It always builds on the best kernel. After a few flat rounds it asks once for a different design, and then it stops.
+"""
 
 from collections.abc import Callable, Iterable
 from itertools import groupby, takewhile
@@ -7,7 +10,6 @@ from workbench.costmodel.cost_model import SUSTAINED_CLOCK, SUSTAINED_DRAM
 from workbench.records import Roofline
 from workbench.runs.reader import Run
 from workbench.runs.schema import Round, Stopped
-from workbench.tuning import similarity
 from workbench.tuning.effort import EFFORTS
 from workbench.tuning.strategy import Move, rounds_left
 
@@ -38,8 +40,8 @@ def needs_redesign(run: Run) -> bool:
     return is_flat and not any(each.proposed.redesign for each in rounds)
 
 
-def next_move(run: Run) -> Move:
-    return Move(similarity.least_like_the_best(run), redesign=True) if needs_redesign(run) else Move(run.best)
+def next_moves(run: Run, count: int) -> list[Move]:
+    return [Move(run.best, redesign=needs_redesign(run))] * count
 
 
 def reason_to_stop(run: Run) -> Stopped | None:
