@@ -1,5 +1,6 @@
 """The cost model, on real machine code and on its own terms."""
 
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -174,7 +175,7 @@ def test_no_workload_is_estimated_faster_than_its_roofline():
 
 
 FIXED_ESTIMATES_US = {
-    "2": {
+    "3": {
         "workloads": [1257.17, 12.1271, 3155.4, 18.7228, 1223.75, 8.35182],
         "triton 3.8": [17.806, 2.61876, 12.8518, 1480.41],
     }
@@ -197,3 +198,34 @@ def test_fixed_kernels_get_the_estimates_of_this_version_of_the_model(open_evalu
     found = [inspect(softmax, file.read_text()).estimate_us for file in files]
     found.append(inspect(open_evaluator("attention"), (ATTENTION / "start.py").read_text(), shape=1).estimate_us)
     assert found == pytest.approx(FIXED_ESTIMATES_US[cost_model.VERSION]["triton 3.8"], rel=1e-3)
+
+
+def test_a_small_load_beside_tma_copies_does_not_pass_for_an_unrolled_loop(open_evaluator):
+    plain = (ROOT / "kernels" / "matmul" / "variants" / "2_tma.py").read_text()
+    scaled = changed(
+        plain, "x_desc, w_desc, out_desc, m,", "x_desc, w_desc, out_desc, x_ptr, m,",
+        "w_desc.load([col, start])), acc)", "w_desc.load([col, start])), acc) * tl.load(x_ptr + start)",
+    )  # fmt: skip
+    scaled = scaled[: scaled.index("def run")] + changed(scaled[scaled.index("def run") :], "x_ptr,", "x,")
+    with open_evaluator("matmul") as evaluator:
+        found = {each.id: each.message for each in inspect(evaluator, scaled, BLOCK_M=128, BLOCK_N=128).findings}
+    assert int(re.search(r"(\d+) of the", found["vector_math"])[1]) >= 64  # A thread scales its 64 sums in each trip.
+
+
+def test_inlined_copies_of_one_loop_each_get_their_own_trips(open_evaluator):
+    plain = (ROOT / "kernels" / "matmul" / "variants" / "2_tma.py").read_text()
+    loop = plain[plain.index("    for start in range(0, k") : plain.index("    out_desc.store")]
+    helper = (
+        "@triton.jit\ndef _part(acc, x_desc, w_desc, row, col, low, high, STEP: tl.constexpr, ROUNDS: tl.constexpr):\n"
+        + loop.replace("0, k, BLOCK_K", "low, high, STEP")
+        + "        for _ in tl.static_range(ROUNDS):\n            acc = tl.exp2(acc)\n    return acc\n\n\n"
+    )
+    call = "    acc = _part(acc, x_desc, w_desc, row, col, {}, BLOCK_K, {})\n"
+
+    def estimate_us(short_rounds, long_rounds):
+        calls = call.format("0, m // 32", short_rounds) + call.format("m // 32, k", long_rounds)
+        source = changed(plain, loop, calls, "@triton.jit\ndef _corner", helper + "@triton.jit\ndef _corner")
+        return inspect(evaluator, source, BLOCK_N=128, num_stages=2).estimate_us
+
+    evaluator = open_evaluator("matmul")
+    assert estimate_us(1, 4) > 1.5 * estimate_us(4, 1)

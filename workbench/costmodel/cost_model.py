@@ -12,7 +12,7 @@ import numpy as np
 from workbench.hardware.gpus import Gpu
 from workbench.hardware.occupancy import SCHEDULERS
 
-VERSION = "2"
+VERSION = "3"
 """The cost model's version. Estimates compare only within one, so change it if any estimate moves."""
 
 SUSTAINED_CLOCK = 0.81  # An H100 holds 798 of its 989 TFLOP/s in a long matmul: tensor cores meet the power limit.

@@ -47,12 +47,13 @@ def _of_the_whole(gpu: Gpu, needed: Work, launches: Sequence[InspectedLaunch], t
     longest = max(launches, key=lambda each: cost_model.estimate(gpu, each.work).time_us)
     flops = sum(s.matrix_flops * s.trips.mean() * work.programs for work in works for s in work.sections)
     flops += sum(work.library_flops for work in works)
+    dram_share = sum(cost_model.estimate(gpu, work).dram_us for work in works) / total_us
     if needed.flops and flops > 1.1 * needed.flops:
         yield finding(
             "wasted_flops",
             f"The tensor cores do {flops / needed.flops:.2f} times the FLOPs that the problem needs.",
             "Skip tiles that are wholly masked, shrink tiles that are mostly padding, and compute no product twice.",
-            1 - needed.flops / flops,
+            1 - max(needed.flops / flops, dram_share),
             longest.place(lambda each: each.kind == "product"),
         )
     matrix_us = needed.flops / gpu.matrix_tflops(needed.matrix_bits or 32) / 1e6
@@ -67,7 +68,6 @@ def _of_the_whole(gpu: Gpu, needed: Work, launches: Sequence[InspectedLaunch], t
             longest.place(lambda each: each.kind == "fma"),
         )
     dram_bytes = sum(work.dram_bytes for work in works)
-    dram_share = sum(cost_model.estimate(gpu, work).dram_us for work in works) / total_us
     scratch = longest.work.features.get("scratch", set())
     if dram_bytes > 1.1 * needed.bytes > 0:
         if len(launches) > 1:
@@ -84,7 +84,8 @@ def _of_the_whole(gpu: Gpu, needed: Work, launches: Sequence[InspectedLaunch], t
             longest.place(lambda each: each.kind in ("load", "store") and (each.line in scratch or not scratch)),
         )
     elif dram_share > 0.8:
-        narrow = longest.work.features.get("narrow")
+        narrow = longest.work.features.get("narrow", set())
+        narrow = {line for line in narrow if longest.work.dram_by_line.get(line, 0.0) > dram_bytes / 10}
         yield finding(
             "memory_bound",
             f"Moving each byte once takes {dram_share:.0%} of the estimated time.",

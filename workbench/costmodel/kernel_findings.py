@@ -108,17 +108,21 @@ class KernelDiagnosis:
             "unpacking",
             lambda each: is_unpacking(work, each),
             "unpack loaded data: they shift, mask and convert its bits",
-            "Load each packed word once, and convert two values at a time by putting their bits under the exponent of "
-            "a 16-bit float. The recipe `dequantisation` shows how.",
+            "Load each packed word once, and convert two values at a time by reading their bits as 16-bit floats. "
+            "The recipe `dequantisation` shows how.",
         )
-        yield from self._instructions(
-            "masking",
-            lambda each: each.kind == "mask",
-            "are comparisons and selects",
-            "Split the loop: whole tiles with no mask first, then the few tiles on an edge or a diagonal."
-            if self._busiest(lambda each: each.kind == "mask").trips.max() > 1
-            else "Leave the masks out, under a compile-time flag, where the sizes are multiples of the tile.",
-        )
+
+        def is_mask(each: LineWork) -> bool:
+            return each.kind == "mask"
+
+        masked = self._busiest(is_mask)
+        if masked.trips.max() <= 1:
+            fix = "Leave the masks out, under a compile-time flag, where the sizes are multiples of the tile."
+        elif self._hot.matrix_flops and _count(self._hot, is_mask) < _count(masked, is_mask) / 2:
+            fix = "This loop takes the edges. Test only the bound that each edge has, or make the edges narrower."
+        else:
+            fix = "Split the loop: whole tiles with no mask first, then the few tiles on an edge or a diagonal."
+        yield from self._instructions("masking", is_mask, "are comparisons and selects", fix)
 
         def is_addressing(each: LineWork) -> bool:  # A TMA copy is as cheap as a copy gets.
             is_descriptor = each.line in self._lines("descriptor")
@@ -142,11 +146,14 @@ class KernelDiagnosis:
         trips = self._lines("round_trip") | self._lines("shared_operand")
         if not self._lines("round_trip"):
             advice = (
-                "The tensor cores read their second operand from there. Load it in its final shape, so that it is copied "
-                "straight there. If the first operand needs no computing, swap the two by transposing the product."
+                "The tensor cores read their second operand from there. Load it in its final shape, so that it is "
+                "copied straight there. If the first operand needs no computing, transpose the product."
             )
         elif self._lines("round_trip") & self._lines("reshape"):
-            advice = "Build the tile in the product's own shape, with no reshape or transpose, to keep it in registers."
+            advice = (
+                "The reshape changes which thread holds which element. Build the tile in the product's own shape, or "
+                "with tl.join of values that come from one load and constants alone."
+            )
         else:
             advice = (
                 "To stay in registers, it should be the first operand, and come from one load of the tile's own shape."

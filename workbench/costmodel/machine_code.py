@@ -43,6 +43,8 @@ class Instruction:
     """Bytes that one warp's share of a matrix instruction fetches from shared memory."""
     jumps_to: tuple[str, ...] = ()
     falls_through: bool = True
+    caller: int = 0
+    """The outermost source line, which tells the inlined copies of a function apart. It is 0 if it is unknown."""
 
 
 @dataclass

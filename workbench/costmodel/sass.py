@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from workbench.costmodel.listing import Row
 from workbench.costmodel.machine_code import Classifier, Instruction, MachineCode, split_loops
 
 _kind = Classifier(
@@ -42,35 +41,36 @@ def read(cubin: bytes, *, nvdisasm: str, cuobjdump: str, function: str | None = 
         usage = usage.partition(f"Function {function}:")[2]
         text = text.partition(f"\n.text.{function}:")[2].partition("\n//-----")[0]
     registers, stack_bytes = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0])
-    return MachineCode(list(_rows(text)), registers, stack_bytes, *split_loops(parse(text)))
+    return MachineCode([row[:2] for row in _rows(text)], registers, stack_bytes, *split_loops(parse(text)))
 
 
 def parse(text: str) -> Iterator[Instruction | str]:
     """Yields the instructions and the labels in nvdisasm's output."""
-    for row, line in _rows(text):
+    for row, line, caller in _rows(text):
         if not (found := _INSTRUCTION.match(row)):
             yield row[:-1]
         else:
-            yield _instruction(found[2], found[3], line, predicated=bool(found[1]))
+            yield _instruction(found[2], found[3], line, caller, predicated=bool(found[1]))
 
 
-def _rows(text: str) -> Iterator[Row]:
-    own_file, line = None, 0
+def _rows(text: str) -> Iterator[tuple[str, int, int]]:
+    """Yields each row with its innermost and its outermost line in the kernel's own file."""
+    own_file, lines = None, [0]
     places: list[tuple[str, str]] = []
     for row in text.splitlines():
         if "//## File" in row:
             places += re.findall(r'"([^"]*)", line (\d+)', row)
         elif row.endswith(":") and not row[0].isspace():
-            yield row, 0
+            yield row, 0, 0
         elif _INSTRUCTION.match(row):
             if places:
                 own_file = own_file or places[-1][0]
-                line, places = next((int(number) for file, number in places if file == own_file), 0), []
+                lines, places = [int(number) for file, number in places if file == own_file] or [0], []
             if " NOP" not in row:
-                yield " ".join(row.split()), line
+                yield " ".join(row.split()), lines[0], lines[-1]
 
 
-def _instruction(opcode: str, operands: str, line: int, *, predicated: bool) -> Instruction:
+def _instruction(opcode: str, operands: str, line: int, caller: int, *, predicated: bool) -> Instruction:
     name, *modifiers = opcode.split(".")
     thread_bytes = next((_WIDTHS[modifier] for modifier in modifiers if modifier in _WIDTHS), 4)
     if name in ("LDSM", "STSM") and modifiers[-1] in ("2", "4"):
@@ -81,4 +81,4 @@ def _instruction(opcode: str, operands: str, line: int, *, predicated: bool) -> 
     ends = name in ("BRA", "BRX", "EXIT", "RET")
     conditional = predicated or (name == "BRA" and "," in operands)
     targets = tuple(re.findall(r"\.L_\w+", operands)) if ends else ()
-    return Instruction(name, _kind(name), line, thread_bytes, fetched, targets, falls_through=conditional or not ends)
+    return Instruction(name, _kind(name), line, thread_bytes, fetched, targets, conditional or not ends, caller)

@@ -38,6 +38,8 @@ class Op:
     regions: list[list["Block"]] = field(default_factory=list)
     line: int = 0
     """The innermost line of the kernel's own file, or 0."""
+    caller: int = 0
+    """The outermost such line, which tells the inlined copies of a function apart."""
 
     def attribute(self, name: str) -> str | None:
         found = re.search(rf'\b{name} = "?([\w.-]*)', self.text)
@@ -97,10 +99,10 @@ def parse(text: str) -> IrModule:
         elif line.startswith("}"):
             op = stack.pop()
             op.types = op.types or _types(line)
-            op.line = locations.line(location)
+            op.line, op.caller = locations.line(location), locations.lines(location)[-1]
         else:
             op = _parse_op(line)
-            op.line = locations.line(location)
+            op.line, op.caller = locations.line(location), locations.lines(location)[-1]
             region[-1].ops.append(op)
             if op.regions:
                 stack.append(op)
@@ -155,15 +157,19 @@ def _types(text: str) -> list[Type]:
 class Locations:
     def __init__(self, text: str) -> None:
         self._aliases = dict(re.findall(r"^(#loc\d*) = (.*)$", text, re.MULTILINE))
-        self._lines: dict[str, int] = {}
+        self._lines: dict[str, list[int]] = {}
         own = re.match(r'loc\("([^"]*)":', self._aliases.get("#loc", ""))
         self.file = own[1] if own else ""
 
     def line(self, location: str) -> int:
-        """Returns the innermost line in the kernel's file, or 0. A call site lists the callee first."""
+        """Returns the innermost line in the kernel's file, or 0."""
+        return self.lines(location)[0]
+
+    def lines(self, location: str) -> list[int]:
+        """Returns the lines in the kernel's file from the callee outwards, or else one 0."""
+        found: list[int] = []
         for alias, file, line in re.findall(r'(#loc\d*)|"([^"]*)":(\d+)', location):
             if alias and alias not in self._lines:
-                self._lines[alias] = self.line(self._aliases.get(alias, ""))
-            if found := self._lines[alias] if alias else int(line) * (file == self.file):
-                return found
-        return 0
+                self._lines[alias] = self.lines(self._aliases.get(alias, ""))
+            found += self._lines[alias] if alias else [int(line) * (file == self.file)]
+        return [line for line in found if line] or [0]

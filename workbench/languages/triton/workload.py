@@ -30,6 +30,13 @@ class _Scope:
     def lines(self) -> set[int]:
         return {op.line for op in self.ops}
 
+    def likeness(self, loop: list[Instruction]) -> tuple[float, float]:
+        """Returns how much of their lines this scope and a machine loop share: with their callers, and without."""
+        theirs = {(each.line, each.caller) for each in loop if each.line}
+        ours = {(op.line, op.caller) for op in self.ops}
+        lines = {line for line, _ in theirs}
+        return len(ours & theirs) / len(ours | theirs or {0}), len(self.lines & lines) / len(self.lines | lines or {0})
+
 
 def build(
     code: MachineCode, counter: Counter, probe: Probe, *, warps: int, lanes: int, blocks_per_sm: int, stages: int
@@ -88,10 +95,10 @@ def _assign(code: MachineCode, scopes: list[_Scope]) -> None:
     # Go longest first, so that an unrolled loop wins over its remainder loop. Spin-wait loops are shorter still.
     for loop in sorted(code.loops, key=len, reverse=True):
         lines = {instruction.line for instruction in loop} - {0}
-        likeness = {scope: len(lines & scope.lines) / len(lines | scope.lines or {0}) for scope in scopes[1:]}
+        likeness = {scope: scope.likeness(loop) for scope in scopes[1:]}
         best = max(likeness, key=lambda scope: (likeness[scope], not scope.code), default=None)
         waits = all(instruction.kind in ("other", "mask", "address", "alu") for instruction in loop) and len(loop) < 8
-        if best and (likeness[best] or not lines) and not best.code and not waits:
+        if best and (any(likeness[best]) or not lines) and not best.code and not waits:
             best.code = loop
     # A loop with no machine loop of its own was either fused with the loop inside it, or unrolled into its parent.
     for scope in reversed(scopes[1:]):
@@ -126,7 +133,8 @@ def _unrolling(scope: _Scope, threads: int) -> int:
     if scope.parent is None or not accesses:
         return 1
     expected = sum(_tile_bytes(op) / min(access.tile(op).size, threads) for op in accesses)
-    found = sum(each.thread_bytes for each in scope.code if each.kind in ("global", "async_load"))
+    by_threads = [each for each in scope.code if not each.name.startswith("UTMA")]  # Descriptors are not counted above.
+    found = sum(each.thread_bytes for each in by_threads if each.kind in ("global", "async_load"))
     return max(1, round(found / expected))
 
 
