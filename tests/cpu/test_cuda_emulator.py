@@ -240,7 +240,8 @@ FAULTS = {
         Unsupported,
         "recursive",
     ),
-    "inline PTX": ('asm("mov.f32 %0, 0f3f800000;" : "=f"(y[t]));', Unsupported, "inline PTX"),
+    "read too early": (SHARED + "tile[t] = t; if (t < 32) y[32 * blockIdx.x + t] = tile[t + 32];", BadAccess, "a race"),
+    "half a barrier": ('if (t < 32) asm volatile("bar.sync 1, 64;");', DeviceFault, "too few threads arrive"),
     "clock": ("y[t] = clock();", Unsupported, "only a GPU"),
     "syntax": ("y[t] = z;", DoesNotCompile, 'identifier "z" is undefined'),
 }
@@ -271,18 +272,6 @@ def test_unwritten_shared_memory_and_absent_lanes_are_poison():
 def test_the_newest_tensor_core_instructions_compile(gpu):
     text = {"h100": "wgmma.fence.sync.aligned;", "b200": "tcgen05.fence::before_thread_sync;"}[gpu]
     assert inspect("float* y", f'asm volatile("{text}"); y[t] = 1;', torch.zeros(128), block=128, gpu=GPUS[gpu]).guessed
-
-
-def test_tensor_cores_are_seen_and_not_run():
-    body = """using namespace nvcuda::wmma;
-    fragment<matrix_a, 16, 16, 16, __half, row_major> a; fragment<matrix_b, 16, 16, 16, __half, row_major> b;
-    fragment<accumulator, 16, 16, 16, float> c;
-    fill_fragment(c, 0); load_matrix_sync(a, x, 16); load_matrix_sync(b, x, 16); mma_sync(c, a, b, c);
-    store_matrix_sync(y, c, 16, mem_row_major);"""
-    call = ("__half* x, float* y", body, torch.zeros(256, dtype=torch.float16), torch.zeros(256))
-    assert inspect(*call, before="#include <mma.h>").kernel.tensor_cores
-    with pytest.raises(Unsupported, match="tensor-core instruction wmma"):
-        emulate(*call, before="#include <mma.h>")
 
 
 def test_without_gxx_the_remedy_is_given(monkeypatch, tmp_path):

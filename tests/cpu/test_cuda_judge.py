@@ -14,7 +14,7 @@ FAULTS = {
     "error in an interpolated line": (("int rows,", "itn rows,"), "compile_error", '"itn"', "__global__"),
     "argument missing": (("y, rows, cols))", "y, rows))"), "compile_error", "takes 4 arguments", LAUNCH),
     "too many threads": (("32 * WARPS,", "2048,"), "compile_error", "does not fit", LAUNCH),
-    "inline PTX": ((GUARD, GUARD + '\nasm volatile("membar.gl;");'), "unverified", "inline PTX", "asm volatile"),
+    "rare PTX": ((GUARD, GUARD + '\nasm volatile("pmevent 1;");'), "unverified", "pmevent", "asm volatile"),
     "unwritten shared memory": (("top = x[0], total = 0;", UNWRITTEN), "wrong", "undefined", None),
     "half a reduction": (("step = 16; step; step /= 2) total", "step = 8; step; step /= 2) total"), "wrong", "", None),
     "side stream": ((LAUNCH, "torch.cuda.set_stream(torch.cuda.Stream()); " + LAUNCH), "rejected", "stream", None),

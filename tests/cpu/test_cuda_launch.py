@@ -1,21 +1,24 @@
 """From `CudaKernel.launch` to CuPy: signatures, arguments, limits, the cache, and the calls that reach a GPU."""
 
 import contextlib
+import ctypes
 import random
 import struct
 from types import SimpleNamespace
 
 import pytest
 import torch
-from fixtures.cuda.harness import emulate, prepare
+from fixtures.cuda.harness import buffers, emulate, prepare
 from sources import LARGE_BYTES, SCALE, scale
 
+from workbench import CudaKernel
 from workbench.errors import UserError
 from workbench.hardware.gpus import GPUS
 from workbench.languages.cuda import driver, nvrtc
 from workbench.languages.cuda.signature import BadArguments
 from workbench.languages.cuda.source import CudaSource
 from workbench.languages.faults import DoesNotCompile, DoesNotFit
+from workbench.languages.schedule import Schedule
 
 SPELLINGS = {
     "float*": ["const float*", "float const * __restrict__", "real *", "volatile float* const", "POINTER(float)"],
@@ -157,7 +160,10 @@ def cupy(monkeypatch):
             seen.launches.append((grid, block, b"".join(each.tobytes() for each in args), shared_mem, stream.ptr))
 
     cuda = SimpleNamespace(
-        Module=lambda: SimpleNamespace(load=seen.cubins.append, get_function={"scale": Function()}.__getitem__),
+        Module=lambda: SimpleNamespace(
+            load=seen.cubins.append,
+            get_function=dict.fromkeys(["scale", "_Z1k14CUtensorMap_st"], Function()).__getitem__,
+        ),
         Device=contextlib.nullcontext,
         Stream=real.cuda.Stream,
         driver=SimpleNamespace(funcSetAttribute=lambda *call: seen.attributes.append(call)),
@@ -194,3 +200,56 @@ def test_without_a_gpu_the_next_step_is_given(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(UserError, match="workbench check"):
         scale(torch.zeros(4), torch.zeros(4))
+
+
+class Row(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("weights", ctypes.c_float * 3), ("count", ctypes.c_short))
+
+
+ROW = "struct Row { const float* data; float weights[3]; short count; };"
+
+
+@pytest.mark.parametrize("qualifier", ["", "const __grid_constant__"])
+def test_a_structure_goes_by_value(qualifier):
+    x, y = torch.arange(4.0), torch.zeros(4)
+    body = "const float* w = row.weights; if (t < row.count) y[t] = row.data[t] * w[t % 3] + shift.y;"
+    args = (Row(x.data_ptr(), (2, 3, 5), 4), struct.pack("2f", 0, 100), y)
+    launch = prepare(f"{qualifier} Row row, float2 shift, float* y", body, args, before=ROW)
+    launch.simulate(buffers([x, y]), Schedule())
+    assert y.tolist() == [100, 103, 110, 106]
+
+
+@pytest.mark.parametrize(("value", "words"), [(bytes(22), "takes 24 bytes, and that has 22"), (3, "ctypes.Structure")])
+def test_a_structure_of_the_wrong_kind_is_refused(value, words):
+    with pytest.raises(BadArguments, match=words):
+        prepare("Row row", "", [value], before=ROW)
+
+
+@pytest.mark.parametrize(
+    ("tensor", "box", "words"),
+    [
+        (torch.zeros(8, 6), (8, 4), "multiples of 16 bytes"),
+        (torch.zeros(8, 8).T, (8, 8), "contiguous"),
+        (torch.zeros(8, 64), (8, 64), "longer than the swizzle"),
+        (torch.zeros(8, 8), (8,), "the box as many"),
+    ],
+)
+def test_a_tensor_map_that_the_driver_would_refuse(tensor, box, words):
+    with pytest.raises(DoesNotCompile, match=words):
+        CudaKernel.tensor_map(tensor, box, swizzle_bytes=128)
+
+
+def test_a_tensor_map_is_encoded_by_the_driver_and_passed_whole(cupy, monkeypatch):
+    def encode(place, kind, rank, address, sizes, strides, box, steps, interleave, swizzle, *_):
+        assert place.value % 64 == 0 and list(steps) == [1] * rank and not interleave
+        ctypes.memmove(
+            place, struct.pack("16q", kind, address.value, *sizes, *strides[:2], *box, swizzle, *[0] * 5), 128
+        )
+
+    x = torch.zeros(3, 5, 72, dtype=torch.bfloat16)[..., :64]
+    kernel = CudaKernel("#include <cuda.h>\n__global__ void k(const __grid_constant__ CUtensorMap map) {}", "k")
+    real = ctypes.CDLL
+    driver_library = SimpleNamespace(cuTensorMapEncodeTiled=encode)
+    monkeypatch.setattr(ctypes, "CDLL", lambda name, **k: driver_library if name == "libcuda.so.1" else real(name, **k))
+    kernel.launch(1, 32, [CudaKernel.tensor_map(x, (1, 4, 32), swizzle_bytes=64)])
+    assert struct.unpack("11q40x", cupy.launches[0][2]) == (9, x.data_ptr(), 64, 5, 3, 144, 720, 32, 4, 1, 2)

@@ -120,10 +120,10 @@ FAULTS = {
         changed(
             FAST,
             "    e = ",
-            '    x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float32, True, 1)\n    e = ',
+            '    x = tl.inline_asm_elementwise("mov.b32 $0, $1; pmevent 1;", "=r,r", [x], x.dtype, True, 1)\n    e = ',
         ),
         "unverified",
-        "inline PTX",
+        "the instruction pmevent",
     ),
 }
 

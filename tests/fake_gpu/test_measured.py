@@ -164,7 +164,9 @@ def test_a_gpu_that_torch_cannot_use_is_an_error_before_any_paid_call(gpu, tmp_p
 
 
 def test_every_autotune_config_of_a_kernel_that_cannot_be_interpreted_is_judged_on_the_device(gpu, tmp_path):
-    inline = '    x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.float32, True, 1)\n    e = '
+    inline = (
+        '    x = tl.inline_asm_elementwise("mov.b32 $0, $1; pmevent 1;", "=r,r", [x], tl.float32, True, 1)\n    e = '
+    )
     tuned = "@triton.autotune([triton.Config({'N': 1}), triton.Config({'N': 2})], key=['cols'])\n@triton.jit"
     source = changed(FAST, "@triton.jit", tuned, "constexpr", "constexpr, N: tl.constexpr", "e / tl", "N * e / tl")
     (tmp_path / "kernel.py").write_text(changed(source, "    e = ", inline))

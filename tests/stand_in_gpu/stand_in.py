@@ -36,11 +36,12 @@ import workbench
 from workbench.hardware.detect import describe
 from workbench.harness import wire
 from workbench.languages.cuda import driver as cuda_driver
+from workbench.languages.cuda import elementwise
 from workbench.languages.cuda.launch import CudaLaunch
 from workbench.languages.faults import LaunchFault
 from workbench.languages.launch import Buffer
 from workbench.languages.schedule import Schedule
-from workbench.languages.triton import hooks, libdevice
+from workbench.languages.triton import hooks
 from workbench.languages.triton.launch import TritonLaunch
 from workbench.problems.outline import Mode
 
@@ -280,9 +281,9 @@ class Profile(torch.profiler.profile):
         return [FunctionEvent(0, name, 0, start_us, end_us) for name, start_us, end_us in state.kernels]
 
 
-def _inline_assembly(text, result, known=libdevice.inline_assembly):
+def _inline_assembly(text, *rest, known=elementwise.function):
     """The device runs one instruction that the judge's interpreter does not."""
-    return (lambda x: x) if "mov.b32" in text else known(text, result)
+    return known(text.replace("pmevent 1;", ""), *rest)
 
 
 def execute(launch):
@@ -291,7 +292,7 @@ def execute(launch):
         storages = [tensor.untyped_storage() for _, tensor in launch.tensors]
         buffers = {s.data_ptr(): Buffer("", s.data_ptr(), getattr(s, "room", s.nbytes()), True) for s in storages}
         try:
-            with mock.patch.object(libdevice, "inline_assembly", _inline_assembly):
+            with mock.patch.object(elementwise, "function", _inline_assembly):
                 launch.simulate(buffers, Schedule())
             state.broken = CARDS[0] == os.environ.get("CUDA_STAND_IN_BROKEN")
         except LaunchFault:

@@ -12,7 +12,7 @@ import numpy as np
 from workbench.hardware.gpus import Gpu
 from workbench.hardware.occupancy import SCHEDULERS
 
-VERSION = "3"
+VERSION = "4"
 """The cost model's version. Estimates compare only within one, so change it if any estimate moves."""
 
 SUSTAINED_CLOCK = 0.81  # An H100 holds 798 of its 989 TFLOP/s in a long matmul: tensor cores meet the power limit.
@@ -77,6 +77,12 @@ class Section:
     """The number of consecutive matrix products in a trip. While one runs, the others' operands are fetched."""
     by_line: tuple[LineWork, ...] = ()
     """The same work by source line, from which `of` adds up the figures above."""
+    overlapped: float = 0.0
+    """The share of the other instructions that a warp issues while one of its own products is running."""
+    partition: int = 0
+    """Sections of different partitions run side by side. Those of partition 0 run before or after all the others."""
+    warps: int = 0
+    """The warps that run it, if not all the program's."""
 
     @classmethod
     def of(cls, trips: np.ndarray, by_line: Iterable[LineWork], **fields: Any) -> "Section":
@@ -91,7 +97,8 @@ class Section:
         return cls(trips, instructions, by_line=kept, **amounts | fields)
 
     def without(self, is_removed: Callable[[LineWork], bool]) -> "Section":
-        fields = {name: getattr(self, name) for name in ("matrix_bits", "newest_mma", "prefetch_trips", "products")}
+        kept = ("matrix_bits", "newest_mma", "prefetch_trips", "products", "overlapped", "partition", "warps")
+        fields = {name: getattr(self, name) for name in kept}
         return self.of(self.trips, (each for each in self.by_line if not is_removed(each)), **fields)
 
 
@@ -139,7 +146,11 @@ def estimate(gpu: Gpu, work: Workload) -> Estimate:
         time_us = LAUNCH_US + max(dram_us, work.library_flops / (LIBRARY_EFFICIENCY * tflops) / 1e6)
         return Estimate(time_us, dram_us, time_us)
     resident = min(work.blocks_per_sm, math.ceil(work.programs / gpu.sms))
-    cycles = sum(section.trips * _cycles_per_trip(gpu, work, section, resident) for section in work.sections)
+    partitions = defaultdict[int, list[Section]](list)
+    for section in work.sections:
+        partitions[section.partition].append(section)
+    cycles = sum(section.trips * _cycles_per_trip(gpu, work, section, resident) for section in partitions.pop(0, []))
+    cycles += _side_by_side(gpu, work, list(partitions.values()), resident) if partitions else 0
     durations_us = np.asarray(cycles) / gpu.clock_mhz
     slots = gpu.sms * resident
     busy_us = float(durations_us.mean()) * work.programs / slots
@@ -161,27 +172,65 @@ def _finish_time(durations: np.ndarray, slots: int) -> float:
     return max(ends)
 
 
-def _cycles_per_trip(gpu: Gpu, work: Workload, section: Section, resident: int) -> float:
-    """Returns the cycles in which all of an SM's resident programs make one trip through the section."""
-    queue = math.ceil(resident * work.warps / SCHEDULERS)
-    moved_bytes = section.shared_bytes + section.copied_bytes + section.spill_bytes
-    matrix = resident * _matrix_cycles(gpu, section)
-    vector = max(queue * _issue_cycles(gpu, section), resident * moved_bytes / SHARED_BYTES_PER_CYCLE)
+def _side_by_side(gpu: Gpu, work: Workload, partitions: list[list[Section]], resident: int) -> np.ndarray:
+    """Returns each program's cycles for partitions that run at once.
+
+    The busiest ones compete for the SM as separate programs would, with no barrier to keep them in step. The others,
+    such as a producer, keep pace with those unless their own loads hold them back.
+    """
+    busy = [sum(each.trips.mean() * sum(_demands(gpu, work, each, 1)) for each in one) for one in partitions]
+    heavy = [one for one, cycles in zip(partitions, busy, strict=True) if cycles >= max(busy) / 2]
+    light = [one for one, cycles in zip(partitions, busy, strict=True) if cycles < max(busy) / 2]
+    totals = [
+        sum(each.trips * _cycles_per_trip(gpu, work, each, resident * len(heavy)) for each in one) for one in heavy
+    ]
+    slowest = np.max(totals, axis=0)
+    for one in light:
+        loaded = sum(each.trips.mean() * each.load_bytes for each in one)
+        paces = [slowest.mean() * each.load_bytes / loaded if loaded else 0.0 for each in one]
+        trips = (_cycles_per_trip(gpu, work, each, resident, pace) for each, pace in zip(one, paces, strict=True))
+        totals.append(sum(each.trips * cycles for each, cycles in zip(one, trips, strict=True)))
+    return np.max(totals, axis=0)
+
+
+def _demands(gpu: Gpu, work: Workload, section: Section, resident: int) -> tuple[float, float]:
+    """Returns the cycles for which one trip of every resident program holds the tensor cores, and the other units."""
+    queue = math.ceil(resident * (section.warps or work.warps) / SCHEDULERS)
+    vector = max(queue * _issue_cycles(gpu, section), resident * _moved_bytes(section) / SHARED_BYTES_PER_CYCLE)
+    return resident * _matrix_cycles(gpu, section), vector
+
+
+def _moved_bytes(section: Section) -> float:
+    return section.shared_bytes + section.copied_bytes + section.spill_bytes
+
+
+def _cycles_per_trip(gpu: Gpu, work: Workload, section: Section, resident: int, pace: float = 0.0) -> float:
+    """Returns the cycles in which all of an SM's resident programs make one trip through the section.
+
+    `pace` is the time that another partition takes over what one trip loads.
+    """
+    queue = math.ceil(resident * (section.warps or work.warps) / SCHEDULERS)
+    moved_bytes, (matrix, vector) = _moved_bytes(section), _demands(gpu, work, section, resident)
+    stalls = _stall_cycles(section, resident)
+    # A warp's other work is hidden while its own product runs, for as long as that product lasts.
+    hidden = min(section.overlapped, matrix / section.products / max(vector + stalls * queue, 1.0))
+    stalls *= 1 - hidden
 
     def trip(waiting: float) -> float:
         # Independent warps overlap one's matrix work with another's vector work. Barriers keep a program's warps in
         # step, which undoes part of that, so the time is midway between independent warps and lockstep programs.
-        free, as_one = (_round_trip([matrix / n, vector / n], waiting, n) for n in (queue, min(resident, queue)))
-        return (free + as_one) / 2 if section.instructions.get("barrier") else free
+        demands = (matrix, vector * (1 - hidden))
+        free, as_one = (_round_trip([each / n for each in demands], waiting, n) for n in (queue, min(resident, queue)))
+        return max((free + as_one) / 2 if section.instructions.get("barrier") else free, vector)
 
     l2_rate = L2_BYTES_PER_CYCLE * min(2.0, max(1.0, gpu.sms / work.programs))
-    stalls = _stall_cycles(section, resident)
     # One buffer is filled while the others are consumed. The latency that this leaves is spread over `buffers` trips.
     buffers, in_use = max(section.prefetch_trips, 1), 1 / section.products if section.prefetch_trips else 1
     fetch = MEMORY_LATENCY_CYCLES + in_use * section.load_bytes / l2_rate if section.load_bytes else 0.0
-    exposed = max(0.0, fetch - (buffers - in_use) * trip(stalls)) / buffers
+    exposed = max(0.0, fetch - (buffers - in_use) * max(trip(stalls), pace)) / buffers
     return max(
         trip(stalls + exposed),
+        pace + exposed,
         resident * (section.load_bytes + section.store_bytes + section.spill_bytes / 2) / l2_rate,
         resident * (moved_bytes + section.matrix_shared_bytes) / SHARED_BYTES_PER_CYCLE,
     )

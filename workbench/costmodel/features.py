@@ -17,6 +17,7 @@ Feature = Literal[
     "uncoalesced",  # An access that uses only part of its sectors.
     "scratch",  # An access to a buffer that the launch both writes and reads.
     "descriptor",  # An access through a tensor descriptor.
+    "serialised",  # A wgmma whose parts ptxas runs one by one.
     "narrow",  # An access of less than 16 bytes for each thread.
 ]
 

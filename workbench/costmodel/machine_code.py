@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 import networkx
@@ -45,6 +46,10 @@ class Instruction:
     falls_through: bool = True
     caller: int = 0
     """The outermost source line, which tells the inlined copies of a function apart. It is 0 if it is unknown."""
+    commits: bool = False
+    """Whether it closes a group of asynchronous products."""
+    leaves: int | None = None
+    """For a wait, how many such groups may still be running after it."""
 
 
 @dataclass
@@ -94,6 +99,25 @@ def blocks_per_sm(gpu: Gpu, kernel: KernelInfo) -> int:
     return max(
         occupancy(gpu, warps=kernel.warps, registers=kernel.registers, shared_bytes=kernel.shared_bytes).blocks, 1
     )
+
+
+def overlapped(code: list[Instruction], *, repeats: bool) -> float:
+    """Returns the share of the other instructions that a warp issues while one of its own products is running."""
+    running, beside = 0, list[bool]()
+    for _ in range(1 + repeats):
+        beside = []
+        for each in code:
+            running = running + each.commits if each.leaves is None else min(running, each.leaves)
+            beside += [running > 0] * (each.kind != "matrix")
+    return sum(beside) / max(len(beside), 1)
+
+
+def serialised(code: list[Instruction]) -> set[int]:
+    """Returns the lines whose wgmmas ptxas runs one by one, with a wait after each, to protect their registers."""
+    order = [each for each in code if each.name.endswith("GMMA") or each.leaves is not None]
+    alone = Counter((one.line, one.caller) for one, then in pairwise(order) if one.commits and then.leaves == 0)
+    chained = {one.line for one in order if one.leaves is None and not one.commits}
+    return {line for (line, _), count in alone.items() if count > 1} - chained
 
 
 def split_loops(stream: Iterable[Instruction | str]) -> tuple[list[Instruction], list[list[Instruction]]]:

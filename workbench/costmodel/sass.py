@@ -33,10 +33,13 @@ def read(cubin: bytes, *, nvdisasm: str, cuobjdump: str, function: str | None = 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "kernel.cubin"
         path.write_bytes(cubin)
-        usage, text = (
-            subprocess.run([*command, path], check=True, capture_output=True, text=True, errors="replace").stdout
-            for command in ([cuobjdump, "-res-usage"], [nvdisasm, "-c", "-gi", "-ndf"])
-        )
+
+        def run(*command: str) -> str:
+            return subprocess.run([*command, path], check=True, capture_output=True, text=True, errors="replace").stdout
+
+        usage, text = run(cuobjdump, "-res-usage"), run(nvdisasm, "-c", "-gi", "-ndf")
+        if " BRX " in text:  # Only the slower analysis finds where it jumps: to the partitions, for one.
+            text = run(nvdisasm, "-c", "-gi")
     if function:
         usage = usage.partition(f"Function {function}:")[2]
         text = text.partition(f"\n.text.{function}:")[2].partition("\n//-----")[0]
@@ -81,4 +84,6 @@ def _instruction(opcode: str, operands: str, line: int, caller: int, *, predicat
     ends = name in ("BRA", "BRX", "EXIT", "RET")
     conditional = predicated or (name == "BRA" and "," in operands)
     targets = tuple(re.findall(r"\.L_\w+", operands)) if ends else ()
-    return Instruction(name, _kind(name), line, thread_bytes, fetched, targets, conditional or not ends, caller)
+    falls_through, commits = conditional or not ends, bool(size) and "gsb" in operands
+    leaves = int(operands.rpartition(" ")[2], 16) if opcode.startswith("WARPGROUP.DEPBAR") else None
+    return Instruction(name, _kind(name), line, thread_bytes, fetched, targets, falls_through, caller, commits, leaves)

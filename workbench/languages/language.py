@@ -19,6 +19,8 @@ class Language(Protocol):
     title: str
     markers: frozenset[str] = frozenset()
     """A file that uses one of these names is in this language. The default language has none."""
+    extends: str | None = None
+    """The language that this one adds to. A run that names no language may go on from that one to this."""
     vendors: tuple[str, ...] = ("nvidia", "amd")
     needs_without_a_gpu: str | None = None
     """A program that must be on PATH for this language's kernels to be judged on the CPU."""

@@ -24,9 +24,9 @@ class Cuda(Language):
     def carried_modules(self) -> list[ModuleType]:
         from workbench import caches, errors
         from workbench.languages import faults
-        from workbench.languages.cuda import api, cache, driver, nvrtc, request, signature, source
+        from workbench.languages.cuda import api, cache, driver, nvrtc, request, signature, source, tensor_map
 
-        return [api, cache, driver, nvrtc, request, signature, source, faults, errors, caches]
+        return [api, cache, driver, nvrtc, request, signature, source, tensor_map, faults, errors, caches]
 
     def carried_files(self) -> list[str]:
         return ["native/standard.h"]

@@ -11,6 +11,7 @@ from workbench.languages.cuda import driver
 from workbench.languages.cuda.request import CudaCall
 from workbench.languages.cuda.signature import BadArguments
 from workbench.languages.cuda.source import CudaSource
+from workbench.languages.cuda.tensor_map import TensorMap
 
 
 class CudaKernel:
@@ -39,9 +40,21 @@ class CudaKernel:
             grid: The number of blocks, as one to three integers. A grid of no blocks does nothing.
             block: The threads per block, as one to three integers.
             args: The kernel's arguments. A tensor goes as a pointer, None as null, a number as its parameter's type.
+                A structure is given as its bytes: a `ctypes.Structure`, `bytes`, or the result of `tensor_map`.
             shared_bytes: The dynamic shared memory per block, up to the GPU's limit.
         """
         routes[-1](CudaCall(self._source, grid, block, args, shared_bytes))
+
+    @staticmethod
+    def tensor_map(tensor: torch.Tensor, box: Sequence[int], swizzle_bytes: int = 0) -> TensorMap:
+        """Returns a TMA descriptor, for a parameter that is declared `const __grid_constant__ CUtensorMap`.
+
+        Args:
+            tensor: The tensor in global memory. Elements outside it read as zero.
+            box: The shape of the tile that one copy moves, with its axes in the tensor's order.
+            swizzle_bytes: The swizzle of the tile in shared memory: 0, 32, 64 or 128.
+        """
+        return TensorMap(tensor, tuple(box), swizzle_bytes)
 
 
 def _to_gpu(call: CudaCall) -> None:

@@ -27,7 +27,7 @@ _FLOAT = {
     "lg2": "__builtin_log2f({0})",
     "sin": "__builtin_sinf({0})",
     "cos": "__builtin_cosf({0})",
-    "tanh": "__builtin_tanhf({0})",
+    "tanh": "as_tf32(__builtin_tanhf({0}), 0x1000)",  # It is good to 11 bits. The others are nearly exact.
 }
 # T is the instruction's type, and W is twice as wide.
 _INTEGER = {
@@ -80,7 +80,16 @@ _INTEGER = {
     "bfe": "field({0}, {raw[1]}, {raw[2]})",
     "bfi": "with_field({1}, {0}, {raw[2]}, {raw[3]})",
     "prmt": "permuted(join({0}, {1}), {2})",
-    "dp4a": "byte_dot({0}, {1}, {2})",
+    "lop3": "looked_up({0}, {1}, {2}, {3})",
+    "cnot": "T(!{0})",
+    "sad": "T({2} + ({0} < {1} ? {1} - {0} : {0} - {1}))",
+    "add.sat": "clamped<T>(W({0}) + {1})",
+    "sub.sat": "clamped<T>(W({0}) - {1})",
+    "mad24.lo": "T(field({0}, 0, 24) * field({1}, 0, 24) + {2})",
+    "bmsk.clamp": "shift_left(~shift_left(~0u, {1}), {0})",
+    "bmsk.wrap": "shift_left(~shift_left(~0u, {1} & 31), {0} & 31)",
+    "szext.clamp": "field({0}, 0, least(u32({1}), 32u))",
+    "szext.wrap": "field({0}, 0, {1} & 31)",
 }
 _COMPARISONS = {
     **{"eq": "{0} == {1}", "ne": "({0} < {1} || {0} > {1})", "equ": "!({0} < {1} || {0} > {1})", "neu": "{0} != {1}"},
@@ -89,12 +98,14 @@ _COMPARISONS = {
     **{"ltu": "!({0} >= {1})", "leu": "!({0} > {1})", "gtu": "!({0} <= {1})", "geu": "!({0} < {1})"},
     **{"num": "({0} == {0} && {1} == {1})", "nan": "({0} != {0} || {1} != {1})"},
 }
+_TF32_BIASES = {"rna": "0x1000", "rz": "0", "rn": "0xfff + (as<u32>({0}) >> 13 & 1)"}
 _TESTS = {"finite": "__builtin_isfinite", "infinite": "__builtin_isinf", "notanumber": "__builtin_isnan"}
+DECIMAL = re.compile(r"-?\d+(\.\d*([eE][+-]?\d+)?|[eE][+-]?\d+)")
 _TYPES = re.compile(r"pred|[bsu](8|16|32|64)|f(16|32|64)|bf16|e4m3|e5m2")
 
 
 def is_float(type_name: str) -> bool:
-    return type_name.startswith(("f", "bf", "e"))
+    return type_name.startswith(("f", "bf", "tf", "e"))
 
 
 def raw_type(type_name: str) -> str:
@@ -114,6 +125,8 @@ def statement(op: PtxInstruction, results: Sequence[str], sources: Sequence[str]
         values = _move(op, sources, len(results))
     elif op.name == "selp":
         values = [f"{sources[2]} ? {_raw(op.types[0], sources[0])} : {_raw(op.types[0], sources[1])}"]
+    elif op.name == "dp4a":
+        values = [f"byte_dot({', '.join(map(_raw, [*op.types, 'u32'], sources))})"]
     elif op.name == "testp":
         values = [f"bool({_TESTS[op.modifiers[0]]}({_read(op.types[0], sources[0], op)}))"]
     else:
@@ -161,7 +174,7 @@ def _joined(lanes: Sequence[str]) -> str:
 
 
 def _raw(type_name: str, source: str) -> str:
-    if re.fullmatch(r"-?\d+\.\d*", source):
+    if DECIMAL.fullmatch(source):
         return {"f32": f"f32({source})", "f64": source}[type_name]
     return f"as<{raw_type(type_name)}>({source})"
 
@@ -188,6 +201,9 @@ def _rounded(type_name: str, value: str, flags: Sequence[str]) -> str:
 
 def _conversion(op: PtxInstruction, sources: Sequence[str]) -> str:
     (to, of), flags = op.types, [each for each in op.modifiers if each not in op.types]
+    if to == "tf32":
+        (rounding,), value = flags, _raw(of, sources[0])
+        return f"as_tf32({value}, {_TF32_BIASES[rounding].format(value)})"
     parts = [lane[0] for lane in _lanes(of, sources)] if len(sources) == 1 else sources[::-1]
     to, of = to.removesuffix("x2"), of.removesuffix("x2")
     lanes = []

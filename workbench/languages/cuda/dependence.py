@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from workbench.languages.cuda import arithmetic, ptx
 
-_NO_RESULT = ("st", "red", "bra", "brx", "ret", "exit", "trap", "call")
+_NO_RESULT = ("cp", "bar", "red", "bra", "brx", "ret", "exit", "trap", "call")
 
 
 def is_steered(module: ptx.PtxModule, unknown: Collection[ptx.PtxInstruction], *, by_floats: bool) -> bool:
@@ -14,14 +14,20 @@ def is_steered(module: ptx.PtxModule, unknown: Collection[ptx.PtxInstruction], *
         ops = [op for block in function.blocks for op in block.ops]
         users: dict[str, list[ptx.PtxInstruction]] = defaultdict(list)
         for op in ops:
-            for register in ptx.REGISTER.findall(" ".join([op.guard, *op.operands[op.name not in _NO_RESULT :]])):
+            for register in ptx.REGISTER.findall(
+                " ".join([op.guard, *op.operands[op.name not in _NO_RESULT and not op.stores :]])
+            ):
                 users[register].append(op)
         # A value that has passed through shared or local memory, or through a call, counts as unknown too.
         left = [op for op in ops if op in unknown or (unknown and _is_opaque(op, function, module))]
         seen = set(left)
         while left:
             op = left.pop()
-            if op.name in _NO_RESULT or (op.name == "setp" and arithmetic.is_float(op.types[-1]) and not by_floats):
+            if (
+                op.name in _NO_RESULT
+                or op.stores
+                or (op.name == "setp" and arithmetic.is_float(op.types[-1]) and not by_floats)
+            ):
                 continue
             for register in ptx.REGISTER.findall(op.operands[0]):
                 for user in users[register]:
@@ -35,6 +41,6 @@ def is_steered(module: ptx.PtxModule, unknown: Collection[ptx.PtxInstruction], *
 
 
 def _is_opaque(op: ptx.PtxInstruction, function: ptx.Function, module: ptx.PtxModule) -> bool:
-    if op.name != "ld" or "global" in op.modifiers or "const" in op.modifiers:
+    if not op.loads or "global" in op.modifiers or "const" in op.modifiers:
         return False
     return op.accesses_memory or function is not module.functions[-1] or op.address.split("+")[0] in function.slots

@@ -9,6 +9,7 @@ import torch
 
 from workbench.languages.cuda.nvrtc import Compiled
 from workbench.languages.cuda.request import CudaRequest
+from workbench.languages.cuda.signature import Argument
 
 DEFAULT_SHARED_BYTES = 48 * 1024
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # The value in the CUDA driver's enum CUfunction_attribute.
@@ -40,13 +41,19 @@ def start(request: CudaRequest) -> None:
         size = request.dynamic_shared_bytes
         cupy.cuda.driver.funcSetAttribute(function.handle.ptr, _MAX_DYNAMIC_SHARED_SIZE_BYTES, size)
         function.allowed_shared_bytes = size
-    # CuPy passes a NumPy scalar as its bytes, and would widen a Python number to 64 bits.
-    arguments = tuple(
-        np.uint64(value.data_ptr()) if isinstance(value, torch.Tensor) else np.frombuffer(value, f"u{len(value)}")[0]
-        for value in request.arguments
-    )
+    arguments = tuple(map(_for_cupy, request.arguments))
     stream = cupy.cuda.Stream.from_external(_Stream(request.stream))
     function.handle(request.grid, request.block, arguments, request.dynamic_shared_bytes, stream)
+
+
+def _for_cupy(value: Argument) -> Any:
+    """CuPy passes a NumPy scalar, or an array of one element, as its bytes. It would widen a Python number."""
+    if isinstance(value, torch.Tensor):
+        return np.uint64(value.data_ptr())
+    data = value if isinstance(value, bytes) else value.encode()
+    return (
+        np.frombuffer(data, f"u{len(data)}")[0] if len(data) in (1, 2, 4, 8) else np.frombuffer(data, f"V{len(data)}")
+    )
 
 
 @functools.cache

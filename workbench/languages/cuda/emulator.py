@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from workbench.languages.cuda import host_compiler, ptx, signature, structs
+from workbench.languages.cuda import host_compiler, ptx, structs, tensor_map
 from workbench.languages.cuda.nvrtc import Compiled
 from workbench.languages.cuda.request import CudaRequest
+from workbench.languages.cuda.signature import Argument
 from workbench.languages.cuda.translate import DYNAMIC_SHARED, Translation
 from workbench.languages.faults import Unsupported
 from workbench.languages.launch import Buffer, Buffers
@@ -21,6 +22,7 @@ UNBOUNDED = 2**62
 AS_IT_IS = 256
 """The `racy_byte` with which a racing read gives what is in memory."""
 MAX_STEPS_ON_GARBAGE = 2**26  # A loop whose bound comes from a racing read might not end.
+_RACES = (structs.FaultKind.race, structs.FaultKind.race_of_blocks, structs.FaultKind.in_flight)
 WINDOW_BITS = 40
 FIRST_WINDOW = 2**16  # This puts emulated global addresses above every host address.
 
@@ -29,17 +31,14 @@ class Program:
     """A kernel that has been translated to C++ and compiled for the CPU."""
 
     def __init__(self, kernel: Compiled) -> None:
-        source, text = kernel.source, signature.without_comments(kernel.source.text)
-        if (found := re.search(r"\b(asm|__asm|__asm__)\b", text)) and "// begin inline asm" in kernel.ptx:
-            raise source.fault(Unsupported, "only a GPU can run inline PTX", text.count("\n", 0, found.start()) + 1)
         self.module = ptx.parse(kernel.ptx, kernel.symbol)
-        translation = Translation(self.module, source)
+        translation = Translation(self.module, kernel.source)
         self.sites, self.variables = translation.sites, translation.variables
         self.statics = {name: _initial(each) for name, each in self.variables.items() if _is_static(each)}
         self.library = host_compiler.load(translation.text)
         self.library.run.restype = ctypes.c_bool
         self.blocks = self.module.blocks
-        self.grain_bytes = min((op.access_bytes for op in self.sites if op.name == "st"), default=1)
+        self.grain_bytes = min((op.access_bytes for op in self.sites if op.stores or op.is_copy), default=1)
         # Blocks that pass data to each other on purpose need a fence, so without one such an exchange is a race.
         self.has_fence = any(
             op.name in ("membar", "fence") or {"acquire", "release", "acq_rel"} & set(op.modifiers)
@@ -93,12 +92,20 @@ class Emulator:
             origins[address] = origin(len(self.areas), "global")
             self.areas.append(Area(names.get(address, buffer.name), "global", buffer.size_bytes, data, buffer))
 
-        def word(value: torch.Tensor | bytes) -> int:
-            if isinstance(value, bytes):
-                return int.from_bytes(value, "little")
-            return origins.get(value.untyped_storage().data_ptr(), 0) + int(value.storage_offset()) * value.itemsize
+        def as_bytes(value: Argument) -> bytes:
+            if not isinstance(value, torch.Tensor):
+                return value if isinstance(value, bytes) else bytes(tensor_map.SIZE_BYTES)
+            address = origins.get(value.untyped_storage().data_ptr(), 0) + int(value.storage_offset()) * value.itemsize
+            return address.to_bytes(8, "little")
 
-        self._arguments = np.array([word(value) for value in request.arguments], np.uint64)
+        arguments = [np.frombuffer(as_bytes(value), np.uint8).copy() for value in request.arguments]
+        self._held += arguments
+        self._arguments = np.array([each.ctypes.data for each in arguments], np.uint64)
+        self.areas += [  # A kernel may take the address of a structure that is __grid_constant__.
+            Area(f"`{parameter.name}`", "const", len(data), data.ctypes.data)
+            for parameter, data in zip(request.kernel.parameters, arguments, strict=True)
+            if parameter.is_structure
+        ]
 
     def _variable(self, symbol: str, variable: ptx.Variable) -> Area:
         size = (
@@ -108,19 +115,42 @@ class Emulator:
         self._held.append(self.program.statics[symbol] if _is_static(variable) else np.empty(size * copies, np.uint8))
         return Area(_describe(symbol, variable), variable.space, size, self._held[-1].ctypes.data)
 
-    def run_past_unused_races(self, schedule: Schedule) -> tuple[Emulation, structs.Fault | None]:
+    def run_checked(self, schedule: Schedule) -> tuple[Emulation, structs.Fault | None]:
         """Runs the grid. Also returns a racing read that was no fault, since no value of it changes what is written."""
-        memory = [_bytes_of(area) for area in self.areas if area.space == "global" and area.size_bytes]
-        before, strict = [each.copy() for each in memory], self.run(schedule)
-        is_race = strict.fault.kind in (structs.FaultKind.race, structs.FaultKind.race_of_blocks)
-        if not is_race or self.program.sites[strict.fault.site].name != "ld":
+        before = self._save()
+        run, unused = self._run_past_unused_races(schedule, before)
+        if not run.fault.kind and run.undefined.any():
+            # A read of unwritten memory may only have come before its write. The opposite order shows that as a race.
+            after = self._save()
+            self._restore(before)
+            opposite = schedule.model_copy(update={"order": "forward" if schedule.order == "reverse" else "reverse"})
+            other, _ = self._run_past_unused_races(opposite, before)
+            self._restore(after)
+            run = other if other.fault.kind in (structs.FaultKind.race, structs.FaultKind.in_flight) else run
+        return run, unused
+
+    def _save(self) -> dict[int, bytes]:
+        return {
+            each.data: ctypes.string_at(each.data, each.size_bytes) for each in self.areas if each.space == "global"
+        }
+
+    def _restore(self, saved: dict[int, bytes]) -> None:
+        for address, data in saved.items():
+            ctypes.memmove(address, data, len(data))
+
+    def _run_past_unused_races(
+        self, schedule: Schedule, before: dict[int, bytes]
+    ) -> tuple[Emulation, structs.Fault | None]:
+        strict = self.run(schedule)
+        is_race = strict.fault.kind in _RACES
+        op = self.program.sites[strict.fault.site] if is_race else None
+        if op is None or not op.loads or op.is_copy:
             return strict, None
         results = []
         for byte in (AS_IT_IS, 0, *POISON_BYTES):
-            for each, saved in zip(memory, before, strict=True):
-                each[:] = saved
+            self._restore(before)
             run = self.run(schedule, racy_byte=byte, steps=MAX_STEPS_ON_GARBAGE)
-            results.append([each.tobytes() for each in memory])
+            results.append(self._save())
             if run.fault.kind or run.was_cut or results[-1] != results[0]:
                 return strict, None
         return run, strict.fault
@@ -172,10 +202,6 @@ class Emulator:
         return run
 
 
-def _bytes_of(area: Area) -> np.ndarray:
-    return np.frombuffer((ctypes.c_char * area.size_bytes).from_address(area.data), np.uint8)  # type: ignore[call-overload]
-
-
 def origin(number: int, space: str) -> int:
     """Returns a region's address: mid-window, so that no overrun hits a neighbour, and 32-bit where PTX needs it."""
     if space == "global":
@@ -188,7 +214,7 @@ def area_numbers(addresses: np.ndarray) -> np.ndarray:
 
 
 def _region(number: int, area: Area) -> structs.Region:
-    host_address = area.buffer.address if area.buffer else 0
+    host_address = area.buffer.address if area.buffer else area.data * (area.space == "const")
     space = structs.SPACES.index(area.space)
     return structs.Region(origin(number, area.space), area.size_bytes, area.data, host_address, space)
 

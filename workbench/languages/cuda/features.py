@@ -17,7 +17,7 @@ def of_a_launch(source: CudaSource, sample: Sample) -> dict[str, set[int]]:
         ("exp", number) for number, line in enumerate(source.text.split("\n"), 1) if re.search(r"\bexpf?\(", line)
     ]
     found += [("division", op.line) for op in ops if op.name == "div" and op.types[-1].startswith("f")]
-    touched = {(area, op.name == "ld") for op, traffic in sample.traffic.items() for area in traffic.sector_bytes}
+    touched = {(area, op.loads) for op, traffic in sample.traffic.items() for area in traffic.sector_bytes}
     for op, traffic in sample.traffic.items():
         holds: dict[Feature, bool] = {
             "narrow": bool(traffic.sector_bytes) and op.access_bytes < 16,

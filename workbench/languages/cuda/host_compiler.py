@@ -28,7 +28,9 @@ def load(kernel_text: str) -> ctypes.CDLL:
 
 @functools.cache
 def _runtime() -> Path:
-    return _build('#include "threads.cpp"\n#include "memory.cpp"\n', "-O2", "-Wl,-Bsymbolic-functions")
+    return _build(
+        "".join(f'#include "{path.name}"\n' for path in sorted(NATIVE.glob("*.cpp"))), "-O2", "-Wl,-Bsymbolic-functions"
+    )
 
 
 def _build(text: str, *options: str) -> Path:

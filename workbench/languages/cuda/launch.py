@@ -10,7 +10,7 @@ import torch
 from workbench.costmodel.listing import Row, ptx_rows
 from workbench.costmodel.machine_code import MachineCode, blocks_per_sm, describe
 from workbench.hardware.gpus import Gpu
-from workbench.languages.cuda import api, arithmetic, driver, features, nvrtc, ptx, reasons, workload
+from workbench.languages.cuda import api, arithmetic, driver, features, matrices, nvrtc, ptx, reasons, workload
 from workbench.languages.cuda.emulator import Emulator
 from workbench.languages.cuda.request import CudaCall, CudaRequest
 from workbench.languages.cuda.sampling import Sample
@@ -54,7 +54,8 @@ class CudaLaunch:
 
     @property
     def plain_arguments(self) -> list[object]:
-        return [self.request.block, *(each for each in self.request.arguments if isinstance(each, bytes))]
+        plain = (each for each in self.request.arguments if not isinstance(each, torch.Tensor))
+        return [self.request.block, *(each if isinstance(each, bytes) else each.box for each in plain)]
 
     def start(self) -> None:
         try:
@@ -64,7 +65,7 @@ class CudaLaunch:
 
     def simulate(self, buffers: Buffers, schedule: Schedule) -> Simulated:
         emulator = Emulator(self.request, buffers)
-        (run, unused), program = emulator.run_past_unused_races(schedule), emulator.program
+        (run, unused), program = emulator.run_checked(schedule), emulator.program
         source = self.request.kernel.source
         if run.fault.kind:
             raise reasons.explain(emulator, run.fault)
@@ -73,9 +74,7 @@ class CudaLaunch:
             read={area.buffer.address for area in run.read if area.buffer},
             lines=self._lines(ran),
             undefined_lines=self._lines(op for op, seen in zip(program.sites, run.undefined, strict=True) if seen),
-            coarse=sorted(
-                {f"{source.describe(op.line)} adds in 16 bits (accumulate in float32)" for op in ran if _is_coarse(op)}
-            ),
+            coarse=sorted({f"{source.describe(op.line)} {how}" for op in ran if (how := _coarseness(op))}),
             warnings=[reasons.unused_race(emulator, unused)] if unused else [],
         )
 
@@ -117,5 +116,8 @@ class CudaLaunch:
         return set(map(self.request.kernel.source.python_line, {op.line for op in ops})) - {0}
 
 
-def _is_coarse(op: ptx.PtxInstruction) -> bool:
-    return op.name in ("add", "fma", "atom", "red") and "f16" in op.types[-1]
+def _coarseness(op: ptx.PtxInstruction) -> str:
+    if matrices.is_product(op) and "tf32" in op.types:
+        return "rounds float32 operands to TF32"
+    adds = op.name in ("add", "fma", "atom", "red") or matrices.is_product(op)
+    return "adds in 16 bits (accumulate in float32)" if adds and "f16" in op.types[-1] else ""

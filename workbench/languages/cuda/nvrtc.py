@@ -110,7 +110,7 @@ def _read(source: CudaSource, made: dict) -> Compiled:
     return Compiled(
         source=source,
         symbol=symbol,
-        parameters=signature.parameters(_demangle(probe), source.text, source.name),
+        parameters=signature.parameters(_demangle(probe), source.text, source.name, entry[0]),
         cubin=base64.b64decode(made["cubin"]),
         ptx=made["ptx"],
         registers=int(usage.split()[0]),

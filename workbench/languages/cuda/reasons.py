@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from workbench.languages.cuda import ptx
+from workbench.languages.cuda import matrices, ptx
 from workbench.languages.cuda.emulator import Area, Emulator
 from workbench.languages.cuda.request import Sizes
 from workbench.languages.cuda.structs import Fault, FaultKind
@@ -14,15 +14,33 @@ def explain(emulator: Emulator, fault: Fault) -> LaunchFault:
     source, op, area = request.kernel.source, sites[fault.site], emulator.areas[fault.region]
     who = f"thread {_index(fault.thread, request.block)} of block {_index(fault.block, request.grid)}"
     other, there = f"thread {_index(fault.other_thread, request.block)}", source.describe(sites[fault.other_site].line)
-    verb = {"st": "writes", "atom": "updates", "red": "updates"}.get(op.name, "reads")
+    writes = op.stores or (op.is_copy and area.space == "shared")
+    verb = "writes" if writes else "reads" if op.loads else "updates"
     kind: type[LaunchFault] = BadAccess
     match fault.kind:
         case FaultKind.out_of_bounds:
             message = f"{verb} out of bounds{_overrun(emulator, area, op, fault.offset)}"
+        case FaultKind.misaligned if op.name in matrices.NAMES:
+            message = (
+                f"{verb} a row of a matrix at byte {fault.offset} of {area.name}, a misaligned address. The matrix's "
+                "address and its stride must be multiples of 16 bytes."
+            )
         case FaultKind.misaligned:
             message = (
                 f"{verb} {op.access_bytes} bytes at byte {fault.offset} of {area.name}, a misaligned address: it must "
                 f"be a multiple of {op.access_bytes}. Keep a scalar path for rows that are not aligned."
+            )
+        case FaultKind.in_flight:
+            message = (
+                f"{verb} byte {fault.offset} of {area.name} while the cp.async that {other} started at {there} may "
+                "still be writing it: a race. That thread must commit the copy and wait for its group, and a barrier "
+                "must follow. A buffer may be refilled only after a barrier that follows its last read."
+            )
+        case FaultKind.race if sites[fault.other_site].is_copy:
+            message = (
+                f"{verb} byte {fault.offset} of {area.name}, which {other} copies there at {there}, with no barrier "
+                "after that thread's wait: a race. A wait covers only the thread's own copies, so put __syncthreads() "
+                "after it."
             )
         case FaultKind.race:
             within_warp = ", or __syncwarp() within a warp" if fault.thread // 32 == fault.other_thread // 32 else ""
@@ -49,6 +67,16 @@ def explain(emulator: Emulator, fault: Fault) -> LaunchFault:
             )
         case FaultKind.not_in_mask:
             kind, message = DeviceFault, "calls a warp function with a mask that leaves out its own lane."
+        case FaultKind.part_of_warp:
+            kind = DeviceFault
+            others = (
+                f"{other} is at {there}" if fault.other_site != fault.site else "some have returned or do not exist"
+            )
+            message = f"runs {op.name}, which needs all 32 lanes of its warp, while {others}."
+        case FaultKind.barrier_count:
+            kind, message = DeviceFault, "waits at a barrier at which too few threads arrive: a deadlock."
+        case FaultKind.copy_size:
+            kind, message = DeviceFault, f"asks cp.async to read more than the {op.access_bytes} bytes that it copies."
         case FaultKind.trapped:
             kind, message = DeviceFault, "fails an assertion or traps."
         case FaultKind.endless_wait:

@@ -25,7 +25,7 @@ class CudaRequest:
     kernel: nvrtc.Compiled
     grid: Sizes
     block: Sizes
-    arguments: list[torch.Tensor | bytes]
+    arguments: list[signature.Argument]
     dynamic_shared_bytes: int
     stream: int
 
@@ -44,7 +44,11 @@ class CudaRequest:
     @property
     def tensors(self) -> list[tuple[str, torch.Tensor]]:
         named = zip(self.kernel.parameters, self.arguments, strict=True)
-        return [(parameter.name, value) for parameter, value in named if isinstance(value, torch.Tensor)]
+        return [
+            (parameter.name, value if isinstance(value, torch.Tensor) else value.tensor)
+            for parameter, value in named
+            if not isinstance(value, bytes)
+        ]
 
 
 @dataclass(frozen=True)

@@ -82,8 +82,8 @@ class Sample:
             elif area.space == "global":
                 traffic.asked_bytes += scale * size * _distinct(accesses).sum()
                 traffic.sector_bytes[number] += scale * SECTOR_BYTES * _distinct(accesses // SECTOR_BYTES).sum()
-                self.written_bytes[-1] += int(hits.sum()) * size * (op.name not in ("ld", "ldu"))
-                if op.name != "st" and not (area.buffer and area.buffer.has_data):
+                self.written_bytes[-1] += int(hits.sum()) * size * (not op.loads)
+                if not op.stores and not (area.buffer and area.buffer.has_data):
                     self._unknown.add(op)
 
 

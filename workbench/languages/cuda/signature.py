@@ -1,5 +1,6 @@
 """Reads a CUDA kernel's parameters, and checks and converts a launch's arguments against them."""
 
+import ctypes
 import numbers
 import re
 import struct
@@ -11,8 +12,10 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from workbench.languages.cuda.tensor_map import SIZE_BYTES, TensorMap
 from workbench.languages.faults import DoesNotCompile
 
+Argument = torch.Tensor | bytes | TensorMap
 _SCALARS = {
     "bool": torch.bool,
     "char": torch.int8,
@@ -39,6 +42,7 @@ _POINTEES = _SCALARS | {
 }
 _FLOATS = {torch.float16: "f2", torch.float32: "f4", torch.float64: "f8", torch.bfloat16: ml_dtypes.bfloat16}
 _DECLARED = r"[\w>*)][\s*]+(?!(?:int|long|short|char|float|double|const|__restrict__)\b)(\w+)\s*(\[[^=]*\])?\s*(=.*)?$"
+_PTX_PARAMETER = r"\.param[^,]*?\.[a-z](\d+)\b[^,\[)]*(?:\[(\d+)\])?"
 _TOKENS = r"""'\\?"'|"(?:\\.|[^"\\\n])*+"?|//[^\n]*|/\*.*?(?:\*/|\Z)"""
 _MOST_CHARACTERS = 20_000
 """The longest parameter list that is read. Beyond it the names are lost, which affects only error messages."""
@@ -53,6 +57,11 @@ class Parameter:
     name: str
     type: str
     """The C++ type as the compiler spells it, with aliases resolved and without qualifiers."""
+    size_bytes: int = 8
+
+    @property
+    def is_structure(self) -> bool:
+        return not self.is_pointer and self.type not in _SCALARS
 
     @property
     def is_pointer(self) -> bool:
@@ -67,8 +76,11 @@ def without_comments(source: str) -> str:
     return re.sub(_TOKENS, lambda found: " " + "\n" * found[0].count("\n"), source, flags=re.DOTALL)
 
 
-def parameters(function_type: str, source: str, name: str) -> tuple[Parameter, ...]:
-    """Returns the parameters, with types from `function_type`, as in `void (float*, int)`, and names from `source`."""
+def parameters(function_type: str, source: str, name: str, entry: str = "") -> tuple[Parameter, ...]:
+    """Returns the parameters, with types from `function_type`, as in `void (float*, int)`, and names from `source`.
+
+    Their sizes come from `entry`, the head of the kernel's PTX.
+    """
     types = [re.sub(r" (const|volatile|restrict)\b", "", each) for each in _split(function_type.partition("(")[2])]
     text, plain = without_comments(source), name.partition("<")[0].rpartition(":")[2]
     names = [f"args[{position}]" for position in range(len(types))]
@@ -78,7 +90,8 @@ def parameters(function_type: str, source: str, name: str) -> tuple[Parameter, .
         declared = [re.search(_DECLARED, each[-200:]) for each in listed]
         if len(declared) == len(types):
             names = [each[1] if each else fallback for each, fallback in zip(declared, names, strict=True)]
-    return tuple(map(Parameter, names, types))
+    sizes = [int(bits) // 8 * int(count or 1) for bits, count in re.findall(_PTX_PARAMETER, entry)]
+    return tuple(map(Parameter, names, types, sizes or [8] * len(types)))
 
 
 def _split(text: str) -> list[str]:
@@ -95,16 +108,19 @@ def _split(text: str) -> list[str]:
     return [item.strip() for item in items if item.strip()]
 
 
-def convert(kernel: str, expected: Sequence[Parameter], args: Sequence[Any]) -> list[torch.Tensor | bytes]:
+def convert(kernel: str, expected: Sequence[Parameter], args: Sequence[Any]) -> list[Argument]:
     """Checks the arguments against the parameters. Tensors stay as they are, and other values become raw bytes."""
     if len(args) != len(expected):
         raise BadArguments(
             f"{kernel}({', '.join(map(str, expected))}) takes {len(expected)} arguments, and `args` holds {len(args)}."
         )
-    values = []
+    values: list[Argument] = []
     for parameter, value in zip(expected, args, strict=True):
         try:
-            values.append((_pointer if parameter.is_pointer else _scalar)(parameter.type, value))
+            if parameter.is_structure:
+                values.append(_structure(parameter.size_bytes, value))
+            else:
+                values.append((_pointer if parameter.is_pointer else _scalar)(parameter.type, value))
         except TypeError as error:
             given = f"a {value.dtype} tensor" if isinstance(value, torch.Tensor) else f"{value!r:.60}"
             raise BadArguments(f"the parameter `{parameter}` of {kernel} is given {given}: {error}.") from None
@@ -125,10 +141,21 @@ def _pointer(type_name: str, value: Any) -> torch.Tensor | bytes:
     return value
 
 
+def _structure(size_bytes: int, value: Any) -> bytes | TensorMap:
+    if isinstance(value, TensorMap):
+        given = SIZE_BYTES
+    elif isinstance(value, (bytes, bytearray, ctypes.Structure, ctypes.Array, np.void, np.ndarray)):
+        value = memoryview(value).tobytes()  # type: ignore[arg-type]
+        given = len(value)
+    else:
+        raise TypeError(f"it takes {size_bytes} bytes: a ctypes.Structure, bytes from struct.pack, or a tensor map")
+    if given != size_bytes:
+        raise TypeError(f"it takes {size_bytes} bytes, and that has {given}. Mind the padding between fields")
+    return value
+
+
 def _scalar(type_name: str, value: Any) -> bytes:
-    dtype = _SCALARS.get(type_name)
-    if dtype is None:
-        raise TypeError("only pointers and numbers can be passed. Give each field a parameter of its own")
+    dtype = _SCALARS[type_name]
     if dtype in _FLOATS:
         if not isinstance(value, numbers.Real):
             raise TypeError("it takes a number")

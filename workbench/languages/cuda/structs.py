@@ -8,7 +8,7 @@ SPACES = ("global", "shared", "local", "const")
 FaultKind = enum.IntEnum(
     "FaultKind",
     "out_of_bounds misaligned race race_of_blocks divergent_barrier deadlock not_in_mask trapped "
-    "endless_wait wait_for_block",
+    "endless_wait wait_for_block in_flight part_of_warp barrier_count copy_size",
 )
 
 

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from workbench.languages.cuda import arithmetic, ptx
+from workbench.languages.cuda import arithmetic, matrices, ptx
 from workbench.languages.cuda.ptx import Function, PtxInstruction
 from workbench.languages.cuda.source import CudaSource
 from workbench.languages.faults import Unsupported
@@ -22,12 +22,12 @@ _SPECIAL = {
     "WARP_SZ": "32u",
     "_": "_",
 }
-_NO_EFFECT = ("membar", "fence", "prefetch", "prefetchu", "nanosleep")
+_NO_EFFECT = ("membar", "fence", "prefetch", "prefetchu", "nanosleep", "applypriority", "griddepcontrol", "setmaxnreg")
 _STRONG = {"volatile", "relaxed", "acquire", "release"}
 _PLACEMENT = {*_STRONG, "acq_rel", "global", "shared", "cta", "gpu", "sys"}
 _VOTES = {"all": "{0} == {1}", "any": "{0} != 0", "uni": "{0} == 0 || {0} == {1}", "ballot": "{0}"}
 _TALLIES = {"popc": "tally.yes", "and": "tally.no == 0", "or": "tally.yes != 0"}
-_TENSOR_CORES = ("mma", "wmma", "wgmma", "tcgen05", "ldmatrix", "stmatrix")
+_TENSOR_CORES = (*matrices.NAMES, "wgmma", "tcgen05")
 DYNAMIC_SHARED = ""
 """The name of the one variable that every `extern __shared__` array stands for."""
 
@@ -39,19 +39,21 @@ class Translation:
         """The instructions that the runtime may report on, indexed by the site number that it is passed."""
         self.variables: dict[str, ptx.Variable] = {}
         """The variables that the kernel uses. They are the runtime's first memory regions, in this order."""
+        self.special_registers: list[str] = []
         self._numbers = {block: number for number, block in enumerate(module.blocks)}
         self._functions = {function.name: f"function{number}" for number, function in enumerate(module.functions)}
-        kernel = module.functions[-1]
-        arguments = "".join(f", launch.arguments + {8 * position}" for position in range(len(kernel.parameters)))
-        self.text = "\n".join(
-            [
-                '#include "arithmetic.h"\n#include "warp.h"',
-                *map(self._function, module.functions),
-                f'extern "C" void kernel(Thread& me) {{ {self._functions[kernel.name]}(me{arguments}); }}\n',
-            ]
-        )
+        headers = [f'#include "{name}.h"' for name in ("arithmetic", "matrices", "warp")]
+        self.functions = "\n".join([*headers, *map(self._function, module.functions)])
+
+    @property
+    def text(self) -> str:
+        kernel = self.module.functions[-1]
+        arguments = "".join(f", launch.arguments[{position}]" for position in range(len(kernel.parameters)))
+        call = f"{self._functions[kernel.name]}(me{arguments});"
+        return f'{self.functions}\nextern "C" void kernel(Thread& me) {{ {call} }}\n'
 
     def _function(self, function: Function) -> str:
+        self._in_memory = {*function.parameters, *function.slots}
         labels = {block.label: f"block{self._numbers[block]}" for block in function.blocks}
         body = []
         for block in function.blocks:
@@ -98,15 +100,23 @@ class Translation:
                 return self._atomic(op)
             case "bar" | "barrier":
                 return self._barrier(op)
+            case "cp":
+                return self._copy(op)
+            case "createpolicy":
+                return f"put({self._value(op.operands[0])}, 0);"
+            case name if name in matrices.NAMES:
+                operands = [self._values([each.strip("[]")]) for each in op.operands]
+                return matrices.statement(op, operands, self._site(op))
             case name if name in _NO_EFFECT:
                 return ""
         results, sources = self._values(op.operands[:1]), self._values(op.operands[1:])
-        if op.name == "cvta":  # In the emulator, all state spaces share one address range.
+        # In the emulator, all state spaces share one address range.
+        if op.name == "cvta" or (op.name == "mov" and op.operands[1] in self._in_memory):
             return f"put({results[0]}, u64({sources[0]}));"
         if op.name == "isspacep":
             space = {"global": "global", "shared": "shared", "local": "local", "const": "constant"}[op.modifiers[0]]
             return f"put({results[0]}, is_in({sources[0]}, Space::{space}));"
-        if op.name in ("shfl", "vote", "redux", "match", "activemask"):
+        if op.name in ("shfl", "vote", "redux", "match", "activemask", "elect"):
             return self._collective(op, results, sources)
         return arithmetic.statement(op, results, sources)
 
@@ -124,15 +134,16 @@ class Translation:
             return f"v{operand[1:]}"
         if re.fullmatch(r"0[fFdD][0-9a-fA-F]+", operand):
             return f"0x{operand[2:]}ull"
-        if re.fullmatch(r"-?(0[xX][0-9a-fA-F]+|\d+)U?", operand):
+        if re.fullmatch(r"[-~]?(0[xX][0-9a-fA-F]+|0[bB][01]+|\d+)U?", operand):
             return f"({operand.removesuffix('U')}ull)"
-        if re.fullmatch(r"-?\d+\.\d*", operand):
+        if arithmetic.DECIMAL.fullmatch(operand):
             return operand
         if operand in _SPECIAL:
+            self.special_registers += [operand] * operand.startswith("%")
             return _SPECIAL[operand]
         base, plus, offset = operand.partition("+")
         if plus:
-            return f"({self._value(base)} + {int(offset)})"
+            return f"({self._value(base)} + {int(offset, 0)})"
         variable = self.module.variables[operand]
         name = DYNAMIC_SHARED if variable.length is None else operand
         self.variables.setdefault(name, variable)
@@ -155,6 +166,8 @@ class Translation:
         place = self._value(op.address)
         if op.accesses_memory:
             place += f", {op.access_bytes}, {self._site(op)}"
+        else:
+            place = f"(char*){place}"
         strong = bool(_STRONG & set(op.modifiers))
         if stores:
             data = f"{kind} data[] = {{{', '.join(f'as<{kind}>({value})' for value in values)}}}; "
@@ -168,10 +181,22 @@ class Translation:
         puts = (f"put({value}, (({kind}*)data)[{at}]);" for at, value in enumerate(values) if value != "_")
         return f"const char* data = {place}; " + " ".join(puts)
 
+    def _copy(self, op: PtxInstruction) -> str:
+        if op.is_copy:
+            to, source, size, *rest = self._values([each.strip("[]") for each in op.operands])
+            read = f"source_bytes({size}, {rest[0]})" if len(rest) > ("L2::cache_hint" in op.modifiers) else size
+            return f"copy_async({to}, {source}, {size}, {read}, {self._site(op)});"
+        return {
+            "async.commit_group": "commit_copies();",
+            "async.wait_group": "wait_for_copies({});",
+            "async.wait_all": "commit_copies(); wait_for_copies(0);",
+        }[".".join(op.modifiers)].format(*self._values(op.operands))
+
     def _atomic(self, op: PtxInstruction) -> str:
-        name, *rest = (each for each in op.modifiers if each not in _PLACEMENT)
+        name, *rest = (each for each in op.modifiers if each not in _PLACEMENT and "::" not in each)
         kind, returns = arithmetic.raw_type(op.types[-1]), op.name == "atom"
         results, sources = self._values(op.operands[:returns]), op.operands[returns + 1 :]
+        sources = sources[: len(sources) - ("L2::cache_hint" in op.modifiers)]
         count = op.access_bytes * 8 // ptx.bits(op.types[-1])
         scalar = replace(op, modifiers=[each for each in rest if each != f"v{count}"])
         place = f"{self._value(op.address)}, {op.access_bytes}, {self._site(op)}"
@@ -187,8 +212,10 @@ class Translation:
         if "warp" in op.modifiers:
             return f"meet({values[0]}, 0, {self._site(op)});"
         aligned = int(op.name == "bar" or "aligned" in op.modifiers)
-        if "sync" in op.modifiers and op.operands == ["0"]:
+        if "sync" in op.modifiers and len(values) == 1:
             return f"barrier(false, {aligned}, {self._site(op)});"
+        if {"sync", "arrive"} & set(op.modifiers) and len(values) == 2:
+            return f"named_barrier({values[0]}, {values[1]}, {int('sync' in op.modifiers)}, {self._site(op)});"
         if "red" in op.modifiers and op.operands[1:-1] == ["0"]:
             answer = _TALLIES[op.modifiers[op.modifiers.index("red") + 1]]
             return f"Tally tally = barrier({values[2]}, {aligned}, {self._site(op)}); put({values[0]}, {answer});"
@@ -197,6 +224,10 @@ class Translation:
     def _collective(self, op: PtxInstruction, results: list[str], sources: list[str]) -> str:
         if op.name == "activemask":
             return f"put({results[0]}, meet(0, 0, {self._site(op)}).lanes);"
+        if op.name == "elect":
+            text = f"u32 leader = __builtin_ctz(meet({sources[0]}, 0, {self._site(op)}).lanes); "
+            text += f"put({results[0]}, leader); " * (results[0] != "_")
+            return text + f"put({results[1]}, leader == me.number % 32);"
         mode, *rest = (each for each in op.modifiers if each != "sync")
         site, own = self._site(op), f"as<{arithmetic.raw_type(op.types[0])}>({sources[0]})"
         text = f"Meeting met = meet({sources[-1]}, as<u64>({'bool' if op.name == 'vote' else ''}({own})), {site}); "

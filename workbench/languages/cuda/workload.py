@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.costmodel.cost_model import LineWork, Section, Workload, dram_by_line
 from workbench.costmodel.machine_code import Classifier, Instruction, MachineCode, split_loops
-from workbench.languages.cuda import arithmetic, ptx
+from workbench.languages.cuda import arithmetic, matrices, ptx
 from workbench.languages.cuda.request import CudaRequest
 from workbench.languages.cuda.sampling import Sample
 
@@ -17,14 +17,16 @@ MAX_LISTED_PROGRAMS = 2**16
 # The counts are of PTX, whose basic blocks the emulator sees. Most of it becomes one machine instruction each.
 _kind = Classifier(
     {
+        "matrix": r"mma|wmma\.mma",
+        "async_load": r"cp\.async\.c[ag]",
         "double": r"(add|sub|mul|fma|mad|setp|min|max).*f64",
         "fma": r"(add|sub|mul|fma|mad)\..*f(16|32)",
         "special": r"ex2|lg2|sin|cos|tanh|rsqrt|rcp|sqrt|div|rem|popc|clz|bfind|brev|cvt\.r.i|cvt.*64",
         "mask": r"selp|setp.*[sub]\d+$|.*pred$",
-        "address": r"add|sub|mul|mad|sh[lrf]|and|or|xor|not|bf[ei]",
+        "address": r"add|sub|mul|mad|sh[lrf]|and|or|xor|not|bf[ei]|lop3",
         "alu": r"cvt|min|max|set|prmt",
-        "shared": r"shfl|(ld|st|atom|red).*shared",
-        "global": r"ld|st|atom|red\.",
+        "shared": r"shfl|(ld|st|mov)matrix|(ld|st|atom|red|wmma).*shared",
+        "global": r"ld|st|atom|red\.|wmma",
         "barrier": r"bar(rier)?\.(?!warp)",
     }
 )
@@ -48,10 +50,14 @@ def build(request: CudaRequest, sample: Sample, code: MachineCode, blocks_per_sm
     spills = _spills(code, sample)
     parts = [part for function in sample.program.module.functions for part in _parts(function)]
     live = [part for part in parts if any(sample.visits[block].any() for block in part)]
-    sections = [_section(part, _trips(part, sample, code), sample, spills, request) for part in live]
+    # Asynchronous copies are waited for in the busiest part that has a wait, wherever they are started.
+    waiter = max(
+        live, key=lambda part: sum(sample.visits[block].sum() for block in part if any(map(_waits, block.ops)))
+    )
+    sections = [_section(part, _trips(part, sample, code), sample, spills, request, part is waiter) for part in live]
     line_of = request.kernel.source.python_line
     moved = [
-        (line_of(op.line), (area, _loads(op)), size * programs / count)
+        (line_of(op.line), (area, op.loads), size * programs / count)
         for op, traffic in sample.traffic.items()
         for area, size in traffic.sector_bytes.items()
     ]
@@ -64,10 +70,6 @@ def build(request: CudaRequest, sample: Sample, code: MachineCode, blocks_per_sm
     return Workload(
         programs, request.warps, blocks_per_sm, sum(dram.values()), sections, wasted_bytes, dram_by_line=dram
     )
-
-
-def _loads(op: ptx.PtxInstruction) -> bool:
-    return op.name in ("ld", "ldu")
 
 
 def _parts(function: ptx.Function) -> list[list[ptx.BasicBlock]]:
@@ -121,8 +123,8 @@ def _trips(blocks: list[ptx.BasicBlock], sample: Sample, code: MachineCode) -> n
     waits, stored, synchronised = 0, False, False
     for op in (op for block in blocks for op in block.ops):
         synchronised |= _kind(str(op)) == "barrier"
-        if op in sample.traffic and sample.traffic[op].sector_bytes:
-            if not _loads(op):
+        if op in sample.traffic and sample.traffic[op].sector_bytes and not op.is_copy:
+            if not op.loads:
                 stored = True
                 continue
             if not loads or synchronised or (stored and "nc" not in op.modifiers):
@@ -142,21 +144,48 @@ def _section(
     sample: Sample,
     spills: Spills,
     request: CudaRequest,
+    waits_for_copies: bool,
 ) -> Section:
     total, line_of = trips.sum(), request.kernel.source.python_line
     by_line = []
     for block in blocks:
         share = sample.visits[block].sum() / total
         for op in block.ops:
-            line, shuffled = line_of(op.line), 4 * share * request.threads * (op.name == "shfl")
+            line = line_of(op.line)
+            moved = share * request.threads * (op.access_bytes if op.is_copy else 4 * (op.name == "shfl"))
             by_line += [
-                LineWork(line, kind, op.name, count * share, shuffled) for kind, count in _machine_instructions(op)
+                LineWork(line, kind, op.name, count * share, moved) for kind, count in _machine_instructions(op)
             ]
-            if traffic := sample.traffic.get(op):
+            if matrices.is_product(op):
+                by_line.append(LineWork(line, "product", amount=matrices.flops(op) * share * request.warps))
+            if not op.is_copy and (traffic := sample.traffic.get(op)):
                 by_line.append(LineWork(line, "shared", amount=traffic.bank_bytes / total))
-                by_line.append(LineWork(line, "load" if _loads(op) else "store", amount=traffic.asked_bytes / total))
+                by_line.append(LineWork(line, "load" if op.loads else "store", amount=traffic.asked_bytes / total))
         by_line += [
             LineWork(line_of(line), "spill", "", share, size * share * request.threads)
             for line, size in spills.get(block, [])
         ]
-    return Section.of(np.resize(trips, min(math.prod(request.grid), MAX_LISTED_PROGRAMS)), by_line)
+    copies = {op: each for op, each in sample.traffic.items() if op.is_copy and waits_for_copies}
+    by_line += [LineWork(line_of(op.line), "load", amount=each.asked_bytes / total) for op, each in copies.items()]
+    ops = [op for block in blocks for op in block.ops]
+    return Section.of(
+        np.resize(trips, min(math.prod(request.grid), MAX_LISTED_PROGRAMS)),
+        by_line,
+        matrix_bits=max((ptx.bits(matrices.elements(op)[1]) for op in ops if matrices.is_product(op)), default=16),
+        newest_mma=False,
+        prefetch_trips=_groups_ahead(ops) if copies else 0,
+    )
+
+
+def _waits(op: ptx.PtxInstruction) -> bool:
+    return op.name == "cp" and op.modifiers[1].startswith("wait")
+
+
+def _groups_ahead(ops: list[ptx.PtxInstruction]) -> int:
+    """Returns the groups of copies in flight during a trip's work: those that its wait leaves, and any newer one."""
+    place = next((at for at, op in enumerate(ops) if _waits(op)), None)
+    if place is None:
+        return 0
+    then = [op for op in ops[place:] + ops[:place] if op.is_copy or (op.loads and _kind(str(op)) == "shared")]
+    first_copy = next((at for at, op in enumerate(then) if op.is_copy), len(then))
+    return int(next(iter(ops[place].operands), "0"), 0) + any(not op.is_copy for op in then[first_copy:])

@@ -22,7 +22,8 @@ class Triton(Language):
             hooks.use_present()
         else:
             hooks.use_absent(gpu, builds_launchers=purpose == "compile ahead")
-        hooks.intercept(lambda each: on_launch(launch.TritonLaunch(each)), pause, front_end_only=purpose == "simulate")
+        hooks.listeners["ttir"] = lambda each: on_launch(launch.TritonLaunch(each))
+        hooks.intercept(pause, front_end_only=purpose == "simulate")
 
 
 LANGUAGE = Triton()

@@ -10,9 +10,12 @@ from workbench.languages.triton import formats
 from workbench.languages.triton.arithmetic import spread
 from workbench.languages.triton.ir import Op, Type
 
-LOADS = ("tt.load", "tt.descriptor_load", "tt.descriptor_gather")
-STORES = ("tt.store", "tt.descriptor_store", "tt.descriptor_scatter")
-ATOMICS = ("tt.atomic_rmw", "tt.atomic_cas", "tt.descriptor_reduce")
+# Gluon's copies between global and shared memory.
+TMA_LOAD, TMA_STORE = "ttng.async_tma_copy_global_to_local", "ttng.async_tma_copy_local_to_global"
+TMA_REDUCE, ASYNC_LOAD = "ttng.async_tma_reduce", "ttg.async_copy_global_to_local"
+LOADS = ("tt.load", "tt.descriptor_load", "tt.descriptor_gather", TMA_LOAD, ASYNC_LOAD)
+STORES = ("tt.store", "tt.descriptor_store", "tt.descriptor_scatter", TMA_STORE)
+ATOMICS = ("tt.atomic_rmw", "tt.atomic_cas", "tt.descriptor_reduce", TMA_REDUCE)
 ACCESSES = LOADS + STORES + ATOMICS
 
 
@@ -29,6 +32,10 @@ def tile(op: Op) -> Type:
     return op.types[-1]
 
 
+def has_descriptor(op: Op) -> bool:
+    return op.name in ACCESSES and op.types[0].descriptor
+
+
 def item_bytes(op: Op) -> int:
     return formats.dtype(tile(op).element).itemsize
 
@@ -41,7 +48,9 @@ def make_descriptor(base: np.ndarray, geometry: list[np.ndarray], *, pads_with_n
 def address_operands(op: Op) -> list[int]:
     """Returns the positions of the operands that decide which addresses an access touches."""
     count = len(op.operands)
-    if "descriptor" in op.name:
+    if op.name == TMA_LOAD:  # Its buffer and its barrier come before its predicate.
+        return [*range(count - 3), count - 1]
+    if has_descriptor(op):
         return list(range(count if op.name in LOADS else count - 1))
     mask = {"tt.load": 1, "tt.atomic_cas": count}.get(op.name, 2)
     return [0, mask] if mask < count else [0]
@@ -49,11 +58,15 @@ def address_operands(op: Op) -> list[int]:
 
 def resolve(op: Op, values: tuple[Any, ...], active: np.ndarray, programs: int) -> Access:
     """Returns an op's pointers and mask at full shape. A load that is the same in all programs is made only once."""
-    if "descriptor" in op.name:
+    if op.name == TMA_LOAD:
+        active = active & values[-1]
+    if has_descriptor(op):
         access = _through_descriptor(op, values, active)
     else:
         where = address_operands(op)
         value = values[2:] if op.name in ("tt.load", "tt.atomic_cas") else values[1:]
+        if op.name == ASYNC_LOAD:
+            value = (np.zeros((), formats.dtype(tile(op).element)),)
         access = Access(values[0], values[where[1]] if len(where) > 1 else None, value[0] if value else None)
     mask = active.reshape(-1, *[1] * len(tile(op).shape))
     mask = mask if access.mask is None else mask & access.mask

@@ -13,7 +13,7 @@ import numpy as np
 from workbench.languages.faults import Unsupported
 from workbench.languages.triton import formats, libdevice
 from workbench.languages.triton.formats import signed, unsigned
-from workbench.languages.triton.ir import Op, Type
+from workbench.languages.triton.ir import DOTS, WGMMA, Op, Type
 
 Function = Callable[..., Any]
 
@@ -80,7 +80,7 @@ ELEMENTWISE: dict[str, Function] = {
     "tt.precise_sqrt": np.sqrt,
     "tt.precise_divf": np.divide,
     "tt.mulhiui": _as_unsigned(_high_product),
-    "tt.broadcast": lambda x: x,
+    **dict.fromkeys(["tt.broadcast", "ttg.convert_layout"], lambda x: x),
 }
 _ORDER: dict[str, Function] = {
     "eq": np.equal,
@@ -109,14 +109,19 @@ def _compare_floats(predicate: str) -> Function:
 
 def keeps_fp8_accumulator(op: Op) -> bool:
     """Returns whether a dot's result stays in Hopper's narrow FP8 accumulator. Tiles under 64 rows do not use it."""
-    if op.name != "tt.dot" or not op.types[0].element.startswith("f8"):
+    if op.name not in DOTS or not op.types[0].element.startswith("f8"):
         return False
     rows, depth = op.types[0].shape[-2:]
     return rows >= 64 and int(op.attribute("maxNumImpreciseAcc") or 0) > depth
 
 
+def input_precision(op: Op) -> str | None:
+    """Returns how a dot rounds float32 operands. A wgmma has no choice."""
+    return "tf32" if op.name == WGMMA else op.attribute("inputPrecision")
+
+
 def _dot(op: Op) -> Function:
-    precision, narrow = op.attribute("inputPrecision"), keeps_fp8_accumulator(op)
+    precision, narrow = input_precision(op), keeps_fp8_accumulator(op)
 
     def dot(a: np.ndarray, b: np.ndarray, accumulator: np.ndarray) -> np.ndarray:
         a, b = (spread(formats.dot_operand(x, precision), of) for x, of in zip((a, b), op.types, strict=False))
@@ -125,6 +130,25 @@ def _dot(op: Op) -> Function:
         return accumulator + np.matmul(a, b).astype(accumulator.dtype, copy=False)
 
     return dot
+
+
+def _inline_assembly(op: Op) -> Function:
+    from workbench.languages.cuda import elementwise  # Few kernels need the CUDA emulator.
+
+    text, constraints = re.findall(r'"([^"]*)"', op.text)[:2]
+    text = re.sub(r"\\([0-9A-F]{2})", lambda code: chr(int(code[1], 16)), text)
+    results = op.types[-len(op.results) :]
+    if any(each.pointer for each in op.types):
+        raise Unsupported("only a GPU can run inline PTX that is given pointers")
+    dtypes = [formats.dtype(each.element) for each in results]
+    on_arrays = elementwise.function(text, constraints, int(op.attribute("packed_element") or 1), dtypes)
+
+    def run(*operands: np.ndarray) -> Any:
+        arrays = np.broadcast_arrays(*(spread(x, results[0]) for x in operands))
+        answers = [x if arrays else x.reshape(1, *[1] * len(results[0].shape)) for x in on_arrays(*arrays)]
+        return answers if len(answers) > 1 else answers[0]
+
+    return run
 
 
 def _conversion(op: Op, to: np.dtype) -> Function | None:
@@ -158,7 +182,7 @@ def _rearrangement(op: Op) -> Function | None:
             shape = result.shape if op.name == "tt.reshape" else ()
             return lambda x: spread(x, source).reshape(-1, *shape)
         case "tt.trans":
-            order = [0, *(int(i) + 1 for i in re.findall(r"i32: ([\d, ]+)>", op.text)[0].split(","))]
+            order = [0, *(axis + 1 for axis in op.order)]
             return lambda x: x.transpose(order)
         case "tt.join":
             return lambda x, y: np.stack(np.broadcast_arrays(x, y), -1)
@@ -201,14 +225,14 @@ def function(op: Op) -> Function:
             keeps_nan = op.attribute("propagateNan") == "all"
             most, least = (np.maximum, np.minimum) if keeps_nan else (np.fmax, np.fmin)
             return lambda x, low, high: least(most(x, low), high)
-        case "tt.dot":
+        case "tt.dot" | "ttng.warp_group_dot":
             return _dot(op)
         case "tt.histogram":
             return _histogram(op)
         case "tt.extern_elementwise":
             return libdevice.function(op.attribute("symbol") or "", to)
         case "tt.elementwise_inline_asm":
-            return libdevice.inline_assembly(op.text, to)
+            return _inline_assembly(op)
         case name if name.startswith("math."):
             return libdevice.function(name.removeprefix("math."), to)
     if op.types and (found := _conversion(op, to) or _rearrangement(op)):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench.languages.faults import DoesNotFit, Unsupported
+from workbench.languages.faults import DoesNotFit
 from workbench.languages.launch import Buffer, Buffers
 from workbench.languages.triton import access, formats, ir
 from workbench.languages.triton.hooks import TritonRequest
@@ -17,11 +17,9 @@ _parse = functools.cache(ir.parse)
 
 
 def bind(launch: TritonRequest, buffers: Buffers) -> Bound:
-    if "ttir" not in launch.kernel.asm:
-        raise Unsupported("the interpreter cannot run Gluon kernels")
     if not all(0 <= size <= most for size, most in zip(launch.grid, MAX_GRID, strict=True)):
         raise DoesNotFit(f"the grid {launch.grid} is outside the GPU's limits, {MAX_GRID}. Put large sizes on axis 0.")
-    module, memory = _parse(launch.kernel.asm["ttir"]), Memory()
+    module, memory = _parse(launch.kernel.asm[launch.kernel.src.ext]), Memory()
 
     def pointer(name: str, value: Any) -> np.ndarray:
         tensor = getattr(value, "base", value)

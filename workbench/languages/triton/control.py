@@ -18,7 +18,7 @@ Values = Sequence[Any]
 Scope = dict[str, Any]
 EVERYONE = np.ones(1, np.bool_)
 BARRIERS = ("ttg.barrier", "gpu.barrier")
-_NO_EFFECT = (*BARRIERS, "tt.print", "llvm.intr.assume")
+_NO_EFFECT = (*BARRIERS, "tt.print", "llvm.intr.assume", "ttng.tensormap_fenceproxy_acquire")
 
 
 class IrMachine:
@@ -53,6 +53,12 @@ class IrMachine:
     def reduction(self, op: Op, scope: Scope, values: Values) -> Values:
         raise NotImplementedError
 
+    def specialise(self, op: Op, scope: Scope, values: Values) -> Values:
+        """Runs the partitions one after the other, which is enough where shared memory is not followed."""
+        for worker, *_ in op.regions[1:]:
+            self.block(worker, values, {})
+        return self.block(op.body, [], scope)
+
     def block(self, block: Block, arguments: Values, scope: Scope) -> Values:
         """Runs a block and returns the operands of its terminator."""
         op = block.ops[0] if block.ops else None
@@ -60,7 +66,7 @@ class IrMachine:
             if block not in self._steps:
                 steps = []
                 for op in block.ops:
-                    steps.append((op, self._step(op)))
+                    steps.append((op, self.step(op)))
                 self._steps[block] = steps
                 self.lines.update(op.line for op in block.ops)
             scope.update(zip(block.arguments, arguments, strict=True))
@@ -78,8 +84,9 @@ class IrMachine:
             raise
         return []
 
-    def _step(self, op: Op) -> Function:
-        if op.name.startswith("cf.") or op.name.endswith((".yield", ".return", ".condition")):
+    def step(self, op: Op) -> Function:
+        """Returns the function that runs an op. One for an op with regions also takes the op and the scope."""
+        if ir.ends_a_block(op):
             return _end
         if op.name == "tt.call":
             region = self.module.functions[ir.symbol(op)].regions[0]
@@ -94,6 +101,7 @@ class IrMachine:
             "scf.if": self._if,
             "tt.reduce": self.reduction,
             "tt.scan": self.reduction,
+            ir.WARP_SPECIALIZE: self.specialise,
         }
         if op.name not in structured:
             raise Unsupported(f"the interpreter cannot run the operation {op.name}")
@@ -132,7 +140,7 @@ class IrMachine:
         self.active = outer & condition
         taken = then()
         self.active = outer & ~condition
-        results = self._merge(condition, taken, otherwise())
+        results = self.merge(condition, taken, otherwise())
         self.active = outer
         return results
 
@@ -146,7 +154,7 @@ class IrMachine:
             if trip >= together:
                 self.active = trip < trips
             results = self.block(op.body, [index, *carried], scope)
-            carried = list(results if trip < together else self._merge(self.active, results, carried))
+            carried = list(results if trip < together else self.merge(self.active, results, carried))
         self.active = outer
         return carried
 
@@ -161,7 +169,7 @@ class IrMachine:
         outer, results, trip = self.active, None, 0
         while True:
             condition, *passed = self.block(op.body, values, scope)
-            results = passed if results is None else self._merge(self.active, passed, results)
+            results = passed if results is None else self.merge(self.active, passed, results)
             if not self.goes_on(op, condition, trip):
                 self.active = outer
                 return results if condition is not None else [None] * len(results)
@@ -172,7 +180,7 @@ class IrMachine:
         return bool((self.active & condition).any())
 
     @staticmethod
-    def _merge(condition: np.ndarray, new: Values, old: Values) -> list[Any]:
+    def merge(condition: np.ndarray, new: Values, old: Values) -> list[Any]:
         return [None if x is None or y is None else choose(condition, x, y) for x, y in zip(new, old, strict=True)]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from workbench.costmodel.features import DataflowOp, Feature, by_feature, scratch, unpacking
 from workbench.costmodel.listing import Row
-from workbench.costmodel.machine_code import MachineCode
+from workbench.costmodel.machine_code import MachineCode, serialised
 from workbench.languages.triton import access, ttgir
 from workbench.languages.triton.ir import Op
 from workbench.languages.triton.tracing import Probe
@@ -17,8 +17,9 @@ _BITWISE = ("arith.shrsi", "arith.shrui", "arith.shli", "arith.andi", "arith.ori
 def of_a_launch(code: MachineCode, probe: Probe, layouts: list[Row]) -> dict[str, set[int]]:
     ops = list(probe.module.walk())
     found = [(_BY_NAME[op.name], op.line) for op in ops if op.name in _BY_NAME]
-    found += [("descriptor", op.line) for op in ops if op.name in access.ACCESSES and "descriptor" in op.name]
+    found += [("descriptor", op.line) for op in ops if access.has_descriptor(op)]
     found += [("narrow", each.line) for each in code.instructions if each.kind == "global" and each.thread_bytes < 16]
+    found += [("serialised", line) for part in (code.straight, *code.loops) for line in serialised(part)]
     flow, entry = list(map(_dataflow, ops)), probe.module.entry
     pointers = [
         name for name, kind in zip(entry.body.arguments, entry.types, strict=True) if kind.pointer or kind.descriptor

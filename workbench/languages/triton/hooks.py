@@ -147,7 +147,7 @@ def sass_of(cubin: bytes, **options: Any) -> MachineCode:
 
 
 class _FrontEndKernel:
-    """A kernel compiled only to Triton IR. The rest of the compiler runs if the candidate reads its metadata."""
+    """A kernel compiled only to its first IR. The rest of the compiler runs if the candidate reads its metadata."""
 
     function = packed_metadata = None
     __getitem__ = CompiledKernel.__getitem__
@@ -159,9 +159,8 @@ class _FrontEndKernel:
         backend.load_dialects(context)
         backend.add_stages(stages, parsed, source.language)
         self.src, self.name, self.asm, self.finish = source, source.name, {}, functools.cache(finish)
-        if "ttir" in stages:
-            functions, modules = backend.get_codegen_implementation(parsed), backend.get_module_map()
-            self.asm["ttir"] = str(stages["ttir"](source.make_ir(target, parsed, functions, modules, context), {}))
+        functions, modules = backend.get_codegen_implementation(parsed), backend.get_module_map()
+        self.asm[source.ext] = str(stages[source.ext](source.make_ir(target, parsed, functions, modules, context), {}))
 
     def _init_handles(self) -> None:
         pass
@@ -198,8 +197,12 @@ def use_present() -> None:
     triton.set_allocator(lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device="cuda"))
 
 
-def intercept(on_launch: Callable[[TritonRequest], None], pause: Pause, *, front_end_only: bool) -> None:
-    """Sends every launch to `on_launch`. Triton's own work, such as running ptxas, happens inside `pause`."""
+listeners: dict[str, Callable[[TritonRequest], None]] = {}
+"""Who gets the intercepted launches, by the kernel's first IR: `ttir` for Triton, and `ttgir` for Gluon."""
+
+
+def intercept(pause: Pause, *, front_end_only: bool) -> None:
+    """Sends every launch to its listener. Triton's own work, such as running ptxas, happens inside `pause`."""
     load = CompiledKernel._init_handles
     launcher = CompiledKernel.run.fget
 
@@ -222,7 +225,7 @@ def intercept(on_launch: Callable[[TritonRequest], None], pause: Pause, *, front
 
     def run(kernel: Any) -> Callable[..., None]:
         start = launcher(kernel) if isinstance(kernel, CompiledKernel) else lambda *_: None
-        return lambda *raw: on_launch(as_request(kernel, raw, lambda: on_behalf(start, *raw)))
+        return lambda *raw: listeners[kernel.src.ext](as_request(kernel, raw, lambda: on_behalf(start, *raw)))
 
     triton.compiler.compile = compile_kernel
     CompiledKernel._init_handles = load_kernel

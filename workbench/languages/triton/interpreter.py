@@ -14,9 +14,9 @@ import numpy as np
 from workbench.languages.faults import DeviceFault, Unsupported
 from workbench.languages.schedule import Schedule
 from workbench.languages.triton import access, formats
-from workbench.languages.triton.arithmetic import Function, keeps_fp8_accumulator, spread
+from workbench.languages.triton.arithmetic import Function, input_precision, keeps_fp8_accumulator, spread
 from workbench.languages.triton.control import BARRIERS, IrMachine, Scope, Values
-from workbench.languages.triton.ir import IrModule, Op
+from workbench.languages.triton.ir import DOTS, IrModule, Op
 from workbench.languages.triton.memory import Memory, as_array
 from workbench.languages.triton.warp_races import Returns, Touch
 
@@ -52,7 +52,19 @@ def pointer_function(op: Op, memory: Memory) -> Function | None:
     if op.name == "tt.make_tensor_descriptor":
         nan = "nan" in op.text.rpartition("]")[2] or op.attribute("padding") == "2"
         return lambda base, *geometry: access.make_descriptor(base, list(geometry), pads_with_nan=nan)
+    if op.name == "ttng.tensormap_create":
+        return functools.partial(_tensor_map, op)
+    if op.name in ("ttg.global_scratch_alloc", "ttng.reinterpret_tensor_descriptor"):
+        return lambda *made: made[0] if made else np.zeros(1, np.int64)
     return {"tt.ptr_to_int": memory.to_addresses, "tt.int_to_ptr": memory.from_addresses}.get(op.name)
+
+
+def _tensor_map(op: Op, _: np.ndarray, base: np.ndarray, *fields: np.ndarray) -> np.ndarray:
+    """Gluon's descriptor lists the box, the sizes and the strides in bytes, each from the innermost axis outwards."""
+    rank, item_bytes = (len(fields) + 1) // 4, formats.dtype(op.types[1].element).itemsize
+    sizes, strides = fields[rank : 2 * rank], [stride // item_bytes for stride in fields[2 * rank : 3 * rank - 1]]
+    geometry = [*sizes[::-1], *strides[::-1], np.ones(1, np.int64)]
+    return access.make_descriptor(base, geometry, pads_with_nan=op.attribute("fill_mode") == "1")
 
 
 class Interpreter(IrMachine):
@@ -67,13 +79,16 @@ class Interpreter(IrMachine):
         self._spin_loops = {op for op in ops if op.name == "scf.while" and any(map(_can_wait, op.walk()))}
         self._largest = max((of.size for op in ops for of in op.types), default=1)
 
+    def batch_size(self) -> int:
+        return max(2, BATCH_ELEMENTS // self._largest)
+
     def execute(self) -> None:
         order = np.arange(self.launch.programs)
         # A program that waits for another must find it finished.
         if self._spin_loops or self.schedule.order == "serial":
             batch = 1
         else:
-            batch = max(2, BATCH_ELEMENTS // self._largest)
+            batch = self.batch_size()
             order = order[::-1] if self.schedule.order == "reverse" else order
         for first in range(0, len(order), batch):
             self.returns.forget()
@@ -186,11 +201,11 @@ def coarse_arithmetic(module: IrModule) -> list[str]:
     """Describes the lines that compute in low precision, the usual cause of a small error in a wrong kernel."""
     places = []
     for op in module.walk():
-        if op.name == "tt.dot" and op.types[0].element == "f32" and op.attribute("inputPrecision") == "tf32":
+        if op.name in DOTS and op.types[0].element == "f32" and input_precision(op) == "tf32":
             places.append(f'line {op.line} rounds float32 operands to TF32 (tl.dot takes input_precision="ieee")')
         elif keeps_fp8_accumulator(op):
             places.append(f"line {op.line} adds FP8 products in 13 bits (tl.dot takes max_num_imprecise_acc=BLOCK_K)")
-        elif op.name in ("tt.dot", "arith.addf", "tt.atomic_rmw") and op.types[-1].element in ("bf16", "f16"):
+        elif op.name in (*DOTS, "arith.addf", "tt.atomic_rmw") and op.types[-1].element in ("bf16", "f16"):
             places.append(f"line {op.line} adds in {op.types[-1].element} (accumulate in float32)")
     return places
 

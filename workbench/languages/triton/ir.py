@@ -1,4 +1,4 @@
-"""Reads the Triton IR that the compiler's front end prints. The text is a private interface of Triton."""
+"""Reads the IR that the compiler's front end prints, for Triton and for Gluon. The text is a private interface."""
 
 import math
 import re
@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from workbench.languages.faults import Unsupported
 
+WARP_SPECIALIZE, WGMMA = "ttg.warp_specialize", "ttng.warp_group_dot"
+DOTS = ("tt.dot", WGMMA)
 _VALUE = r"%[\w.$-]+"
 _RESULTS = re.compile(rf"((?:{_VALUE}(?::\d+)?(?:, )?)+) = ")
 _OPERAND = re.compile(rf"{_VALUE}(?:#\d+)?")
@@ -40,6 +42,8 @@ class Op:
     """The innermost line of the kernel's own file, or 0."""
     caller: int = 0
     """The outermost such line, which tells the inlined copies of a function apart."""
+    row: int = 0
+    """The line of the IR's own text on which the op begins."""
 
     def attribute(self, name: str) -> str | None:
         found = re.search(rf'\b{name} = "?([\w.-]*)', self.text)
@@ -49,6 +53,11 @@ class Op:
     def keyword(self) -> str:
         """The word after the name: a comparison's predicate, an atomic's operation, a program id's axis."""
         return re.split(r"[ ,]", self.text)[0]
+
+    @property
+    def order(self) -> list[int]:
+        """A transposition's order of axes."""
+        return list(map(int, re.findall(r"i32: ([\d, ]+)>", self.text)[0].split(",")))
 
     @property
     def body(self) -> "Block":
@@ -67,6 +76,8 @@ class Block:
     label: str = ""
     arguments: list[str] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
+    warps: int = 0
+    """For a worker partition, its number of warps."""
 
 
 @dataclass(eq=False)
@@ -75,6 +86,10 @@ class IrModule:
     functions: dict[str, Op]
     file: str
     """The Python file that defines the kernel, which the ops' lines refer to."""
+    warps: int = 0
+    """The warps of the default partition. Only Gluon's IR has this, and layouts."""
+    aliases: dict[str, str] = field(default_factory=dict)
+    """The definition of each layout of shared memory, by its name."""
 
     def walk(self) -> Iterator[Op]:
         for function in self.functions.values():
@@ -85,10 +100,15 @@ def parse(text: str) -> IrModule:
     locations = Locations(text)
     root = Op("root", [], [], "", [], [[Block()]])
     stack = [root]
-    for raw in text.splitlines():
+    for row, raw in enumerate(text.splitlines(), 1):
         line, _, location = raw.strip().partition(" loc(") if not raw.rstrip().endswith(("{", ":")) else (raw, "", "")
         line = line.strip()
         if not line or line.startswith("#"):
+            continue
+        if stack[-1].name == WARP_SPECIALIZE and (line == "}" or re.match(r"default \{|partition\d+\(", line)):
+            if line != "}":  # Each partition is closed by itself, and the last with the op's types.
+                warps = int(re.findall(r"num_warps\((\d+)|$", line)[0] or 0)
+                stack[-1].regions.append([Block(arguments=re.findall(_VALUE, _STRING.sub("", line)), warps=warps)])
             continue
         region = stack[-1].regions[-1]
         if line.startswith("^"):
@@ -102,15 +122,22 @@ def parse(text: str) -> IrModule:
             op.line, op.caller = locations.line(location), locations.lines(location)[-1]
         else:
             op = _parse_op(line)
+            op.row = row
             op.line, op.caller = locations.line(location), locations.lines(location)[-1]
             region[-1].ops.append(op)
-            if op.regions:
+            if op.regions or op.name == WARP_SPECIALIZE:
                 stack.append(op)
     functions = {symbol(op): op for op in root.walk() if op.name == "tt.func"}
     entries = [op for op in functions.values() if op.keyword == "public"]
     if len(stack) != 1 or len(entries) != 1:
         raise Unsupported("this version of Triton prints its IR in a form that the interpreter does not know")
-    return IrModule(entries[0], functions, locations.file)
+    warps = int(re.findall(r'"ttg.num-warps" = (\d+)|$', text)[0] or 0)
+    aliases = dict(re.findall(r"^(#shared\d*) = (.*)$", text, re.MULTILINE))
+    return IrModule(entries[0], functions, locations.file, warps, aliases)
+
+
+def ends_a_block(op: Op) -> bool:
+    return op.name.startswith("cf.") or op.name.endswith(("yield", "return", ".condition"))
 
 
 def symbol(op: Op) -> str:
@@ -128,6 +155,8 @@ def _parse_op(line: str) -> Op:
     name, text = re.findall(r'"?([\w.]+)"? ?(.*)', line)[0]
     bare = _STRING.sub("", text)
     op = Op(name, results, _OPERAND.findall(bare), text, _types(bare))
+    if name == "ttng.tensormap_create":  # It fills in the memory that its first operand points to.
+        op.results = op.operands[:1]
     if not line.endswith("{"):
         return op
     arguments: list[str] = []
@@ -146,7 +175,9 @@ def _parse_op(line: str) -> Op:
 
 def _types(text: str) -> list[Type]:
     """Returns the types of an op's signature, which follows its last colon."""
-    signature = re.sub(r"\{[^{}]*\}", "", text).rpartition(": ")[2] if ": " in text else ""
+    while (shorter := re.sub(r"\{[^{}]*\}", "", text)) != text:
+        text = shorter
+    signature = text.rpartition(": ")[2] if ": " in text else ""
     signature = signature.replace("tensordesc<tensor<", "tensordesc<")
     return [
         Type(tuple(map(int, sizes.split("x")[:-1])), element, bool(pointer), bool(descriptor))
@@ -158,7 +189,7 @@ class Locations:
     def __init__(self, text: str) -> None:
         self._aliases = dict(re.findall(r"^(#loc\d*) = (.*)$", text, re.MULTILINE))
         self._lines: dict[str, list[int]] = {}
-        own = re.match(r'loc\("([^"]*)":', self._aliases.get("#loc", ""))
+        own = re.search(r'^#loc\d* = loc\("([^"]*)":', text, re.MULTILINE)  # The kernel's own place comes first.
         self.file = own[1] if own else ""
 
     def line(self, location: str) -> int:

@@ -1,6 +1,7 @@
 """Implements the Launch protocol for Triton kernels, so that a child process can start, simulate or inspect them."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import torch
 
@@ -12,8 +13,8 @@ from workbench.languages.launch import Buffers, Inspection, Simulated
 from workbench.languages.schedule import Schedule
 from workbench.languages.triton import features, footprint, hooks, ttgir, warp_races, workload
 from workbench.languages.triton.binding import bind
-from workbench.languages.triton.interpreter import Interpreter, coarse_arithmetic
-from workbench.languages.triton.ir import Locations
+from workbench.languages.triton.interpreter import Bound, Interpreter, coarse_arithmetic
+from workbench.languages.triton.ir import Locations, Op
 from workbench.languages.triton.tracing import Counter, Probe
 from workbench.records import Ir
 
@@ -25,6 +26,7 @@ MAX_TRACED_BYTES = 2**29
 @dataclass
 class TritonLaunch:
     request: hooks.TritonRequest
+    language: ClassVar[str] = "triton"
 
     @property
     def name(self) -> str:
@@ -56,8 +58,10 @@ class TritonLaunch:
         self.request.start()
 
     def simulate(self, buffers: Buffers, schedule: Schedule) -> Simulated:
-        bound = bind(self.request, buffers)
-        interpreter = Interpreter(bound, schedule)
+        return self.interpret(Interpreter(bind(self.request, buffers), schedule))
+
+    def interpret(self, interpreter: Interpreter) -> Simulated:
+        bound = interpreter.launch
         interpreter.execute()
         if interpreter.returns.pairs and "ptx" in (stages := hooks.later_stages(self.request.kernel)):
             warp_races.check(interpreter.returns, bound.module, stages)
@@ -67,7 +71,7 @@ class TritonLaunch:
     def describe(self, gpu: Gpu) -> Inspection:
         compiled, metadata = self.request.kernel, self.request.kernel.metadata
         code, file = hooks.machine_code(compiled), Locations(compiled.asm["ttgir"]).file
-        kernel = describe(self.name, "triton", code, gpu, warps=metadata.num_warps, shared_bytes=metadata.shared)
+        kernel = describe(self.name, self.language, code, gpu, warps=metadata.num_warps, shared_bytes=metadata.shared)
 
         def rows(stage: Ir) -> list[Row]:
             if stage == "ptx":
@@ -83,13 +87,14 @@ class TritonLaunch:
                 bound = bind(self.request, buffers)
                 counter, probe = Counter(bound), Probe(bound, max_trips=SAMPLED_TRIPS)
                 written = float("inf") if counter.guessed else workload.most_bytes_written(counter)
+                depths = self.pipeline_depths(bound, check_bounds=check_bounds)
                 if check_bounds:
                     Probe(bound, max_trips=CHECKED_TRIPS)
                     written = min(written, footprint.bytes_written(bound)) if written <= MAX_TRACED_BYTES else written
         except Unsupported:  # A GPU can still judge and time it.
             return described
         compiled, warps, blocks = self.request.kernel, described.kernel.warps, blocks_per_sm(gpu, described.kernel)
-        code, stages = hooks.machine_code(compiled), compiled.metadata.num_stages
+        code, stages = hooks.machine_code(compiled), compiled.metadata.num_stages if depths is None else depths
         work = workload.build(
             code, counter, probe, warps=warps, lanes=gpu.warp_size, blocks_per_sm=blocks, stages=stages
         )
@@ -97,3 +102,7 @@ class TritonLaunch:
         return replace(
             described, workload=work, lines=counter.lines, most_bytes_written=written, guessed=counter.guessed
         )
+
+    def pipeline_depths(self, bound: Bound, *, check_bounds: bool) -> dict[Op, int] | None:
+        """Returns how many buffers each load keeps busy, or None where the compiler pipelines by `num_stages`."""
+        return None

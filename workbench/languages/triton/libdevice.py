@@ -1,6 +1,5 @@
-"""Implements NVIDIA's libdevice functions in NumPy, and the single PTX instructions that kernels often inline."""
+"""Implements NVIDIA's libdevice functions in NumPy."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -75,14 +74,3 @@ def function(name: str, result: np.dtype) -> Callable[..., np.ndarray]:
     if exact is None:
         raise Unsupported(f"the interpreter has no function {name}")
     return lambda *args: exact(*(x if x.dtype.kind == "i" else x.astype(np.float64) for x in args)).astype(result)
-
-
-def inline_assembly(text: str, result: np.dtype) -> Callable[..., np.ndarray]:
-    found = re.match(
-        r'"(?:\s|\\0A)*(ex2|lg2|rcp|rsqrt|sqrt|sin|cos|tanh)\.approx(?:\.ftz)?\.f32 \$0, ?\$1;(?:\s|\\0A)*"', text
-    )
-    if not found or result != np.float32:
-        raise Unsupported("the interpreter cannot run inline PTX, other than one approximate float32 function")
-    exact = function(found[1], result)
-    # tanh.approx is good to about 11 bits; the others are nearly exact.
-    return (lambda x: formats.dot_operand(exact(x), "tf32")) if found[1] == "tanh" else exact

@@ -91,7 +91,13 @@ class Tracer(IrMachine):
         return []
 
 
-class Counter(Tracer):
+class ScalarTracer(Tracer):
+    def function(self, op: Op) -> Function:
+        tensor = op.types and op.types[-1].shape and not op.name.startswith("tt.make_tensor")
+        return unknown if tensor else super().function(op)
+
+
+class Counter(ScalarTracer):
     """Counts how often every program runs every block. It computes scalars only, so it can take a whole grid."""
 
     def __init__(self, launch: Bound) -> None:
@@ -100,10 +106,6 @@ class Counter(Tracer):
         self.counts: dict[Block, np.ndarray] = defaultdict(lambda: np.zeros(len(programs)))
         self._guessing, self._weight = False, 1.0
         self.run(programs, launch.arguments)
-
-    def function(self, op: Op) -> Function:
-        tensor = op.types and op.types[-1].shape and not op.name.startswith("tt.make_tensor")
-        return unknown if tensor else super().function(op)
 
     def check_access(self, op: Op, values: tuple[Any, ...]) -> np.ndarray | None:
         return None if self._guessing else super().check_access(op, values)
@@ -123,7 +125,7 @@ class Counter(Tracer):
         self.counts[op.body] += self._weight * trips
         if trips.any():
             self.lines.update(each.line for each in op.body.ops)
-        return [None] * len(op.results)
+        return _counters_after(op, scope, values[3:], trips)
 
     def _sample_trips(self, op: Op, scope: Scope, values: Values) -> Values:
         """Counts a long loop whose trips are independent: the first, each program's last, and some in between."""
@@ -205,6 +207,19 @@ class Probe(Tracer):
 
 class _Enough(Exception):
     """A probe has followed a `while` loop for long enough."""
+
+
+def _counters_after(loop: Op, scope: Scope, initial: Values, trips: np.ndarray) -> Values:
+    """Returns a loop's results where each trip only adds a fixed amount, as to the position in a ring of buffers."""
+    inner = {name: op for op in loop.body.ops for name in op.results}
+    results = []
+    for name, yielded, value in zip(loop.body.arguments[1:], loop.body.ops[-1].operands, initial, strict=False):
+        op = inner.get(yielded)
+        others = [each for each in op.operands if each != name] if op and op.name == "arith.addi" else []
+        is_fixed = len(others) == 1 and others[0] not in (*inner, *loop.body.arguments)
+        amount = scope.get(others[0]) if is_fixed else None
+        results.append(None if value is None or amount is None else (value + trips * amount).astype(value.dtype))
+    return results
 
 
 def _sample(programs: int) -> np.ndarray:

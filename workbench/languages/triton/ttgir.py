@@ -22,6 +22,11 @@ def rows(text: str) -> list[Row]:
     ]
 
 
+def without_locations(text: str) -> str:
+    """Returns the IR without its locations. Every row keeps its number."""
+    return "\n".join("" if row.startswith("#loc") else _LOCATION.sub("", row) for row in text.splitlines())
+
+
 def moves(found: list[Row]) -> Iterator[tuple[Feature, int]]:
     """Yields the lines at which a tile changes its layout, or a computed one is put into shared memory."""
     ops = {each[1]: (each[2], each[3], line) for text, line in found if (each := _DEFINITION.match(text))}

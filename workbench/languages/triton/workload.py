@@ -8,20 +8,26 @@ from statistics import fmean, mode
 import numpy as np
 
 from workbench.costmodel.cost_model import LineWork, Section, Workload, dram_by_line
-from workbench.costmodel.machine_code import Instruction, MachineCode
+from workbench.costmodel.machine_code import Instruction, MachineCode, overlapped
 from workbench.languages.triton import access, formats, ir
-from workbench.languages.triton.ir import Op
+from workbench.languages.triton.ir import Block, Op
 from workbench.languages.triton.tracing import Counter, Probe
 
 _NEWEST_MMA = ("GMMA", "UTC")
+_DISPATCH = ("BRX", "USETMAXREG")
+Stages = int | dict[Op, int]
+"""The depth of the compiler's pipelines, or of each load that a kernel pipelines itself."""
 
 
 @dataclass(eq=False)
 class _Scope:
-    """A loop of the IR, or the kernel itself."""
+    """A loop or a partition of the IR, or the kernel itself."""
 
     trips: np.ndarray
     parent: "_Scope | None" = None
+    partition: int = 0
+    warps: int = 0
+    is_loop: bool = False
     ops: dict[Op, float] = field(default_factory=dict)
     """The ops of this scope outside its inner loops, and how often each runs in the whole launch."""
     code: list[Instruction] = field(default_factory=list)
@@ -39,13 +45,13 @@ class _Scope:
 
 
 def build(
-    code: MachineCode, counter: Counter, probe: Probe, *, warps: int, lanes: int, blocks_per_sm: int, stages: int
+    code: MachineCode, counter: Counter, probe: Probe, *, warps: int, lanes: int, blocks_per_sm: int, stages: Stages
 ) -> Workload:
     entry = counter.module.entry
-    scopes = [_Scope(counter.counts[entry.body])]
-    _gather(entry, scopes[0], scopes, counter)
+    scopes = [_Scope(counter.counts[entry.body], warps=counter.module.warps or warps)]
+    _gather(entry.regions, scopes[0], scopes, counter)
     _assign(code, scopes)
-    live = [scope for scope in scopes if scope.code and scope.trips.any()]
+    live = [scope for scope in scopes if (scope.code or (scope.partition and not scope.is_loop)) and scope.trips.any()]
     launch = counter.launch
     per_program = launch.programs / max(len(counter.programs), 1)
     traffic = []
@@ -60,7 +66,7 @@ def build(
     # Traffic to an unknown buffer is capped at the size of the buffers that no other access is known to touch.
     unclaimed = sum(size for address, size in sizes.items() if address not in {each[1][0] for each in traffic})
     dram = dram_by_line(traffic, lambda buffer: sizes.get(buffer[0], unclaimed))
-    sections = [_section(scope, probe, warps, lanes, stages) for scope in live]
+    sections = [_section(scope, probe, lanes, stages) for scope in live]
     return Workload(
         launch.programs, warps, blocks_per_sm, sum(dram.values()), sections, wasted_bytes, dram_by_line=dram
     )
@@ -76,37 +82,59 @@ def most_bytes_written(counter: Counter) -> float:
     return sum(float(count.sum()) * per_program * _tile_bytes(op) for op, count in stores)
 
 
-def _gather(parent: Op, scope: _Scope, scopes: list[_Scope], counter: Counter) -> None:
-    for block in (block for region in parent.regions for block in region):
+def _gather(regions: list[list[Block]], scope: _Scope, scopes: list[_Scope], counter: Counter) -> None:
+    for block in (block for region in regions for block in region):
         for op in block.ops:
             scope.ops[op] = float(counter.counts[block].sum())
             if op.name in ("scf.for", "scf.while"):
-                scopes.append(_Scope(counter.counts[op.regions[-1][0]], scope))
-                _gather(op, scopes[-1], scopes, counter)
+                trips = counter.counts[op.regions[-1][0]]
+                scopes.append(_Scope(trips, scope, scope.partition, scope.warps, is_loop=True))
+                _gather(op.regions, scopes[-1], scopes, counter)
+            elif op.name == ir.WARP_SPECIALIZE:
+                for number, region in enumerate(op.regions, 1):
+                    scopes.append(_Scope(counter.counts[region[0]], scope, number, region[0].warps or scope.warps))
+                    _gather([region], scopes[-1], scopes, counter)
             elif op.name == "scf.if":
-                _gather(op, scope, scopes, counter)
+                _gather(op.regions, scope, scopes, counter)
             elif op.name == "tt.call":
-                _gather(counter.module.functions[ir.symbol(op)], scope, scopes, counter)
+                _gather(counter.module.functions[ir.symbol(op)].regions, scope, scopes, counter)
 
 
 def _assign(code: MachineCode, scopes: list[_Scope]) -> None:
     """Gives each loop of the machine code to the loop of the IR whose source lines it shares."""
-    scopes[0].code = code.straight
+    loops, partitions = code.loops, [scope for scope in scopes if scope.partition and not scope.is_loop]
+    _share_out(code.straight, scopes[0], [scope for scope in partitions if scope.partition == 1])
+    if partitions:  # The workers' code lies in a loop, in which they wait to be given a partition.
+        dispatch = [loop for loop in loops if len(loop) > 8 and any(each.name in _DISPATCH for each in loop)]
+        loops = [loop for loop in loops if not any(loop is each for each in dispatch)]
+        workers = [scope for scope in partitions if scope.partition > 1]
+        _share_out([each for loop in dispatch for each in loop], _Scope(scopes[0].trips), workers)
     # Go longest first, so that an unrolled loop wins over its remainder loop. Spin-wait loops are shorter still.
-    for loop in sorted(code.loops, key=len, reverse=True):
+    for loop in sorted(loops, key=len, reverse=True):
         lines = {instruction.line for instruction in loop} - {0}
-        likeness = {scope: scope.likeness(loop) for scope in scopes[1:]}
+        likeness = {scope: scope.likeness(loop) for scope in scopes if scope.is_loop}
         best = max(likeness, key=lambda scope: (likeness[scope], not scope.code), default=None)
         waits = all(instruction.kind in ("other", "mask", "address", "alu") for instruction in loop) and len(loop) < 8
         if best and (any(likeness[best]) or not lines) and not best.code and not waits:
             best.code = loop
     # A loop with no machine loop of its own was either fused with the loop inside it, or unrolled into its parent.
     for scope in reversed(scopes[1:]):
-        if not scope.code:
+        if scope.is_loop and not scope.code:
             fused = next((inner for inner in scopes if inner.parent is scope and inner.code), None)
             heir = fused if fused and _holds_code_of(fused, scope) else scope.parent
             assert heir is not None
             heir.ops |= scope.ops
+
+
+def _share_out(code: list[Instruction], rest: _Scope, partitions: list[_Scope]) -> None:
+    """Gives each instruction to the partitions that have its line, in turn, and the others to `rest`."""
+    owners = defaultdict[int, list[_Scope]](list)
+    for scope in partitions:
+        for line in scope.lines - {0}:
+            owners[line].append(scope)
+    for number, each in enumerate(code):
+        takers = owners.get(each.line, [rest])
+        takers[number % len(takers)].code.append(each)
 
 
 def _holds_code_of(inner: _Scope, outer: _Scope) -> bool:
@@ -129,8 +157,8 @@ def _moved(op: Op, probe: Probe) -> tuple[int, float, float]:
 
 def _unrolling(scope: _Scope, threads: int) -> int:
     """Returns a loop's unroll factor, from the bytes that one trip accesses in the machine code and in the IR."""
-    accesses = [op for op in scope.ops if op.name in ("tt.load", "tt.store")]
-    if scope.parent is None or not accesses:
+    accesses = [op for op in scope.ops if op.name in ("tt.load", "tt.store", access.ASYNC_LOAD)]
+    if not scope.is_loop or not accesses:
         return 1
     expected = sum(_tile_bytes(op) / min(access.tile(op).size, threads) for op in accesses)
     by_threads = [each for each in scope.code if not each.name.startswith("UTMA")]  # Descriptors are not counted above.
@@ -138,8 +166,8 @@ def _unrolling(scope: _Scope, threads: int) -> int:
     return max(1, round(found / expected))
 
 
-def _section(scope: _Scope, probe: Probe, warps: int, lanes: int, stages: int) -> Section:
-    total = float(scope.trips.sum())
+def _section(scope: _Scope, probe: Probe, lanes: int, stages: Stages) -> Section:
+    total, warps = float(scope.trips.sum()), scope.warps
     per_trip = {op: count / total for op, count in scope.ops.items()}
     # Code under a branch runs on only some trips.
     share: dict[int, float] = defaultdict(float)
@@ -152,7 +180,7 @@ def _section(scope: _Scope, probe: Probe, warps: int, lanes: int, stages: int) -
         size = instruction.matrix_shared_bytes if instruction.kind == "matrix" else lanes * instruction.thread_bytes
         by_line.append(LineWork(instruction.line, instruction.kind, instruction.name, weight, weight * warps * size))
     matrix = [each.name for each in scope.code if each.kind == "matrix"]
-    dots = {op: runs for op, runs in per_trip.items() if op.name == "tt.dot"} if matrix else {}
+    dots = {op: runs for op, runs in per_trip.items() if op.name in ir.DOTS} if matrix else {}
     # NVIDIA's pipelines use asynchronous copies. AMD's, with 64 lanes, go through registers, and only around a tl.dot.
     staged = any(each.kind == "async_load" and each.instructions for each in by_line) or (lanes == 64 and dots)
 
@@ -163,13 +191,18 @@ def _section(scope: _Scope, probe: Probe, warps: int, lanes: int, stages: int) -
         if op.name in access.ACCESSES
     ]
 
+    if isinstance(stages, dict):
+        stages = min((stages[op] for op in per_trip if op in stages), default=1)
     return Section.of(
         scope.trips,
         by_line,
         matrix_bits=max((8 * formats.dtype(op.types[0].element).itemsize for op in dots), default=16),
         newest_mma=any(mark in name for name in matrix for mark in _NEWEST_MMA),
-        prefetch_trips=max(stages - 1, 0) if scope.parent and staged else 0,
+        prefetch_trips=max(stages - 1, 0) if scope.is_loop and staged else 0,
         products=max(len(dots), 1),
+        overlapped=overlapped(scope.code, repeats=scope.is_loop),
+        partition=scope.partition,
+        warps=warps,
     )
 
 

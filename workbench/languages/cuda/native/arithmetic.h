@@ -63,7 +63,13 @@ INLINE u32 permuted(u64 bytes, u32 selectors) {
     }
     return result;
 }
-template <class T> T byte_dot(T a, T b, T total) {
+// Bit 4a + 2b + c of the table is the result for the bits a, b and c.
+INLINE u32 looked_up(u32 a, u32 b, u32 c, u32 table) {
+    auto pick = [](u32 by, u32 one, u32 zero) { return (by & one) | (~by & zero); };
+    auto pair = [&](u32 at) { return pick(c, -(table >> (at + 1) & 1), -(table >> at & 1)); };
+    return pick(a, pick(b, pair(6), pair(4)), pick(b, pair(2), pair(0)));
+}
+template <class A, class B> u32 byte_dot(A a, B b, u32 total) {
     for (u32 at = 0; at < 32; at += 8) total += field(a, at, 8) * field(b, at, 8);
     return total;
 }
@@ -81,6 +87,9 @@ template <class T, class Sign> INLINE T signed_as(T a, Sign sign) { return __bui
 template <class T> INLINE T saturated(T a) { return a > 1 ? 1 : a > 0 ? a : 0; }
 template <class T> INLINE T rectified(T a) { return a < 0 ? 0 : a; }
 INLINE f32 flushed(f32 a) { return __builtin_fabsf(a) < 0x1p-126f ? signed_as(0.0f, a) : a; }
+
+// Keeps 10 bits of the mantissa, after adding `bias` to the 13 that go.
+INLINE f32 as_tf32(f32 a, u32 bias) { return a != a ? a : as<f32>((as<u32>(a) + bias) & ~0x1fffu); }
 
 // Whether the rounding makes a number of this sign larger in magnitude.
 INLINE bool goes_outwards(Rounding rounding, bool negative) { return rounding == (negative ? down : up); }

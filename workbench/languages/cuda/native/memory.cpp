@@ -11,6 +11,21 @@ constexpr u64 MAX_IDLE_POLLS = 1 << 24;
 u64 idle_polls;
 bool polls_global;
 
+constexpr u64 IN_FLIGHT = 1ull << 63;  // In a stamp, it marks a copy that its thread has not waited for.
+
+struct Copy {
+    Region* region;
+    u64 offset, stamp;
+    u32 bytes, group;
+};
+
+// A thread's copies in flight, oldest first.
+struct Copies {
+    Copy* list;
+    u32 count, room, groups;
+} copies[1024];
+u64 copies_in_flight;
+
 // The inverse of `origin` in emulator.py.
 inline u64 window_of(u64 address) { return address >> 32 ? (address >> 40) - (1 << 16) : address >> 22; }
 
@@ -39,19 +54,23 @@ struct Place {
     char* data;
 };
 
-[[gnu::always_inline]] inline Place locate(u64 address, u32 bytes, u32 site) {
+[[gnu::always_inline]] inline Place locate(u64 address, u32 bytes, u32 alignment, u32 site, bool traced = true) {
     if (window_of(address) >= launch.region_count) address = from_host(address, site);
     Region* region = launch.regions + window_of(address);
     u64 offset = address - region->origin;
     if (offset >= region->size || offset + bytes > region->size) fail_at(out_of_bounds, site, region, offset);
-    if (offset & (bytes - 1)) fail_at(misaligned, site, region, offset);
-    if (launch.trace_depth) record(address, site);
+    if (offset & (alignment - 1)) fail_at(misaligned, site, region, offset);
+    if (launch.trace_depth && traced) record(address, site);
     u64 copy = region->space == Space::local ? current->number : 0;
     return {region, offset, region->data + copy * region->size + offset};
 }
 
+inline bool in_flight_at(const Region* region, u64 offset) {
+    return region->stamps && region->stamps[offset >> launch.grain_bits] & IN_FLIGHT;
+}
+
 inline bool may_race(const Region* region) {
-    return region->latest_stamp >= block_floor || (region->space == Space::global && region->latest_stamp);
+    return region->latest_stamp >= block_floor || (region->latest_stamp && (region->space == Space::global || copies_in_flight));
 }
 
 // `written` is what a store is about to put there. Threads that all write the same value do no harm.
@@ -61,22 +80,21 @@ inline bool may_race(const Region* region) {
     for (u64 grain = offset >> launch.grain_bits; grain <= (offset + bytes - 1) >> launch.grain_bits; grain++) {
         u64 stamp = region->stamps[grain], writer = stamp % 1024;
         bool own_warp = writer / 32 == current->number / 32;
-        bool ordered = writer == current->number || (own_warp && stamp < current->warp_floor);
+        bool ordered = (writer == current->number && stamp < IN_FLIGHT) || (own_warp && stamp < current->warp_floor) ||
+                       stamp < known[current->number / 32][writer / 32];
         bool of_blocks = launch.blocks_apart && region->space == Space::global && stamp && stamp < block_started;
         if (!of_blocks && (stamp < block_floor || ordered)) continue;
         if (written && !memcmp(region->data + offset, written, bytes)) return false;
         if (tolerated) return true;
         launch.fault.other_site = stamp % TICK / 1024;
         launch.fault.other_thread = writer;
-        fail_at(of_blocks ? race_of_blocks : race, site, region, offset);
+        fail_at(of_blocks ? race_of_blocks : stamp & IN_FLIGHT ? in_flight : race, site, region, offset);
     }
     return false;
 }
 
-}  // namespace
-
-const char* load(u64 address, u32 bytes, u32 site) {
-    auto [region, offset, data] = locate(address, bytes, site);
+[[gnu::always_inline]] inline const char* read(Place place, u32 bytes, u32 site) {
+    auto [region, offset, data] = place;
     region->was_read = true;
     if (may_race(region) && check_order(region, offset, bytes, site, nullptr, launch.racy_byte >= 0)) {
         alignas(32) static char garbage[32];
@@ -88,8 +106,8 @@ const char* load(u64 address, u32 bytes, u32 site) {
     return data;
 }
 
-void store(u64 address, u32 bytes, u32 site, const void* written) {
-    auto [region, offset, data] = locate(address, bytes, site);
+[[gnu::always_inline]] inline void write(Place place, u32 bytes, u32 site, const void* written, u64 flag) {
+    auto [region, offset, data] = place;
     if (may_race(region)) check_order(region, offset, bytes, site, written);
     memcpy(data, written, bytes);
     // A trace is taken at the timed shapes, where the stamps of a tensor would not fit in memory.
@@ -97,11 +115,58 @@ void store(u64 address, u32 bytes, u32 site, const void* written) {
     if (!region->stamps) region->stamps = (u64*)calloc((region->size >> launch.grain_bits) + 1, sizeof(u64));
     region->latest_stamp = now + site * 1024 + current->number;
     for (u64 grain = offset >> launch.grain_bits; grain < (offset + bytes) >> launch.grain_bits; grain++)
-        region->stamps[grain] = region->latest_stamp;
+        region->stamps[grain] = region->latest_stamp | flag;
+}
+
+// The first `count` of a thread's copies become writes that it makes now.
+void land(Copies& own, u32 count) {
+    for (Copy* copy = own.list; copy < own.list + count; copy++) {
+        Region* region = copy->region;
+        region->latest_stamp = now + copy->stamp % TICK;
+        for (u64 grain = copy->offset >> launch.grain_bits; grain < (copy->offset + copy->bytes) >> launch.grain_bits; grain++)
+            if (region->stamps[grain] == copy->stamp) region->stamps[grain] = region->latest_stamp;
+    }
+    own.count -= count, copies_in_flight -= count;
+    memmove(own.list, own.list + count, own.count * sizeof(Copy));
+}
+
+void land_all() {
+    for (u32 number = 0; copies_in_flight; number++) land(copies[number], copies[number].count);
+}
+
+}  // namespace
+
+const char* load(u64 address, u32 bytes, u32 site) { return read(locate(address, bytes, bytes, site), bytes, site); }
+
+void store(u64 address, u32 bytes, u32 site, const void* written) {
+    write(locate(address, bytes, bytes, site), bytes, site, written, 0);
+}
+
+// The data moves at once, which is when it can do the most harm, but no thread may use it until the copy is waited for.
+void copy_async(u64 to, u64 from, u32 bytes, u32 source_bytes, u32 site) {
+    char data[16] = {};
+    if (source_bytes > bytes) fail(copy_size, site);
+    if (source_bytes) memcpy(data, read(locate(from, source_bytes, bytes, site), source_bytes, site), source_bytes);
+    Place place = locate(to, bytes, bytes, site, false);
+    if (place.region->space != Space::shared) fail_at(out_of_bounds, site, launch.regions, to);
+    write(place, bytes, site, data, IN_FLIGHT);
+    Copies& own = copies[current->number];
+    if (own.count == own.room) own.list = (Copy*)realloc(own.list, (own.room += own.room + 16) * sizeof(Copy));
+    own.list[own.count++] = {place.region, place.offset, place.region->latest_stamp | IN_FLIGHT, bytes, own.groups};
+    copies_in_flight++;
+}
+
+void commit_copies() { copies[current->number].groups++; }
+
+void wait_for_copies(u32 groups_left) {
+    Copies& own = copies[current->number];
+    u32 count = 0;
+    while (count < own.count && own.groups - own.list[count].group > groups_left) count++;
+    land(own, count);
 }
 
 char* strong_access(u64 address, u32 bytes, u32 site, Access access) {
-    auto [region, offset, data] = locate(address, bytes, site);
+    auto [region, offset, data] = locate(address, bytes, bytes, site);
     region->was_read |= access != stores;
     u64 value = 0;
     memcpy(&value, data, bytes < 8 ? bytes : 8);
@@ -114,7 +179,7 @@ char* strong_access(u64 address, u32 bytes, u32 site, Access access) {
     }
     // This keeps the lanes of a warp in step, and lets the thread that is waited for run.
     if (idle || access != updates) give_way();
-    if (access == updates && may_race(region)) check_order(region, offset, bytes, site, nullptr);
+    if ((access == updates || in_flight_at(region, offset)) && may_race(region)) check_order(region, offset, bytes, site, nullptr);
     return data;
 }
 
@@ -124,6 +189,8 @@ bool is_in(u64 address, Space space) {
 }
 
 void renew_memory() {
+    land_all();
+    block_started = block_floor = now += TICK;
     idle_polls = 0, polls_global = false;
     for (Region* region = launch.regions; region < launch.regions + launch.region_count; region++) {
         if (region->space == Space::shared) memset(region->data, launch.poison, region->size);
@@ -132,6 +199,7 @@ void renew_memory() {
 }
 
 void forget_writes() {
+    land_all();
     for (Region* region = launch.regions; region < launch.regions + launch.region_count; region++) {
         free(region->stamps);
         region->stamps = nullptr, region->latest_stamp = 0;

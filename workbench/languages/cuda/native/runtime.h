@@ -18,7 +18,7 @@ enum class Space : u64 { global, shared, local, constant };
 enum Access { loads, stores, updates };
 enum FaultKind : u64 {
     none, out_of_bounds, misaligned, race, race_of_blocks, divergent_barrier, deadlock, not_in_mask, trapped,
-    endless_wait, wait_for_block
+    endless_wait, wait_for_block, in_flight, part_of_warp, barrier_count, copy_size
 };
 
 // A tensor or a variable. The kernel's pointers are not the host's: each region lies alone in a wide window.
@@ -41,7 +41,7 @@ struct Fault {
 struct Launch {
     u64 grid[3], block[3];
     u64 first_block, blocks, reverse;
-    char* arguments;
+    char** arguments;
     Region* regions;
     u64 region_count;
     u64 poison;
@@ -75,6 +75,8 @@ extern Launch launch;
 [[noreturn]] void fail(FaultKind kind, u32 site);
 [[noreturn]] void leave();
 Tally barrier(bool vote, bool aligned, u32 site);
+// One of the 16 barriers, which `threads` threads complete. A warp that only arrives goes on at once.
+void named_barrier(u32 number, u32 threads, bool waits, u32 site);
 // Waits for the lanes of `mask` that have not left. A mask of 0 stands for those that come to this site.
 Meeting meet(u32 mask, u64 value, u32 site);
 
@@ -82,6 +84,12 @@ const char* load(u64 address, u32 bytes, u32 site);
 void store(u64 address, u32 bytes, u32 site, const void* data);
 // A volatile or atomic access, through which threads may talk without a barrier.
 char* strong_access(u64 address, u32 bytes, u32 site, Access access);
+// cp.async. It reads `source_bytes`, and fills the rest with zeros.
+void copy_async(u64 to, u64 from, u32 bytes, u32 source_bytes, u32 site);
+template <class Size> u32 source_bytes(u32, Size size) { return size; }
+inline u32 source_bytes(u32 bytes, pred ignores_source) { return ignores_source ? 0 : bytes; }
+void commit_copies();
+void wait_for_copies(u32 groups_left);
 bool is_in(u64 address, Space space);
 
 [[gnu::always_inline]] inline void visit(Thread& me, u32 basic_block, u32 instructions) {

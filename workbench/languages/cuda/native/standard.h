@@ -13,6 +13,8 @@ typedef unsigned long long uint64_t;
 typedef unsigned long long uintptr_t;
 typedef unsigned long ulong;
 
+typedef struct alignas(64) CUtensorMap_st { uint64_t opaque[16]; } CUtensorMap;
+
 #define INT_MAX 2147483647
 #define INT_MIN (-INT_MAX - 1)
 #define UINT_MAX 4294967295u

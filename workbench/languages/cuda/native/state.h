@@ -12,7 +12,14 @@ inline u64 block_started;  // Earlier writes are those of other blocks.
 inline u32 thread_count;
 inline Thread* current;
 
+// Writes by the second warp before this time are ordered before the first, through barriers for part of a block.
+inline u64 known[32][32];
+
 void give_way();
+// Waits for the whole warp. One lane, which goes on first, gets what each lane offered. The others get null.
+const void* gather(const void* offer, u32 site);
+Thread* lane_of_warp(u32 lane);
+void order_within_warp();  // What the warp has written so far is ordered before all its lanes.
 void renew_memory();  // For the next block.
 void forget_writes();
 

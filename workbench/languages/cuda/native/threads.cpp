@@ -29,7 +29,13 @@ struct Warp {
     u64 values[32];
 };
 
+struct NamedBarrier {
+    u32 arrived, waiting_warps;
+    u64 known[32];
+};
+
 Fiber fibers[1024];
+NamedBarrier named[16];
 Warp warps[32];
 Context host;
 void (*kernel)(Thread&);
@@ -49,7 +55,9 @@ inline u32 own_bit() { return 1u << current->number % 32; }
     fail(kind, one.site);
 }
 
-void release_meetings(Warp& warp, Fiber* lanes) {
+// Returns whether any lanes go on.
+bool release_meetings(Warp& warp, Fiber* lanes) {
+    u32 waited = warp.meeting;
     for (u32 left = warp.meeting; left;) {
         Fiber& first = lanes[__builtin_ctz(left)];
         u32 group = 0;
@@ -66,10 +74,17 @@ void release_meetings(Warp& warp, Fiber* lanes) {
             lane.met = group, lane.thread.warp_floor = now;
         }
     }
+    return warp.meeting != waited;
 }
 
 // No thread can run. Returns whether any is left.
 bool release_barrier() {
+    for (NamedBarrier& each : named)
+        if (each.waiting_warps) {
+            u32 number = __builtin_ctz(each.waiting_warps);
+            Fiber& stuck = fibers[32 * number + __builtin_ctz(warps[number].alive)];
+            fail_between(barrier_count, stuck, stuck);
+        }
     Fiber* first = nullptr;
     for (u32 number = 0; number < warp_count; number++) {
         Warp& warp = warps[number];
@@ -96,8 +111,8 @@ bool release_barrier() {
 // Finds the next lanes to run. Returns whether there are any.
 bool start_round() {
     Warp& warp = warps[warp_now];
-    if (warp.meeting) release_meetings(warp, fibers + 32 * warp_now);
-    if (warp.ready && ++rounds < MAX_ROUNDS) return (round_lanes = warp.ready);
+    bool met = warp.meeting && release_meetings(warp, fibers + 32 * warp_now);
+    if (warp.ready && (met || ++rounds < MAX_ROUNDS)) return (round_lanes = warp.ready);
     rounds = 0;
     do {
         for (u32 step = 0; step < warp_count; step++) {
@@ -149,9 +164,9 @@ void spread(u64 number, const u64* sizes, u32* index) {
         warp.alive = warp.ready = thread_count - 32 * number >= 32 ? ~0u : (1u << thread_count % 32) - 1;
         warp.meeting = warp.at_barrier = 0;
     }
-    block_started = block_floor = now += TICK;
     warp_now = launch.reverse ? warp_count - 1 : 0;
     round_lanes = rounds = 0, counting = {};
+    for (NamedBarrier& each : named) each.arrived = each.waiting_warps = 0;
     renew_memory();
     if (!__builtin_setjmp(host)) jump(next_context());
 }
@@ -190,12 +205,49 @@ Meeting meet(u32 mask, u64 value, u32 site) {
     return {self().met, warps[warp_now].values};
 }
 
+const void* gather(const void* offer, u32 site) {
+    Meeting met = meet(~0u, u64(offer), site);
+    if (~met.lanes) fail_between(part_of_warp, self(), self());
+    if (current->number % 32 != (launch.reverse ? 31 : 0)) return nullptr;
+    for (Fiber* lane = fibers + 32 * warp_now; lane < fibers + 32 * warp_now + 32; lane++)
+        if (lane->site != site) fail_between(part_of_warp, self(), *lane);
+    return met.values;
+}
+
+Thread* lane_of_warp(u32 lane) { return &fibers[32 * warp_now + lane].thread; }
+
+void order_within_warp() {
+    now += TICK;
+    for (u32 lane = 0; lane < 32; lane++) lane_of_warp(lane)->warp_floor = now;
+}
+
+void named_barrier(u32 number, u32 threads, bool waits, u32 site) {
+    u32 lanes = meet(~0u, 0, site).lanes, own_warp = warp_now;
+    NamedBarrier& barrier = named[number % 16];
+    if (own_bit() == (launch.reverse ? 1u << 31 - __builtin_clz(lanes) : lanes & -lanes)) {
+        known[own_warp][own_warp] = now += TICK;
+        for (u32 other = 0; other < warp_count; other++)
+            if (!barrier.arrived || barrier.known[other] < known[own_warp][other]) barrier.known[other] = known[own_warp][other];
+        barrier.waiting_warps |= u32(waits) << own_warp;
+        if ((barrier.arrived += 32) == threads) {
+            for (; barrier.waiting_warps; barrier.waiting_warps &= barrier.waiting_warps - 1) {
+                u32 released = __builtin_ctz(barrier.waiting_warps);
+                __builtin_memcpy(known[released], barrier.known, sizeof barrier.known);
+                warps[released].ready = warps[released].alive;
+            }
+            barrier.arrived = 0;
+        }
+    }
+    if (barrier.waiting_warps >> own_warp & 1) warps[own_warp].ready &= ~own_bit(), give_way();
+}
+
 // Returns false if there is no memory for the stacks.
 extern "C" bool run(Launch* request, void (*function)(Thread&)) {
     static void* stacks =
         mmap(nullptr, 1024 * STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (stacks == MAP_FAILED) return false;
     launch = *request, kernel = function, now = 0;
+    __builtin_memset(known, 0, sizeof known);
     thread_count = launch.block[0] * launch.block[1] * launch.block[2], warp_count = (thread_count + 31) / 32;
     for (; fiber_count < thread_count; fiber_count++)
         create(fibers[fiber_count], (char*)stacks + fiber_count * STACK_BYTES);
