@@ -6,6 +6,7 @@ from pathlib import Path
 
 from workbench import bundle
 from workbench.agents.protocol import Channel, Prompt, Proposal
+from workbench.languages.registry import runs_on
 from workbench.records import Progress
 from workbench.text import fenced, one_line
 
@@ -29,6 +30,7 @@ class BuiltinAgent:
 
     def propose(self, request: Prompt, progress: Progress) -> Proposal | None:
         untried = [each for each in self._variants if each.origin not in request.tried]
+        untried = [each for each in untried if request.gpu is None or runs_on(each.source, request.gpu)]
         if not untried:
             return None
         # A variant waits for the one that it builds on, so that each round's diff and gain belong to one idea.

@@ -4,6 +4,7 @@ from typing import Any, Literal, Protocol
 
 from pydantic import Field
 
+from workbench.hardware.gpus import Gpu
 from workbench.records import Finding, Flaw, Progress, Record, Usage
 
 Channel = Literal["reply", "file", "submit"]
@@ -19,6 +20,7 @@ class Prompt(Record):
     """The `origin` of every earlier proposal."""
     kernel: str = ""
     """The source of the kernel that the agent should start from."""
+    gpu: Gpu | None = Field(None, exclude=True, repr=False)
     workspace: Any = Field(None, exclude=True, repr=False)
     """The round's Workspace. It is None outside a run."""
 

@@ -61,8 +61,10 @@ def _of_the_whole(gpu: Gpu, needed: Work, launches: Sequence[InspectedLaunch], t
         yield finding(
             "tensor_cores_unused",
             "The problem has matrix products, and the machine code has no tensor-core instruction.",
-            "Multiply tiles with mma.h, mma.sync or wgmma. Only a GPU can judge such a kernel."
+            "Multiply tiles with mma.h or mma.sync."
             if longest.is_cuda
+            else "Multiply tiles with warpgroup_mma on Hopper, or with mma_v2."
+            if longest.is_gluon
             else "Use tl.dot on tiles of 16 or more on each side, with operands in the problem's own dtype.",
             1 - matrix_us / total_us,
             longest.place(lambda each: each.kind == "fma"),

@@ -31,6 +31,10 @@ class InspectedLaunch:
         return self.kernel is not None and self.kernel.language == "cuda"
 
     @property
+    def is_gluon(self) -> bool:
+        return self.kernel is not None and self.kernel.language == "gluon"
+
+    @property
     def hottest(self) -> Section:
         return max(self.work.sections, key=lambda section: section.trips.sum() * sum(section.instructions.values()))
 
@@ -171,6 +175,15 @@ class KernelDiagnosis:
             "Give the operands of that line one layout: load vectors as [n] and add the axis afterwards, and avoid "
             "reshapes and transposes of tiles in registers. `convert_layout` in the TTGIR shows both layouts.",
         )
+        if serialised := self._lines("serialised"):
+            yield finding(
+                "serialised_wgmma",
+                f"ptxas runs the wgmmas of {self._kernel.name} one at a time, with a wait after each.",
+                "Do not read, copy or select an accumulator while its product runs, and keep a product and its wait "
+                "on the same side of every branch. Too few registers have the same effect.",
+                self._gain_from(lambda section: replace(section, is_serialised=False)),
+                (sorted(serialised)[:LINES_NAMED], self._launch.file),
+            )
         if self._kernel.spill_bytes:
             yield finding(
                 "spills",
@@ -186,7 +199,9 @@ class KernelDiagnosis:
     def _memory(self) -> Iterator[Finding]:
         name, work, is_cuda = self._kernel.name, self._work, self._launch.is_cuda
         loads = self._launch.place(lambda each: each.kind == "load")
-        if is_cuda:
+        if self._launch.is_gluon or (is_cuda and self._hot.matrix_flops):
+            advice = "Copy asynchronously into a ring of buffers, further ahead of the step that is being multiplied."
+        elif is_cuda:
             advice = (
                 "Keep more bytes in flight: 16-byte loads, several per thread, all issued before the first is used."
             )

@@ -16,7 +16,7 @@ FIRST_PROBLEMS = ("softmax", "attention", "matmul")
 @dataclass(frozen=True)
 class Step:
     name: str
-    kind: Literal["timer", "triton", "cuda", "tune", "variants", "profile", "replay", "tests"]
+    kind: Literal["timer", "triton", "gluon", "cuda", "tune", "variants", "profile", "replay", "tests"]
     limit_s: float
     """The step's time limit in seconds. A step that takes longer counts as hung."""
     subject: str = ""
@@ -30,6 +30,7 @@ def steps() -> list[Step]:
     return [
         Step("timer", "timer", 120),
         *(Step(name, "triton", 300, name) for name in FIRST_PROBLEMS),
+        *(Step(f"gluon-{name}", "gluon", 300, name) for name in FIRST_PROBLEMS[1:]),
         Step("cuda", "cuda", 300, "softmax"),
         Step("tune", "tune", 600, "attention"),
         *(Step(name, "triton", 300, name) for name in problems if name not in FIRST_PROBLEMS),

@@ -60,9 +60,10 @@ def _kernels(step: Step, out: Path, server: ForkServer) -> bool:
     overrides = Overrides(shapes=[_middle_shape(file)])
     with Evaluator(file, server=server, timeout_s=KERNEL_TIMEOUT_S, overrides=overrides) as evaluator:
         for kernel in kernels:
+            if not registry.runs_on(source := read_source(kernel), evaluator.target.gpu):
+                continue
             evaluator.prepare(_say)
             _say(f"timing {kernel.name}")
-            source = read_source(kernel)
             evaluation = evaluator.retime(source, [{}])
             _say(wording.speed(evaluation) if evaluation.shapes else f"{evaluation.verdict}: {evaluation.reason}")
             result = tables.KernelTime(

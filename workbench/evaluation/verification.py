@@ -135,7 +135,7 @@ class Verifier:
 
     def _has_a_path_for_long_rows(self) -> bool:
         cases = self.oracle.cases
-        beyond = {line for each in self._passed if each.case in cases.beyond for line in each.called.lines}
+        beyond = {line for each in self._passed if each.case in cases.beyond for line in each.called.lines if line > 0}
         within = [each for each in self._passed if all(n <= cases.timed_sizes[axis] for axis, n in each.case.sizes)]
         return bool(beyond.difference(*(each.called.lines for each in within)))
 
@@ -150,10 +150,14 @@ class Verifier:
             elif not self._is_left_to_the_gpu(runner, outcome):
                 raise diagnose(runner, outcome)
 
+    def _unseen(self, inspected: Inspected) -> set[int]:
+        return set(inspected.lines) - {line for outcome in self._passed for line in outcome.called.lines} - {0}
+
     def _reach(self, runner: CaseRunner, shape: Shape, inspected: Inspected) -> None:
         """Interprets a timed shape that reaches lines which no case has run. One too large for that is `unverified`."""
-        unseen = set(inspected.lines) - {line for outcome in self._passed for line in outcome.called.lines} - {0}
-        if not unseen:
+        if self._unseen(inspected) and (wide := self.oracle.cases.wide) not in (each.case for each in self._passed):
+            self._accept(runner, runner.run([wide] if wide else []))
+        if not (unseen := {line for line in self._unseen(inspected) if line > 0}):
             return
         if not self.oracle.cases.affordable(shape, STRETCH):
             raise Failed(

@@ -48,6 +48,7 @@ class Allowance:
 
 SMALL = Allowance(flops=3e8, elements=6e5)
 LONG = Allowance(flops=1e10, elements=3e6)
+WIDE = Allowance(flops=1e10, elements=1.2e7)
 STRETCH = Allowance(flops=2e11, elements=2**28)
 """The allowance for interpreting a timed shape, when a kernel has code that no smaller case reaches."""
 IN_ALL = Allowance(flops=4e11, elements=2e8)
@@ -89,6 +90,17 @@ class Cases(Outlines):
         self.left_out = self._thin()
         """The number of cases that are not tried, because together they would take too long."""
         self.one_per_shape = list({case.sizes: case for case in self.small if case.values == "given"}.values())
+
+    @functools.cached_property
+    def wide(self) -> Case | None:
+        """A case with as many results as can be afforded, in which a persistent program takes a second tile."""
+        shapes = [self._fit(base, base | {axis: 1}, WIDE) for base in self._bases[:1] for axis in self._free]
+        sizes = {
+            tuple(shape.items()): sum(each.numel() for each in self.outline(shape).outputs or [])
+            for shape in shapes
+            if shape and self.affordable(shape, WIDE)
+        }
+        return Case(max(sizes, key=sizes.__getitem__)) if sizes else None
 
     def affordable(self, shape: Shape, allowance: Allowance) -> bool:
         sketch = self.outline(shape)

@@ -59,7 +59,10 @@ class Inspection:
     """The path of the Python file that the lines are in."""
     workload: Workload = field(default_factory=lambda: Workload(0, 0, 0, 0))
     lines: set[int] = field(default_factory=set)
-    """The source lines that would run at this shape. Each must also have run in some numerical test case."""
+    """The source lines that would run at this shape. Each must also have run in some numerical test case.
+
+    A negated line stands for a second trip of the loop there.
+    """
     most_bytes_written: float = float("inf")
     guessed: bool = False
     """Whether the workload rests on a guess, such as a loop whose length depends on data."""

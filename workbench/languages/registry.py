@@ -2,10 +2,12 @@
 
 import contextlib
 import io
+import re
 import tokenize
 from pathlib import Path
 
 from workbench import bundle
+from workbench.hardware.gpus import Gpu
 from workbench.languages.language import Language
 from workbench.plugins import discover
 
@@ -16,6 +18,17 @@ def languages() -> dict[str, Language]:
     """Returns the languages by name, the default first."""
     found = discover("workbench.languages", "LANGUAGE")
     return {DEFAULT: found[DEFAULT]} | found
+
+
+def family(language: str, extended: bool) -> list[str]:
+    """Returns a language and, if `extended`, those that add to it."""
+    return [language, *(name for name, each in languages().items() if extended and each.extends == language)]
+
+
+def runs_on(source: str, gpu: Gpu) -> bool:
+    """Returns whether a kernel is meant for a GPU. One for Hopper alone says so with `ARCHITECTURES = [90]`."""
+    listed = re.search(r"^ARCHITECTURES *= *[\[(]([\d, ]*)", source, re.MULTILINE)
+    return not listed or (gpu.vendor == "nvidia" and str(gpu.arch) in re.findall(r"\d+", listed[1]))
 
 
 def language_of(kernel: Path) -> str:

@@ -21,6 +21,8 @@ class Settings(Record):
 
     agent: str = "builtin"
     language: Literal[tuple(registry.languages())] = registry.DEFAULT  # type: ignore[valid-type]
+    extended: bool = False
+    """Whether the run may go on to a language that extends its own, as it may unless a language was named."""
     base_url: str | None = None
     gpu: str | None = None
     seed: int = 0

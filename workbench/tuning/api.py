@@ -84,6 +84,8 @@ def tune(
             places: dict[str, Any] = {"ray": ray, "server": server, "inductor": inductor, "stations": stations}
             return tune(file, start=start, out=out, resume=resume, proposer=proposer, **places, **reports, **settings)
     given = given_settings(settings)
+    if "language" in given or not resume:
+        given = {"extended": "language" not in given} | given
     earlier = open_run(resume, out) if resume else None
     if earlier:
         _check_resumable(earlier, problem, start, given)
@@ -105,7 +107,9 @@ def tune(
     first = Path(start) if start else registry.start_of(file, chosen.language)
     if first and "language" not in given:
         chosen = chosen.model_copy(update={"language": registry.language_of(first)})
-    variants = registry.variants_of(file, chosen.language)
+    variants = [
+        each for name in registry.family(chosen.language, chosen.extended) for each in registry.variants_of(file, name)
+    ]
     kernels = {f"variants/{path.name}": read_candidate(path) for path in variants}
     kernels |= {"start.py": read_candidate(first)} if first else {}
     agent = proposer or agent_for(chosen, variants)

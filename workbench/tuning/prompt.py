@@ -55,6 +55,7 @@ def build_prompt(
         "gpu": run.info.gpu,
         "language": run.settings.language,
         "language_title": languages()[run.settings.language].title,
+        "extended": run.settings.extended,
         "allow": run.info.allow,
         "triton_version": tuple(map(int, re.findall(r"[0-9]{1,4}", run.info.versions.get("triton", ""))[:2])),
         "hint": text.shorten(run.settings.hint or "", 4000),
@@ -85,6 +86,7 @@ def build_prompt(
         kernel=best_file.without_table(run.kernel(parent.number) or "") if parent else "",
         system=_render("system.md.j2", values),
         prompt=_render("round.md.j2", values),
+        gpu=run.info.gpu,
         findings=evaluation.findings if evaluation else [],
         tried=[each.origin for each in run.proposals if each.origin],
     )

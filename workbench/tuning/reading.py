@@ -15,9 +15,12 @@ from workbench.runs.reader import Run
 from workbench.text import fenced, one_line, read_source, shorten
 
 MAX_DOCUMENTATION = 8000
+_HOPPER = "triton.experimental.gluon.language.nvidia.hopper"
 _ALIASES = {"tl": "triton.language", "libdevice": "triton.language.extra.libdevice", "triton": "triton"}
 _ALIASES |= {
     "gl": "triton.experimental.gluon.language",
+    **{name: f"{_HOPPER}.{name}" for name in ("tma", "mbarrier", "async_copy")},
+    "hopper": _HOPPER,
     "TensorDescriptor": "triton.tools.tensor_descriptor.TensorDescriptor",
 }
 

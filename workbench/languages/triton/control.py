@@ -30,7 +30,7 @@ class IrMachine:
         self.programs = np.zeros(1, np.int64)
         self.active = EVERYONE
         self.lines: set[int] = set()
-        """The lines of the candidate that have run."""
+        """The lines of the candidate that have run, and the negated line of each loop that has made a second trip."""
         self._steps: dict[Block, list[tuple[Op, Function]]] = {}
 
     def run(self, programs: np.ndarray, arguments: Values) -> None:
@@ -149,6 +149,7 @@ class IrMachine:
         trips = self.trips(values)
         together = int(np.where(self.active, trips, trips.max()).min())
         outer = self.active
+        self.lines.add(-op.line if trips.max() > 1 else 0)
         for trip in range(int(trips.max())):
             index = (start + trip * step.astype(np.int64)).astype(start.dtype)
             if trip >= together:

@@ -131,6 +131,7 @@ class Counter(ScalarTracer):
         """Counts a long loop whose trips are independent: the first, each program's last, and some in between."""
         (start, _, step, *carried), trips, outer = values, self.trips(values), (self.active, self._weight)
         middle, count = int(trips.max()) - 2, MAX_COUNTED_TRIPS // 4
+        self.lines.add(-op.line)
         picked = 1 + np.random.default_rng(0).choice(middle, count, replace=False)
         plan = [
             (0, trips > 0, 1.0),

@@ -8,7 +8,7 @@ from statistics import fmean, mode
 import numpy as np
 
 from workbench.costmodel.cost_model import LineWork, Section, Workload, dram_by_line
-from workbench.costmodel.machine_code import Instruction, MachineCode, overlapped
+from workbench.costmodel.machine_code import Instruction, MachineCode, overlapped, serialised
 from workbench.languages.triton import access, formats, ir
 from workbench.languages.triton.ir import Block, Op
 from workbench.languages.triton.tracing import Counter, Probe
@@ -201,6 +201,7 @@ def _section(scope: _Scope, probe: Probe, lanes: int, stages: Stages) -> Section
         prefetch_trips=max(stages - 1, 0) if scope.is_loop and staged else 0,
         products=max(len(dots), 1),
         overlapped=overlapped(scope.code, repeats=scope.is_loop),
+        is_serialised=bool(serialised(scope.code)),
         partition=scope.partition,
         warps=warps,
     )
