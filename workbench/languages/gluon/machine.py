@@ -1,4 +1,4 @@
-"""Runs the operations that Gluon adds to Triton's IR, for one program at a time, and checks how they are ordered.
+"""Runs the operations that Gluon adds to Triton's IR, and checks how they are ordered.
 
 An asynchronous operation moves its data as it is issued. That gives the GPU's result whenever there is no race, and
 races are found from the clocks, not from the values.
@@ -27,7 +27,7 @@ _SCRATCH = Type((1,), "i8")
 
 
 class Undecided(Exception):
-    """Synchronisation depends on a value that is not known."""
+    """Synchronisation depends on a value that is not known, or that differs between programs in lockstep."""
 
 
 @dataclass
@@ -45,8 +45,8 @@ def is_explicit(op: Op) -> bool:
 class ExplicitMachine(IrMachine):
     """A mixin for a machine that runs Triton's own operations. A tile that the machine does not know is None."""
 
-    def prepare(self, lowering: Lowering) -> None:
-        self._lowering, self._shared = lowering, SharedMemory(lowering.shared_bytes, self.module.aliases)
+    def prepare(self, lowering: Lowering, programs: int = 1) -> None:
+        self._lowering, self._shared = lowering, SharedMemory(lowering.shared_bytes, self.module.aliases, programs)
         self._views: dict[Op, SharedView] = {}
         self.warnings: set[str] = set()
         self.depths: dict[Op, int] = defaultdict(int)
@@ -119,7 +119,9 @@ class ExplicitMachine(IrMachine):
 
     @staticmethod
     def merge(condition: np.ndarray, new: Values, old: Values) -> list[Any]:
-        return list(new)  # The one program is always active.
+        if not condition.all():
+            raise Undecided
+        return list(new)
 
     def _touch(self, view: SharedView, by: Op | Action, *, writes: bool, is_data: bool = True) -> None:
         own = self._own
@@ -154,13 +156,13 @@ class ExplicitMachine(IrMachine):
     def _slice(self, op: Op, view: SharedView) -> SharedView:
         starts = map(int, re.findall(r"\[([\d, ]+)\]", op.text)[0].split(","))
         ranges = zip(starts, op.types[-1].shape, strict=True)
-        return view.derive(view.array[tuple(slice(start, start + size) for start, size in ranges)])
+        return view.derive(view.array[:, *(slice(start, start + size) for start, size in ranges)])
 
     def _transpose(self, op: Op, view: SharedView) -> SharedView:
-        return view.derive(view.array.transpose(op.order))
+        return view.derive(view.array.transpose(0, *(axis + 1 for axis in op.order)))
 
     def _reshape(self, op: Op, view: SharedView) -> SharedView:
-        return view.derive(view.array.reshape(op.types[-1].shape))
+        return view.derive(view.array.reshape(-1, *op.types[-1].shape))
 
     def _reinterpret(self, op: Op, view: SharedView) -> SharedView:
         new = self._shared.view(op, self._shared.offset(view), view.name, op.types[-1], view.allocation)
@@ -172,20 +174,27 @@ class ExplicitMachine(IrMachine):
         return self.contents(view)
 
     def contents(self, view: SharedView) -> np.ndarray | None:
-        return view.array[None].copy()
+        return self._tiles(view).copy()
+
+    def _tiles(self, view: SharedView) -> np.ndarray:
+        return view.array[: len(self.programs)]
+
+    def _put(self, view: SharedView, value: Any) -> None:
+        if value is not None:
+            self._tiles(view)[...] = value
 
     def _store_tile(self, op: Op, value: Any, view: SharedView) -> None:
         self._touch(view, op, writes=True)
-        _put(view, value)
+        self._put(view, value)
 
     def _gather(self, op: Op, view: SharedView, indices: Any) -> np.ndarray | None:
         tile = self._load_tile(op, view)
-        return None if tile is None else tile[0][_along(op, view, indices, op.types[1])][None]
+        return None if tile is None else tile[_along(op, tile, view.name, indices)]
 
     def _scatter(self, op: Op, view: SharedView, indices: Any, value: Any) -> None:
         self._touch(view, op, writes=True)
         if indices is not None and value is not None:
-            view.array[_along(op, view, indices, op.types[1])] = value[0]
+            self._tiles(view)[_along(op, self._tiles(view), view.name, indices)] = value
 
     def _nothing(self, op: Op, *_: Any) -> None:
         pass
@@ -233,7 +242,7 @@ class ExplicitMachine(IrMachine):
         if _number(predicate):
             barrier = self._barrier(op, signalled)
             action = Action(barrier.loads, barrier.ended + 1, op)
-            barrier.copy(op, self._own.clock, _known(view).array.nbytes)
+            barrier.copy(op, self._own.clock, _known(view).array[0].nbytes)
             self._touch(signalled, action, writes=False, is_data=False)
             self._fill(view, action, load(*values))
             self._own.tick()
@@ -243,7 +252,7 @@ class ExplicitMachine(IrMachine):
 
     def _fill(self, view: SharedView, action: Action, value: Any) -> None:
         self._touch(view, action, writes=True)
-        _put(view, value)
+        self._put(view, value)
         op, everyone = action.op, self._partitions.all
         self._loads[op] = [each for each in self._loads[op] if not self._own.clock.knows(each)] + [action]
         self._destinations[op].add(self._shared.offset(view))
@@ -282,7 +291,7 @@ class ExplicitMachine(IrMachine):
         for each in (a, b):
             if isinstance(each, SharedView):
                 self._touch(each, action, writes=False)
-            operands.append(each.array[None] if isinstance(each, SharedView) else each)
+            operands.append(self._tiles(each) if isinstance(each, SharedView) else each)
         total = total.value if type(total) is _Accumulator else total
         if total is not None and adds and adds[0] is not None and not adds[0].all():
             total = np.zeros((1, 1, 1), total.dtype)
@@ -350,7 +359,9 @@ def _known(value: Any) -> Any:
 
 
 def _number(value: Any) -> int:
-    return int(_known(value).item())
+    if _known(value).size > 1 and value.min() != value.max():
+        raise Undecided
+    return int(value.item(0))
 
 
 def _literal(op: Op) -> int:
@@ -358,15 +369,11 @@ def _literal(op: Op) -> int:
     return int(re.findall(r", (\d+)", op.text)[0])
 
 
-def _put(view: SharedView, value: Any) -> None:
-    if value is not None:
-        view.array[...] = value[0]
-
-
-def _along(op: Op, view: SharedView, indices: np.ndarray, of: Type) -> tuple:
+def _along(op: Op, tiles: np.ndarray, name: str, indices: np.ndarray) -> tuple:
     """Returns the NumPy index of a gather or a scatter along the op's axis."""
-    axis, index = int(op.attribute("axis") or 0), list(np.indices(of.shape, sparse=True))
-    if indices.min() < 0 or indices.max() >= view.array.shape[axis]:
-        raise BadAccess(f"indexes {view.name} out of bounds: axis {axis} has {view.array.shape[axis]} elements.")
-    index[axis] = np.broadcast_to(indices[0], of.shape)
+    axis = int(op.attribute("axis") or 0)
+    index = list(np.indices((len(tiles), *op.types[1].shape), sparse=True))
+    if indices.min() < 0 or indices.max() >= tiles.shape[axis + 1]:
+        raise BadAccess(f"indexes {name} out of bounds: axis {axis} has {tiles.shape[axis + 1]} elements.")
+    index[axis + 1] = np.broadcast_to(indices, (len(tiles), *op.types[1].shape))
     return tuple(index)

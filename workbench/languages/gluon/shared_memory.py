@@ -44,30 +44,33 @@ class _Extent:
 class SharedView:
     name: str
     array: np.ndarray
+    """The tile, with an axis in front for the programs that run in lockstep."""
     allocation: Op
     arrangement: object
     """Equal for two views if they place the same elements at the same bytes."""
     flaw: str = ""
     """Why the view must not be used. Taking it is harmless."""
     extent: _Extent | None = None
+    offset: int | None = None
     slots: dict[int, "SharedView"] = field(default_factory=dict)
 
     def index(self, at: int) -> "SharedView":
         if at not in self.slots:
-            inside = 0 <= at < len(self.array)
-            flaw = "" if inside else f"uses slot {at} of {self.name}, which has {len(self.array)}."
-            self.slots[at] = self.derive(self.array[at * inside], name=f"{self.name}[{at}]", flaw=self.flaw or flaw)
+            inside = 0 <= at < self.array.shape[1]
+            flaw = "" if inside else f"uses slot {at} of {self.name}, which has {self.array.shape[1]}."
+            self.slots[at] = self.derive(self.array[:, at * inside], name=f"{self.name}[{at}]", flaw=self.flaw or flaw)
         return self.slots[at]
 
     def derive(self, array: np.ndarray, **changes: str) -> "SharedView":
         if not np.may_share_memory(array, self.array):
             raise Unsupported("the interpreter cannot reshape a transposed or sliced view of shared memory")
-        return replace(self, array=array, extent=None, slots={}, **changes)  # type: ignore[arg-type]
+        return replace(self, array=array, extent=None, offset=None, slots={}, **changes)  # type: ignore[arg-type]
 
 
 class SharedMemory:
-    def __init__(self, size_bytes: int, layouts: dict[str, str]) -> None:
-        self._bytes, self._layouts = np.zeros(size_bytes + 1, np.uint8), layouts
+    def __init__(self, size_bytes: int, layouts: dict[str, str], programs: int) -> None:
+        self._bytes, self._layouts = np.zeros((programs, size_bytes // 64 * 64 + 64), np.uint8), layouts
+        self._size_bytes = size_bytes
         self._extents: dict[tuple, _Extent] = {}
         self._writes = 0
 
@@ -80,16 +83,18 @@ class SharedMemory:
         """Returns the tile of an op's result type that begins at `offset`."""
         dtype = np.dtype(np.int64) if of.pointer else formats.dtype(of.element)
         size = math.prod(of.shape) * dtype.itemsize
-        if offset + size >= len(self._bytes):
+        if offset + size > self._size_bytes:
             raise BadAccess(f"views {size} bytes from the start of {name}, which reach past the end of shared memory.")
         layout = re.findall(r"#shared\d*", op.text)[-1:]
         arrangement = (*map(self._layouts.get, layout), dtype.itemsize, of.shape[-2:])
         return SharedView(
-            name, self._bytes[offset : offset + size].view(dtype).reshape(of.shape), allocation, arrangement
+            name, self._bytes[:, offset : offset + size].view(dtype).reshape(-1, *of.shape), allocation, arrangement
         )
 
     def offset(self, view: SharedView) -> int:
-        return view.array.ctypes.data - self._bytes.ctypes.data
+        if view.offset is None:
+            view.offset = view.array.ctypes.data - self._bytes.ctypes.data
+        return view.offset
 
     def touch(self, view: SharedView, action: Action, clock: VectorClock, *, writes: bool, is_data: bool) -> None:
         """Records an access, and raises BadAccess if it is not ordered after every access that it conflicts with."""
@@ -114,10 +119,10 @@ class SharedMemory:
             raise Unsupported(f"the interpreter cannot read {view.name} in another layout than it was written in")
 
     def _extent(self, view: SharedView) -> _Extent:
-        array = view.array
+        array = view.array[0]
         key = (self.offset(view), array.itemsize, *sorted(zip(array.strides, array.shape, strict=True)))
         if key not in self._extents:
-            marks = np.zeros(len(self._bytes), np.bool_)
+            marks = np.zeros(self._bytes.shape[1], np.bool_)
             shape, strides = (*array.shape, array.itemsize), (*array.strides, 1)
             np.lib.stride_tricks.as_strided(marks[key[0] :], shape, strides)[...] = True
             new = self._extents[key] = _Extent(int.from_bytes(np.packbits(marks).tobytes()))

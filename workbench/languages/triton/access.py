@@ -81,6 +81,10 @@ def resolve(op: Op, values: tuple[Any, ...], active: np.ndarray, programs: int) 
     return access
 
 
+def misaligned_descriptor() -> DeviceFault:
+    return DeviceFault("a tensor descriptor needs its base, its strides and its last offset in multiples of 16 bytes")
+
+
 def _through_descriptor(op: Op, values: tuple[Any, ...], active: np.ndarray) -> Access:
     descriptor, block, dtype = values[0], op.types[0].shape, formats.dtype(tile(op).element)
     rank = len(block)
@@ -93,9 +97,7 @@ def _through_descriptor(op: Op, values: tuple[Any, ...], active: np.ndarray) -> 
     for stride in strides[:-1]:
         misaligned = misaligned | stride * dtype.itemsize % 16
     if (active & (misaligned.ravel() != 0)).any():
-        raise DeviceFault(
-            "a tensor descriptor needs its base, its strides and its last offset in multiples of 16 bytes"
-        )
+        raise misaligned_descriptor()
     pointers, mask = base, np.ones_like(base, np.bool_)
     for axis, (start, size, stride) in enumerate(zip(starts, sizes, strides, strict=True)):
         along = start if start.ndim == 2 else start[:, None] + np.arange(block[axis])

@@ -6,6 +6,7 @@ and libdevice. In the IR all of these are explicit, and NumPy can run many progr
 
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from workbench.languages.faults import DeviceFault, Unsupported
 from workbench.languages.schedule import Schedule
-from workbench.languages.triton import access, formats
+from workbench.languages.triton import access, boxes, formats
 from workbench.languages.triton.arithmetic import Function, input_precision, keeps_fp8_accumulator, spread
 from workbench.languages.triton.control import BARRIERS, IrMachine, Scope, Values
 from workbench.languages.triton.ir import DOTS, IrModule, Op
@@ -79,22 +80,24 @@ class Interpreter(IrMachine):
         self._spin_loops = {op for op in ops if op.name == "scf.while" and any(map(_can_wait, op.walk()))}
         self._largest = max((of.size for op in ops for of in op.types), default=1)
 
-    def batch_size(self) -> int:
-        return max(2, BATCH_ELEMENTS // self._largest)
+    def batches(self, order: np.ndarray) -> Iterable[np.ndarray]:
+        """Groups the programs that are to run in lockstep."""
+        size = max(2, BATCH_ELEMENTS // self._largest)
+        return (order[first : first + size] for first in range(0, len(order), size))
 
     def execute(self) -> None:
         order = np.arange(self.launch.programs)
         # A program that waits for another must find it finished.
-        if self._spin_loops or self.schedule.order == "serial":
-            batch = 1
-        else:
-            batch = self.batch_size()
-            order = order[::-1] if self.schedule.order == "reverse" else order
-        for first in range(0, len(order), batch):
+        is_serial = self._spin_loops or self.schedule.order == "serial"
+        step = -1 if self.schedule.order == "reverse" else 1
+        for programs in order[:, None] if is_serial else self.batches(order[::step]):
             self.returns.forget()
-            self.run(order[first : first + batch], self.launch.arguments)
+            self.run(programs, self.launch.arguments)
 
     def function(self, op: Op) -> Function:
+        if boxes.applies_to(op):
+            memory, dtype = self.launch.memory, formats.dtype(access.tile(op).element)
+            return lambda *values: boxes.copy(op, values, self.active, len(self.programs), memory, dtype)
         if op.name in access.ACCESSES:
             perform = (
                 self._load if op.name in access.LOADS else self._store if op.name in access.STORES else self._atomic
