@@ -105,6 +105,12 @@ class Timing(Record):
     """The fraction of the GPU's time spent on the timed calls, as opposed to the spin kernels before them."""
 
 
+class EstimatedTime(Record):
+    time_us: float
+    range_us: Interval
+    """Four in five recorded times of such kernels lie this close to their estimates."""
+
+
 class Trial(Record):
     """The result of trying one config at one shape during the search."""
 
@@ -172,6 +178,8 @@ class ShapeResult(Record):
     speedup_interval: Interval | None = None
     roofline: Roofline
     estimate_us: float
+    range_us: Interval | None = None
+    """The range of `estimate_us`, as in EstimatedTime."""
     own_share: float | None = None
     """The part of the time that is spent in the candidate's own kernels, and not in PyTorch's."""
     samples_us: list[list[float]] = []
@@ -230,6 +238,8 @@ class Evaluation(Record):
     warnings: list[str] = []
     time_us: float | None = None
     interval_us: Interval | None = None
+    range_us: Interval | None = None
+    """For an estimated `time_us`, its range, as in EstimatedTime."""
     speedup: float | None = None
     speedup_interval: Interval | None = None
     roofline_share: float | None = None

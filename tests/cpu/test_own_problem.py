@@ -29,7 +29,7 @@ def problem_in(folder, reference, arguments=X, **fields):
 
 def start_of(evaluator):
     evaluator.prepare(timed=False)
-    return write_start(evaluator.context.problem, shapes_to_compare(evaluator.context))
+    return write_start(evaluator.context.problem, shapes_to_compare(evaluator.context.cases))
 
 
 def test_a_new_problem_is_tuned_as_it_is_at_another_shape_and_dtype(tmp_path):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from workbench.costmodel import cost_model
+from workbench.costmodel import cost_model, whole_call
 from workbench.costmodel.kernel_findings import InspectedLaunch, KernelDiagnosis, finding
 from workbench.hardware.gpus import Gpu
 from workbench.records import Finding, Work
@@ -13,7 +13,7 @@ WORTH_SAYING = 0.01
 
 def diagnose(gpu: Gpu, needed: Work, launches: Sequence[InspectedLaunch]) -> list[Finding]:
     """Returns the findings for one call of a candidate."""
-    total_us = sum(cost_model.estimate(gpu, each.work).time_us for each in launches)
+    total_us = whole_call.estimate(gpu, [each.work for each in launches]).time_us
     found = list(_of_the_whole(gpu, needed, launches, total_us))
     for each in launches:
         if each.kernel and each.work.sections:
@@ -46,7 +46,7 @@ def _of_the_whole(gpu: Gpu, needed: Work, launches: Sequence[InspectedLaunch], t
     works = [each.work for each in launches]
     longest = max(launches, key=lambda each: cost_model.estimate(gpu, each.work).time_us)
     flops = sum(s.matrix_flops * s.trips.mean() * work.programs for work in works for s in work.sections)
-    flops += sum(work.library_flops for work in works)
+    flops += sum(work.library.flops for work in works if work.library)
     dram_share = sum(cost_model.estimate(gpu, work).dram_us for work in works) / total_us
     if needed.flops and flops > 1.1 * needed.flops:
         yield finding(

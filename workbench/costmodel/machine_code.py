@@ -103,13 +103,23 @@ def blocks_per_sm(gpu: Gpu, kernel: KernelInfo) -> int:
 
 def overlapped(code: list[Instruction], *, repeats: bool) -> float:
     """Returns the share of the other instructions that a warp issues while one of its own products is running."""
-    running, beside = 0, list[bool]()
-    for _ in range(1 + repeats):
-        beside = []
-        for each in code:
-            running = running + each.commits if each.leaves is None else min(running, each.leaves)
-            beside += [running > 0] * (each.kind != "matrix")
+    beside = [is_running for each, is_running in _with_products(code, repeats) if each.kind != "matrix"]
     return sum(beside) / max(len(beside), 1)
+
+
+def refills_early(code: list[Instruction]) -> bool:
+    """Returns whether a loop starts all its copies while one of its own products is running."""
+    copies = [is_running for each, is_running in _with_products(code, True) if each.kind == "async_load"]
+    return bool(copies) and all(copies)
+
+
+def _with_products(code: list[Instruction], repeats: bool) -> list[tuple[Instruction, bool]]:
+    groups, is_open, found = 0, False, []
+    for each in code * (1 + repeats):
+        groups = groups + each.commits if each.leaves is None else min(groups, each.leaves)
+        is_open = not each.commits and (is_open or each.name.endswith("GMMA"))
+        found.append((each, is_open or groups > 0))
+    return found[len(code) * repeats :]
 
 
 def serialised(code: list[Instruction]) -> set[int]:

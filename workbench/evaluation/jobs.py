@@ -11,7 +11,7 @@ from workbench.hardware.detect import Target
 from workbench.languages.registry import DEFAULT
 from workbench.problems.overrides import Overrides
 from workbench.problems.time_limit import limited
-from workbench.records import Compilation, Config, Evaluation, Ir, Progress, Record
+from workbench.records import Compilation, Config, EstimatedTime, Evaluation, Ir, Progress, Record
 from workbench.text import read_source
 
 
@@ -57,6 +57,13 @@ class StartJob(Record):
     spec: EvalSpec
 
 
+class CompiledJob(Record):
+    """Asks for an estimate of what torch.compile would run."""
+
+    kind: Literal["compiled"] = "compiled"
+    spec: EvalSpec
+
+
 class InspectJob(Record):
     kind: Literal["inspect"] = "inspect"
     spec: EvalSpec
@@ -89,7 +96,7 @@ class RetimeJob(Record):
     earlier: Evaluation
 
 
-Job = PrepareJob | StartJob | InspectJob | CheckJob | BenchJob | RetimeJob
+Job = PrepareJob | StartJob | CompiledJob | InspectJob | CheckJob | BenchJob | RetimeJob
 JOB: TypeAdapter[Job] = TypeAdapter(Annotated[Job, Field(discriminator="kind")])
 
 
@@ -98,6 +105,7 @@ class JobResult(Record):
     attachments: dict[str, str] = {}
     """The evaluation's attachments, which are sent separately because its JSON leaves them out."""
     compilation: Compilation | None = None
+    torch_compile: EstimatedTime | None = None
     start: str | None = None
     why_no_start: str = ""
 

@@ -14,6 +14,7 @@ from workbench.evaluation.evaluator import Evaluator
 from workbench.evaluation.jobs import (
     BenchJob,
     CheckJob,
+    CompiledJob,
     EvalSpec,
     InspectJob,
     Job,
@@ -132,6 +133,11 @@ class LocalExecutor:
             case StartJob():
                 start, why_not = self._inductor.start_for(context, evaluator.timeout_s)
                 return JobResult(start=start, why_no_start=why_not)
+            case CompiledJob():
+                from workbench.evaluation import compiled_estimate
+
+                found = compiled_estimate.of_a_problem(context.machine, context.cases, self._inductor, job.spec.files)
+                return JobResult(torch_compile=found)
             case InspectJob():
                 listed: dict = {"ir": job.ir, "configs": job.configs, "hot_only": True}
                 return JobResult(compilation=evaluator.inspect(job.source, progress, **listed))

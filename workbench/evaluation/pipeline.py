@@ -161,6 +161,7 @@ def with_times(evaluation: Evaluation, results: list[ShapeResult], weights: Sequ
             "shapes": results,
             "time_us": statistics.overall([result.time_us for result in results], weights),
             "interval_us": statistics.overall_interval([result.interval_us for result in results], weights),
+            "range_us": statistics.overall_interval([result.range_us for result in results], weights),
             "speedup": statistics.overall(speedups, weights) if speedups else None,
             "speedup_interval": statistics.overall_interval([result.speedup_interval for result in results], weights),
             "roofline_share": statistics.overall([result.roofline.share for result in results], weights),

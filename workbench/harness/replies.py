@@ -3,7 +3,7 @@
 from typing import Any
 
 from workbench.costmodel.listing import Listing
-from workbench.records import Config, Finding, HotLine, KernelInfo, Record
+from workbench.records import Config, EstimatedTime, Finding, HotLine, Interval, KernelInfo, Record
 
 MAX_SPIN_US = 20_000
 """The longest that the GPU runs a spin kernel before a timed call, in microseconds."""
@@ -53,6 +53,9 @@ class Inspected(Record):
     kernels: list[KernelInfo]
     listings: list[Listing] = []
     estimate_us: float
+    range_us: Interval
+    if_split: EstimatedTime
+    """The estimate if long reductions were split among more programs, as under torch.compile."""
     own_share: float = 1.0
     """The estimated part of the time in the candidate's own kernels. It is 0 if none of them reaches a result."""
     findings: list[Finding] = []

@@ -36,6 +36,7 @@ class Bar(NamedTuple):
     time_us: float
     interval_us: Interval | None
     is_best: bool = False
+    range_us: Interval | None = None
 
 
 def write_report(run: Run) -> Path:
@@ -92,8 +93,8 @@ def _step(run: Run, each: Round, parent: Round | None) -> RoundSection:
 
 
 def _bars(best: ShapeResult, start: ShapeResult | None) -> list[Bar]:
-    bars = [Bar("the best kernel", best.time_us, best.interval_us, is_best=True)]
-    bars += [Bar("the first kernel", start.time_us, start.interval_us)] if start else []
+    bars = [Bar("the best kernel", best.time_us, best.interval_us, True, best.range_us)]
+    bars += [Bar("the first kernel", start.time_us, start.interval_us, range_us=start.range_us)] if start else []
     return bars + [Bar(name, timing.time_us, timing.interval_us) for name, timing in best.baselines.items()]
 
 

@@ -109,6 +109,7 @@ def compare(before: Side, after: Side) -> KernelComparison:
         speedup, is_noise = speedup_between(old, new)
         how = "Estimated, not measured" if new.evidence == "estimated" else "Measured, each beside its baseline"
         summary = f"{how}: {speedup:.2f}x the speed of {names[0]}{', which is within the noise' * is_noise}."
+        summary += " The model cannot tell them apart: they are tied." * wording.are_tied(old, new)
     verdicts = [FigureChange(what="verdict", before=old.verdict, after=new.verdict)] * (not both_timed)
     ids = [{finding.id for finding in each.findings} for each in (old, new)]
     return KernelComparison(

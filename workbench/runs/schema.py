@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from workbench.errors import UserError
 from workbench.hardware.gpus import Gpu
 from workbench.languages import registry
-from workbench.records import Allow, Evaluation, Evidence, Flaw, Interval, Record, Shape, Usage, Verdict
+from workbench.records import Allow, EstimatedTime, Evaluation, Evidence, Flaw, Interval, Record, Shape, Usage, Verdict
 
 FORMAT = 1
 MAX_JOBS = 64
@@ -70,6 +70,8 @@ class RunInfo(Record):
     """All that candidates may do beyond the strict rules, by the problem, its format or --allow."""
     versions: dict[str, str]
     git_commit: str | None = None
+    torch_compile: EstimatedTime | None = None
+    """Without a GPU, the estimate for what torch.compile would run."""
 
 
 class Proposed(Record):

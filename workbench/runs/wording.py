@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from workbench.records import (
     ALLOWS,
     Compilation,
+    EstimatedTime,
     Evaluation,
     Evidence,
     Fit,
@@ -108,7 +109,7 @@ def roofline(place: Roofline) -> str:
     unit = "TFLOP/s" if place.bound == "compute" else "GB/s"
     best = "the device's own best is" if place.bound == "compute" else "the device's copy reaches"
     reached = f"; {best} {place.measured_ceiling:.0f}" if place.measured_ceiling else ""
-    return f"{place.share:.0%} ({place.achieved:.0f} of {place.data_sheet:.0f} {unit}{reached})"
+    return f"{place.share:.{int(place.share < 0.01)}%} ({place.achieved:.0f} of {place.data_sheet:.0f} {unit}{reached})"
 
 
 def shapes_table(evaluation: Evaluation) -> Table:
@@ -153,14 +154,46 @@ def speed(evaluation: Evaluation, over: str = "the starting kernel") -> str:
     time = time_with_interval(evaluation.time_us, evaluation.interval_us)
     if evaluation.evidence == "estimated":
         gain = f", {evaluation.speedup:.2f}x {over} by the same model" if evaluation.speedup not in (None, 1) else ""
-        return (
-            f"Estimated for the {evaluation.gpu} by a cost model, not measured: {time}{gain}.{_own_share(evaluation)}"
-        )
+        return f"Estimated for the {evaluation.gpu} by a cost model, not measured: {time}{likely(evaluation.range_us)}{gain}.{_own_share(evaluation)}"
     low, high = evaluation.speedup_interval or (0, 0)
     return (
         f"Measured on the {evaluation.gpu}: {time}, {evaluation.speedup:.2f}x the fastest PyTorch baseline "
         f"(95% interval {low:.2f} to {high:.2f}).{_own_share(evaluation)}{_DISTURBED * evaluation.disturbed}"
     )
+
+
+def likely(range_us: Interval | None) -> str:
+    return f" (likely {format_time(range_us[0])} to {format_time(range_us[1])})" if range_us else ""
+
+
+def are_tied(one: Evaluation | EstimatedTime, other: Evaluation | EstimatedTime) -> bool:
+    """Returns whether the cost model cannot tell two kernels apart: either's estimate lies in the other's range."""
+    pairs = ((a.time_us, b.range_us) for a, b in ((one, other), (other, one)))
+    return any(time_us and range_us and range_us[0] <= time_us <= range_us[1] for time_us, range_us in pairs)
+
+
+def against_torch_compile(run: Run) -> str:
+    """Returns a sentence on whether an estimated winner is worth shipping, or nothing."""
+    theirs, ours = run.info.torch_compile, run.result
+    if not (theirs and ours and ours.time_us and ours.range_us):
+        return ""
+    ratio = theirs.time_us / ours.time_us
+    verdict = "tied with it" if are_tied(ours, theirs) else "faster" if ratio > 1 else "slower"
+    return (
+        f"What torch.compile would run is estimated at {format_time(theirs.time_us)}{likely(theirs.range_us)}, so the "
+        f"best kernel is {verdict}, at {ratio:.2f}x its speed."
+    )
+
+
+def ties(run: Run) -> str:
+    """Returns a sentence that names the rounds which the cost model cannot tell from the best, or nothing."""
+    best, numbers = run.best and run.evaluation(run.best.number), []
+    for each in run.rounds if best and best.range_us else []:
+        other = EstimatedTime(time_us=each.judged.time_us or 0, range_us=(0, 0))
+        if best and each is not run.best and each.judged.same_as is None and are_tied(best, other):
+            numbers.append(str(each.number))
+    listed = ", ".join(numbers[:8]) + f" and {len(numbers) - 8} more" * (len(numbers) > 8)
+    return f"The model cannot tell it from round{'s' * (len(numbers) > 1)} {listed}: they are tied." * bool(numbers)
 
 
 def _own_share(evaluation: Evaluation) -> str:
@@ -196,7 +229,8 @@ def conclusion(run: Run) -> list[str]:
             "The best kernel is the starting one." if best.number == 0 else f"The best kernel is round {best.number}'s."
         )
         if result.verdict == "pass":
-            lines.append(f"{name} {speed(result, f'round {first.number}' if first.number else 'the starting kernel')}")
+            figures = speed(result, f"round {first.number}" if first.number else "the starting kernel")
+            lines.append(" ".join(filter(None, [name, figures, ties(run), against_torch_compile(run)])))
         else:
             lines.append(f"{name} Do not ship it: timed again, it got the verdict {result.verdict}. {result.reason}")
     else:

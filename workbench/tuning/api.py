@@ -138,7 +138,7 @@ def tune(
         folder = (
             earlier.folder
             if earlier
-            else create_run.create(Path(out), file, spec, kernels, executor.info, chosen, agent)
+            else create_run.create(Path(out), file, spec, kernels, executor, chosen, agent, progress)
         )
         log = opened.enter_context(writer.Writer(folder))
         try:

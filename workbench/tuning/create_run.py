@@ -9,7 +9,7 @@ from workbench import bundle
 from workbench.agents.choose import publishable_name
 from workbench.agents.protocol import Agent
 from workbench.errors import NoStart
-from workbench.evaluation.jobs import EvalSpec, Executor, JobResult, StartJob, WorkerInfo
+from workbench.evaluation.jobs import CompiledJob, EvalSpec, Executor, JobResult, StartJob
 from workbench.languages.registry import languages
 from workbench.problems import locate
 from workbench.problems.overrides import Overrides
@@ -53,8 +53,19 @@ def first_kernel(
 
 
 def create(
-    out: Path, file: Path, spec: EvalSpec, kernels: dict[str, str], worker: WorkerInfo, settings: Settings, agent: Agent
+    out: Path,
+    file: Path,
+    spec: EvalSpec,
+    kernels: dict[str, str],
+    executor: Executor,
+    settings: Settings,
+    agent: Agent,
+    progress: Progress,
 ) -> Path:
+    worker, compiled = executor.info, None
+    if worker.target.evidence == "estimated":
+        progress("estimating torch.compile")
+        compiled = executor.start(CompiledJob(spec=spec), progress)().torch_compile
     info = RunInfo(
         problem=locate.name_of(file),
         problem_sha256="",
@@ -66,6 +77,7 @@ def create(
         settings=publishable(settings),
         allow=list(spec.loaded.allow),
         versions=worker.versions,
+        torch_compile=compiled,
         git_commit=_git_commit(),
     )
     files = {name: text for path, source in kernels.items() for name, text in bundle.files(path, source).items()}

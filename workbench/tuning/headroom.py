@@ -1,6 +1,7 @@
 """Says how much faster a run's best kernel could still be."""
 
 from workbench.costmodel.cost_model import LAUNCH_US, SUSTAINED_CLOCK, SUSTAINED_DRAM
+from workbench.costmodel.whole_call import STOPWATCH_US
 from workbench.judge import statistics
 from workbench.records import Evaluation, Roofline
 
@@ -24,7 +25,7 @@ def headroom(result: Evaluation | None) -> float:
     if result is None or not result.shapes:
         return 1.0
     factors = [
-        each.time_us / (each.time_us * of_the_sustained_peak(each.roofline) + LAUNCH_US)
+        each.time_us / (each.time_us * of_the_sustained_peak(each.roofline) + LAUNCH_US + STOPWATCH_US)
         if each.roofline.share <= 1
         else 1.0
         for each in result.shapes

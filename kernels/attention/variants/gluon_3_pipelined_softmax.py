@@ -115,6 +115,7 @@ def _consume(out, staged, q_ring, k_ring, v_ring, turns, band, scale, SIDE: gl.c
         scores = hopper.warpgroup_mma_wait(1, deps=[issued])
         _release(k_ring, done + 1)
         p, shrink, top, total = _softmax(scores, top, total, scale)
+        _take(v_ring, done)  # It passes at once, but keeps ptxas from moving the next wait above the softmax.
         acc, pending = hopper.warpgroup_mma_wait(0, deps=[running, pending])
         _release(v_ring, done)
         acc *= shrink[:, None]

@@ -16,7 +16,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 ADDRESSES = ["latency", "occupancy"]
 BUILDS_ON = "gluon_2_persistent.py"
 ARCHITECTURES = [90]
-BLOCK_M, BLOCK_N, BLOCK_K, STAGES = (gl.constexpr(size) for size in (128, 256, 64, 3))
+BLOCK_M, BLOCK_N, BLOCK_K, STAGES = (gl.constexpr(size) for size in (128, 256, 64, 4))
 BAND = gl.constexpr(16)
 
 
@@ -69,10 +69,12 @@ def _consume(out, k, x_ring, w_ring, staged, full, free, TOP: gl.constexpr):
         mbarrier.arrive(free.index((done + STAGES - 1) % STAGES))
 
         row, col = _corner(tile, m, n, BLOCK_M, BLOCK_N)
-        tma.store_wait(0)
-        staged.store(total.to(out.dtype))
-        hopper.fence_async_shared()
-        tma.async_copy_shared_to_global(out, [row + TOP, col], staged)
+        halves = gl.split(total.to(out.dtype).reshape(BLOCK_M // 2, 2, BLOCK_N // 2).permute(0, 2, 1))
+        for side in gl.static_range(2):  # Staging half at a time leaves room for a fourth slot in the ring.
+            tma.store_wait(0)
+            staged.store(halves[side])
+            hopper.fence_async_shared()
+            tma.async_copy_shared_to_global(out, [row + TOP, col + side * (BLOCK_N // 2)], staged)
     tma.store_wait(0)
 
 
@@ -80,7 +82,7 @@ def _consume(out, k, x_ring, w_ring, staged, full, free, TOP: gl.constexpr):
 def _matmul_kernel(x, w, out):
     x_ring = gl.allocate_shared_memory(x.dtype, [STAGES, BLOCK_M, BLOCK_K], x.layout)
     w_ring = gl.allocate_shared_memory(w.dtype, [STAGES, BLOCK_N, BLOCK_K], w.layout)
-    staged = gl.allocate_shared_memory(out.dtype, [2, BLOCK_M // 2, BLOCK_N], out.layout)
+    staged = gl.allocate_shared_memory(out.dtype, [2, BLOCK_M // 2, BLOCK_N // 2], out.layout)
     full = _barriers(STAGES, 1)
     free = _barriers(STAGES, 2)
     gl.warp_specialize(
@@ -104,6 +106,6 @@ def run(x, weight):
     out = x.new_empty((m, n))
     sms = torch.cuda.get_device_properties(x.device).multi_processor_count
     grid = (min(sms, triton.cdiv(m, height) * triton.cdiv(n, width)),)
-    descriptors = _tiles_of(x, height, depth), _tiles_of(weight, width, depth), _tiles_of(out, height // 2, width)
+    descriptors = _tiles_of(x, height, depth), _tiles_of(weight, width, depth), _tiles_of(out, height // 2, width // 2)
     _matmul_kernel[grid](*descriptors, num_warps=4, maxnreg=168)  # Three warp groups share 65,536 registers.
     return out

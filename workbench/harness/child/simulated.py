@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from workbench.costmodel import cost_model, findings
+from workbench.costmodel import cost_model, findings, whole_call
 from workbench.costmodel.kernel_findings import InspectedLaunch
 from workbench.harness.child import absent_cuda, explaining
 from workbench.harness.child.allocations import AllocationTracker, Violation, Wrong, address_of
@@ -105,9 +105,15 @@ class InspectedCandidate(Candidate):
         parts += [InspectedLaunch(None, work) for work in self.guard.calls.work]
         times_us = [cost_model.estimate(self._gpu, each.work).time_us for each in parts]
         distinct = {each.kernel.model_dump_json(): (each, part) for each, part in zip(seen, parts, strict=False)}
+        works = [each.work for each in parts]
+        whole = whole_call.estimate(self._gpu, works, request.needed)
         inspected = Inspected(
             kernels=[each.kernel for each, _ in distinct.values()],
-            estimate_us=sum(times_us),
+            estimate_us=whole.time_us,
+            range_us=whole.range_us,
+            if_split=whole_call.estimate(
+                self._gpu, [whole_call.split(self._gpu, each) for each in works], request.needed
+            ),
             own_share=sum(times_us[: len(seen)]) / sum(times_us) if self.reaches(results) else 0.0,
             fault=fault,
             lines=sorted({line for each in seen for line in each.lines}),

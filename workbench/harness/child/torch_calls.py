@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from workbench.costmodel.cost_model import Workload
+from workbench.costmodel.library import LibraryCall
 from workbench.fault_attribution import on_behalf
 from workbench.harness.child.allocations import Allocation, AllocationTracker, Violation
 from workbench.languages.faults import NeedsGpu
@@ -40,7 +41,7 @@ class TorchCalls:
             torch.set_float32_matmul_precision("high" if tf32 else "highest")
 
     def note_fill(self, size_bytes: int) -> None:
-        self.work.append(Workload(0, 0, 0, size_bytes))
+        self.work.append(Workload(0, 0, 0, size_bytes, written_bytes=size_bytes))
 
     def run(self, func: Any, args: tuple, kwargs: dict[str, Any], *, timing: bool, on_device: bool) -> Any:
         """Runs an operator, and returns its results as tracked tensors. `on_device` says where they would be."""
@@ -92,7 +93,7 @@ class TorchCalls:
             self._entry(result).is_own = any(self._entry(each).is_own for each in read)
         flops = 2 * args[0].shape[:2].numel() * sum(each.numel() for each in args[2])
         moved = sum(each.nbytes for each in (*read, *results))
-        self.work.append(Workload(0, 0, 0, moved, library_flops=flops, library_bits=self._bits(args[0].itemsize)))
+        self.work.append(Workload(0, 0, 0, moved, library=LibraryCall("product", flops, self._bits(args[0].itemsize))))
         return results
 
     def _bits(self, item_bytes: int) -> int | None:
@@ -147,7 +148,26 @@ class TorchCalls:
             if item_bytes == 4 and backend.fp32_precision == "tf32" and not self.tf32:
                 raise Violation("it turns TF32 on, which the problem does not allow. Only `tf32=True` there does.")
             bits = self._bits(item_bytes)
-        self.work.append(Workload(0, 0, 0, made + sum(sizes), library_flops=flops, library_bits=bits))
+        call = _library_call(func.overloadpacket.__name__, args, result, flops, bits) if flops else None
+        self.work.append(Workload(0, 0, 0, made + sum(sizes), written_bytes=made, library=call))
+
+
+def _library_call(name: str, args: tuple, result: Any, flops: float, bits: int | None) -> LibraryCall:
+    """Returns the shape of a product or a convolution. A backward convolution is taken for a wide one."""
+    if name == "convolution":
+        x, weight, _, strides, _, _, is_transposed, _, groups = args
+        channels, columns = x.shape[1] // groups, result.shape[1] // groups
+        reordered = sum(each.nbytes for each in (x, result) if each.stride(1) != 1) / (
+            x.nbytes + result.nbytes + weight.nbytes
+        )
+        is_scattered = is_transposed and (max(strides) > 1 or x.ndim == 5)
+        return LibraryCall("convolution", flops, bits, 0, columns, 0, channels, is_scattered, reordered)
+    if "convolution" in name:
+        return LibraryCall("convolution", flops, bits, columns=128, channels=128, reordered=1.0)
+    if "mm" in name and isinstance(result, torch.Tensor):
+        rows, columns = sorted(result.shape[-2:])
+        return LibraryCall("product", flops, bits, rows, columns, round(flops / 2 / result.numel()))
+    return LibraryCall("attention" if "attention" in name else "product", flops, bits)
 
 
 def _written(func: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:

@@ -61,12 +61,13 @@ def compile_for(source: CudaSource, arch: int) -> Compiled:
         *("--std=c++17", "--generate-line-info", "--ptxas-options=-v", "--device-as-default-execution-space"),
         "--pre-include=short_names.h",
         *(f"--include-path={folder}" for folder in _include_folders()),
-        *(f"--define-macro={name}={value}" for name, value in source.defines),
     ]
     headers = {name.encode(): b"#include <workbench.h>" for name in _STANDARD_HEADERS}
     as_std = "#include <workbench.h>\n#include <cuda/std/{}>\nnamespace std {{ using namespace cuda::std; }}\n"
     headers |= {name.encode(): as_std.format(name).encode() for name in _FROM_LIBCU}
     headers[b"short_names.h"] = b"typedef unsigned uint;\ntypedef unsigned short ushort;\n"  # nvcc always has these.
+    # As options, macros would come before NVRTC's own header, which a name such as T breaks.
+    headers[b"short_names.h"] += "".join(f"#define {name} {value}\n" for name, value in source.defines).encode()
     headers[b"workbench.h"] = (NATIVE / "standard.h").read_bytes()
 
     def make(path: Path) -> None:

@@ -25,14 +25,16 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 
 @dataclass
-class Traffic:
+class Accesses:
     """The memory traffic of one instruction, summed over all the sampled blocks."""
 
     asked_bytes: float = 0.0
     sector_bytes: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     """The bytes of the 32-byte global memory sectors that it touches, by the index of the Area."""
+    fetched_bytes: float = 0.0
+    """The part of those that goes to L2. A sector that a block loads several times is in L1 after the first."""
     bank_bytes: float = 0.0
-    """Its shared memory traffic, at 128 bytes for each pass through the banks, so that bank conflicts count."""
+    """Its traffic in shared memory or L1, at 128 bytes for each pass, so that conflicts and scattered lines count."""
 
 
 class Sample:
@@ -41,20 +43,24 @@ class Sample:
     def __init__(self, request: CudaRequest, buffers: Buffers) -> None:
         emulator = Emulator(request, buffers, {address: _stand_in(buffer) for address, buffer in buffers.items()})
         self.program, self.areas = emulator.program, emulator.areas
-        self.traffic: dict[ptx.PtxInstruction, Traffic] = defaultdict(Traffic)
+        self.traffic: dict[ptx.PtxInstruction, Accesses] = defaultdict(Accesses)
         self.written_bytes: list[int] = []
         """The bytes that each sampled block wrote to global memory."""
         self.guessed = False
         self._unknown: set[ptx.PtxInstruction] = set()
         sizes, steps, visits = np.array([len(block.ops) for block in self.program.blocks]), 0, []
-        for number in _spread(math.prod(request.grid)):
+        for number in _spread(blocks := math.prod(request.grid)):
             run = emulator.run(
                 Schedule(), only=number, steps=STEPS_PER_BLOCK // request.threads, trace_depth=TRACE_DEPTH
             )
-            self._count(run)
+            # The last block is often a partial one. In a large grid it is checked, and would weigh too much if counted.
+            is_counted = blocks <= MAX_BLOCKS or number < blocks - 1 or run.was_cut
+            self._count(run, is_counted)
             if run.fault.kind and not run.was_cut and not self._is_steered(by_floats=False):
                 raise reasons.explain(emulator, run.fault)
             self.guessed |= run.was_cut or bool(run.fault.kind)
+            if not is_counted:
+                continue
             # A warp goes through a basic block as often as its busiest lane does.
             visits.append(_by_warp(run.visits.T).max(axis=-1).mean(axis=-1))
             steps += int(run.visits.sum(axis=0) @ sizes)
@@ -67,13 +73,13 @@ class Sample:
     def _is_steered(self, *, by_floats: bool) -> bool:
         return dependence.is_steered(self.program.module, self._unknown, by_floats=by_floats)
 
-    def _count(self, run: Emulation) -> None:
+    def _count(self, run: Emulation, is_counted: bool) -> None:
         self.written_bytes.append(0)
         for op, hits, trace in zip(self.program.sites, run.hits, run.trace, strict=True):
             if not hits.any():
                 continue
             number = int(area_numbers(trace.max()))
-            area, traffic, size = self.areas[number], self.traffic[op], op.access_bytes
+            area, traffic, size = self.areas[number], self.traffic[op] if is_counted else Accesses(), op.access_bytes
             accesses = _by_warp(trace).reshape(-1, 32)
             accesses = accesses[accesses.any(axis=1)]
             scale = int(hits.sum()) / np.count_nonzero(accesses)
@@ -82,6 +88,9 @@ class Sample:
             elif area.space == "global":
                 traffic.asked_bytes += scale * size * _distinct(accesses).sum()
                 traffic.sector_bytes[number] += scale * SECTOR_BYTES * _distinct(accesses // SECTOR_BYTES).sum()
+                together = accesses.reshape(1, -1) if op.loads and not op.is_copy else accesses
+                traffic.fetched_bytes += scale * SECTOR_BYTES * _distinct(together // SECTOR_BYTES).sum()
+                traffic.bank_bytes += scale * 4 * BANKS * _distinct(accesses // (4 * BANKS)).sum()
                 self.written_bytes[-1] += int(hits.sum()) * size * (not op.loads)
                 if not op.stores and not (area.buffer and area.buffer.has_data):
                     self._unknown.add(op)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.costmodel.cost_model import LineWork, Section, Workload, dram_by_line
+from workbench.costmodel.cost_model import LineWork, Section, Traffic, Workload
 from workbench.costmodel.machine_code import Classifier, Instruction, MachineCode, split_loops
 from workbench.languages.cuda import arithmetic, matrices, ptx
 from workbench.languages.cuda.request import CudaRequest
@@ -46,7 +46,7 @@ class _Marker(Instruction):
 
 
 def build(request: CudaRequest, sample: Sample, code: MachineCode, blocks_per_sm: int) -> Workload:
-    programs, count = math.prod(request.grid), len(sample.written_bytes)
+    programs, count = math.prod(request.grid), len(next(iter(sample.visits.values())))
     spills = _spills(code, sample)
     parts = [part for function in sample.program.module.functions for part in _parts(function)]
     live = [part for part in parts if any(sample.visits[block].any() for block in part)]
@@ -57,19 +57,18 @@ def build(request: CudaRequest, sample: Sample, code: MachineCode, blocks_per_sm
     sections = [_section(part, _trips(part, sample, code), sample, spills, request, part is waiter) for part in live]
     line_of = request.kernel.source.python_line
     moved = [
-        (line_of(op.line), (area, op.loads), size * programs / count)
-        for op, traffic in sample.traffic.items()
-        for area, size in traffic.sector_bytes.items()
+        Traffic(line_of(op.line), area, op.loads, size * programs / count, number)
+        for number, part in enumerate(live)
+        for op in (op for block in part for op in block.ops if op in sample.traffic)
+        for area, size in sample.traffic[op].sector_bytes.items()
     ]
-    dram = dram_by_line(moved, lambda buffer: sample.areas[buffer[0]].size_bytes)
     # An access waits for its last sector, so uncoalesced bytes add time even where latency hides the useful ones.
-    unused = {op: sum(each.sector_bytes.values()) - each.asked_bytes for op, each in sample.traffic.items()}
+    unused = {op: max(each.fetched_bytes - each.asked_bytes, 0.0) for op, each in sample.traffic.items()}
     waste = [LineWork(line_of(op.line), "waste", amount=size / count) for op, size in unused.items()]
     sections.append(Section.of(np.ones_like(sections[0].trips), waste))
-    wasted_bytes = sum(unused.values()) * programs / count
-    return Workload(
-        programs, request.warps, blocks_per_sm, sum(dram.values()), sections, wasted_bytes, dram_by_line=dram
-    )
+    wasted = sum(sum(each.sector_bytes.values()) - each.asked_bytes for each in sample.traffic.values())
+    work = Workload(programs, request.warps, blocks_per_sm, 0.0, sections, wasted * programs / count)
+    return work.moving(moved, lambda area: sample.areas[area].size_bytes, code.stack_bytes * request.threads)
 
 
 def _parts(function: ptx.Function) -> list[list[ptx.BasicBlock]]:
@@ -160,7 +159,13 @@ def _section(
                 by_line.append(LineWork(line, "product", amount=matrices.flops(op) * share * request.warps))
             if not op.is_copy and (traffic := sample.traffic.get(op)):
                 by_line.append(LineWork(line, "shared", amount=traffic.bank_bytes / total))
-                by_line.append(LineWork(line, "load" if op.loads else "store", amount=traffic.asked_bytes / total))
+                by_line.append(
+                    LineWork(
+                        line,
+                        "load" if op.loads else "store",
+                        amount=min(traffic.asked_bytes, traffic.fetched_bytes) / total,
+                    )
+                )
         by_line += [
             LineWork(line_of(line), "spill", "", share, size * share * request.threads)
             for line, size in spills.get(block, [])

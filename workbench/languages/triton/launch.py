@@ -89,7 +89,7 @@ class TritonLaunch:
                 written = float("inf") if counter.guessed else workload.most_bytes_written(counter)
                 depths = self.pipeline_depths(bound, check_bounds=check_bounds)
                 if check_bounds:
-                    Probe(bound, max_trips=CHECKED_TRIPS)
+                    Probe(bound, max_trips=CHECKED_TRIPS, resamples=False)
                     written = min(written, footprint.bytes_written(bound)) if written <= MAX_TRACED_BYTES else written
         except Unsupported:  # A GPU can still judge and time it.
             return described

@@ -156,18 +156,19 @@ class Counter(ScalarTracer):
 class Probe(Tracer):
     """Runs the address arithmetic of a few programs, and notes how many bytes of which buffer each access moves."""
 
-    def __init__(self, launch: Bound, *, max_trips: int) -> None:
+    def __init__(self, launch: Bound, *, max_trips: int, resamples: bool = True) -> None:
         super().__init__(launch)
         self._max_trips = max_trips
         self.moved: dict[Op, list[tuple[int, int, int]]] = defaultdict(list)
         """Samples of each access, as (the buffer's address, the bytes requested, the bytes moved in whole sectors)."""
         self._follow(sorted({0, launch.programs // 2, launch.programs - 1}) if launch.programs else [], SAMPLES)
-        # Without a loop an access has only those three samples, and a partial last block would weigh a third.
-        loops = any(op.name in ("scf.for", "scf.while") for op in self.module.walk())
-        if not loops and any(len(set(samples)) > 1 for samples in self.moved.values()):
-            self.moved.clear()
-            count = min(launch.programs, SAMPLES_IF_UNEVEN)
-            self._follow(np.random.default_rng(0).choice(launch.programs, count, replace=False), count)
+        # Among those three, a partial last block would weigh a third.
+        if resamples and launch.programs > 3 and any(len(set(samples)) > 1 for samples in self.moved.values()):
+            loops = sum(op.name in ("scf.for", "scf.while") for op in self.module.walk())
+            count = min(launch.programs, SAMPLES_IF_UNEVEN // (max_trips * 2 * loops or 1))
+            first, self.moved = self.moved, defaultdict(list)
+            self._follow(np.random.default_rng(0).choice(launch.programs, count, replace=False), SAMPLES_IF_UNEVEN)
+            self.moved = first | self.moved
 
     def _follow(self, programs: Iterable[int], samples: int) -> None:
         self._samples = samples

@@ -7,8 +7,8 @@ from statistics import fmean, mode
 
 import numpy as np
 
-from workbench.costmodel.cost_model import LineWork, Section, Workload, dram_by_line
-from workbench.costmodel.machine_code import Instruction, MachineCode, overlapped, serialised
+from workbench.costmodel.cost_model import LineWork, Section, Traffic, Workload
+from workbench.costmodel.machine_code import Instruction, MachineCode, overlapped, refills_early, serialised
 from workbench.languages.triton import access, formats, ir
 from workbench.languages.triton.ir import Block, Op
 from workbench.languages.triton.tracing import Counter, Probe
@@ -28,6 +28,8 @@ class _Scope:
     partition: int = 0
     warps: int = 0
     is_loop: bool = False
+    stages: int = 0
+    """The loop's own `num_stages`, if it has one."""
     ops: dict[Op, float] = field(default_factory=dict)
     """The ops of this scope outside its inner loops, and how often each runs in the whole launch."""
     code: list[Instruction] = field(default_factory=list)
@@ -35,6 +37,10 @@ class _Scope:
     @property
     def lines(self) -> set[int]:
         return {op.line for op in self.ops}
+
+    @property
+    def multiplies(self) -> bool:
+        return any(op.name in ir.DOTS for op in self.ops)
 
     def likeness(self, loop: list[Instruction]) -> tuple[float, float]:
         """Returns how much of their lines this scope and a machine loop share: with their callers, and without."""
@@ -60,16 +66,14 @@ def build(
         for op, count in scope.ops.items():
             if op.name in access.ACCESSES:
                 address, asked, moved = _moved(op, probe)
-                traffic.append((op.line, (address, op.name in access.LOADS), count * per_program * moved))
+                traffic.append(Traffic(op.line, address, op.name in access.LOADS, count * per_program * moved, scope))
                 wasted_bytes += count * per_program * (moved - asked)
     sizes = {buffer.address: buffer.size_bytes for buffer in launch.memory.buffers.values()}
     # Traffic to an unknown buffer is capped at the size of the buffers that no other access is known to touch.
-    unclaimed = sum(size for address, size in sizes.items() if address not in {each[1][0] for each in traffic})
-    dram = dram_by_line(traffic, lambda buffer: sizes.get(buffer[0], unclaimed))
+    unclaimed = sum(size for address, size in sizes.items() if address not in {each.buffer for each in traffic})
     sections = [_section(scope, probe, lanes, stages) for scope in live]
-    return Workload(
-        launch.programs, warps, blocks_per_sm, sum(dram.values()), sections, wasted_bytes, dram_by_line=dram
-    )
+    work = Workload(launch.programs, warps, blocks_per_sm, 0.0, sections, wasted_bytes)
+    return work.moving(traffic, lambda address: sizes.get(address, unclaimed), code.stack_bytes * warps * lanes)
 
 
 def most_bytes_written(counter: Counter) -> float:
@@ -88,7 +92,9 @@ def _gather(regions: list[list[Block]], scope: _Scope, scopes: list[_Scope], cou
             scope.ops[op] = float(counter.counts[block].sum())
             if op.name in ("scf.for", "scf.while"):
                 trips = counter.counts[op.regions[-1][0]]
-                scopes.append(_Scope(trips, scope, scope.partition, scope.warps, is_loop=True))
+                scopes.append(
+                    _Scope(trips, scope, scope.partition, scope.warps, True, int(op.attribute("num_stages") or 0))
+                )
                 _gather(op.regions, scopes[-1], scopes, counter)
             elif op.name == ir.WARP_SPECIALIZE:
                 for number, region in enumerate(op.regions, 1):
@@ -112,18 +118,25 @@ def _assign(code: MachineCode, scopes: list[_Scope]) -> None:
     # Go longest first, so that an unrolled loop wins over its remainder loop. Spin-wait loops are shorter still.
     for loop in sorted(loops, key=len, reverse=True):
         lines = {instruction.line for instruction in loop} - {0}
+        multiplies = any(instruction.kind == "matrix" for instruction in loop)
         likeness = {scope: scope.likeness(loop) for scope in scopes if scope.is_loop}
+        # The compiler may fuse a loop with its parent, or split off its loads. The products tell which is which.
+        if multiplies and any(scope.multiplies and any(each) for scope, each in likeness.items()):
+            likeness = {scope: each for scope, each in likeness.items() if scope.multiplies}
+        elif any(each.name.endswith("GMMA") for each in code.instructions):
+            likeness = {scope: each for scope, each in likeness.items() if not scope.multiplies}
         best = max(likeness, key=lambda scope: (likeness[scope], not scope.code), default=None)
         waits = all(instruction.kind in ("other", "mask", "address", "alu") for instruction in loop) and len(loop) < 8
         if best and (any(likeness[best]) or not lines) and not best.code and not waits:
             best.code = loop
-    # A loop with no machine loop of its own was either fused with the loop inside it, or unrolled into its parent.
+    # A loop may have been fused with the one inside it. Otherwise, with no machine loop of its own, it was unrolled.
     for scope in reversed(scopes[1:]):
-        if scope.is_loop and not scope.code:
-            fused = next((inner for inner in scopes if inner.parent is scope and inner.code), None)
-            heir = fused if fused and _holds_code_of(fused, scope) else scope.parent
+        inner = (each for each in scopes if each.parent is scope and each.code and _holds_code_of(each, scope))
+        fused = next((each for each in inner if not scope.code or each.multiplies), None)
+        if scope.is_loop and (fused or not scope.code):
+            heir = fused or scope.parent
             assert heir is not None
-            heir.ops |= scope.ops
+            heir.ops, scope.code = heir.ops | scope.ops, []
 
 
 def _share_out(code: list[Instruction], rest: _Scope, partitions: list[_Scope]) -> None:
@@ -174,6 +187,7 @@ def _section(scope: _Scope, probe: Probe, lanes: int, stages: Stages) -> Section
     for op, runs in per_trip.items():
         share[op.line] = max(share[op.line], min(runs, 1.0))
     unrolling = _unrolling(scope, warps * lanes)
+    usual = [each for each in scope.code if share.get(each.line, 1.0) > 0.5]
     by_line = []
     for instruction, copies in Tally(scope.code).items():
         weight = copies * (share.get(instruction.line, 1.0) if instruction.line else 1.0) / unrolling
@@ -183,6 +197,7 @@ def _section(scope: _Scope, probe: Probe, lanes: int, stages: Stages) -> Section
     dots = {op: runs for op, runs in per_trip.items() if op.name in ir.DOTS} if matrix else {}
     # NVIDIA's pipelines use asynchronous copies. AMD's, with 64 lanes, go through registers, and only around a tl.dot.
     staged = any(each.kind == "async_load" and each.instructions for each in by_line) or (lanes == 64 and dots)
+    staged = staged or (dots and any(map(access.has_descriptor, per_trip)))  # Other warps may start the copies.
 
     by_line += [LineWork(op.line, "product", amount=runs * _dot_flops(op)) for op, runs in dots.items()]
     by_line += [
@@ -191,20 +206,34 @@ def _section(scope: _Scope, probe: Probe, lanes: int, stages: Stages) -> Section
         if op.name in access.ACCESSES
     ]
 
+    chain = _longest_chain(scope)
     if isinstance(stages, dict):
-        stages = min((stages[op] for op in per_trip if op in stages), default=1)
+        ahead = min((stages[op] for op in per_trip if op in stages), default=1) - (not scope.partition)
+    else:  # The compiler shares the stages out among the loads of a chain.
+        ahead = ((scope.stages or stages) - 1) // chain
     return Section.of(
         scope.trips,
         by_line,
         matrix_bits=max((8 * formats.dtype(op.types[0].element).itemsize for op in dots), default=16),
         newest_mma=any(mark in name for name in matrix for mark in _NEWEST_MMA),
-        prefetch_trips=max(stages - 1, 0) if scope.is_loop and staged else 0,
+        prefetch_trips=max(ahead, 0) if scope.is_loop and staged else 0,
+        chained_loads=chain,
+        refills_early=refills_early(usual),
         products=max(len(dots), 1),
-        overlapped=overlapped(scope.code, repeats=scope.is_loop),
-        is_serialised=bool(serialised(scope.code)),
+        overlapped=overlapped(usual, repeats=scope.is_loop),
+        is_serialised=bool(serialised(usual)),
         partition=scope.partition,
         warps=warps,
     )
+
+
+def _longest_chain(scope: _Scope) -> int:
+    """Returns the most loads of one trip of which each needs the one before for its address."""
+    depths: dict[str, int] = {}
+    for op in scope.ops:
+        depth = max((depths.get(name, 0) for name in op.operands), default=0) + (op.name in access.LOADS)
+        depths |= dict.fromkeys(op.results, depth)
+    return max([1, *depths.values()])
 
 
 def _dot_flops(op: Op) -> float:

@@ -11,6 +11,8 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from workbench import Problem
+
 
 @gluon.jit
 def _fetch(a, b, a_ring, b_ring, landed, row, col, step, count, wanted):
@@ -66,3 +68,20 @@ def run(a, b, *, design="pipelined", BLOCK_M=128, BLOCK_N=256, BLOCK_K=64, buffe
     descriptors = _tiles_of(a, BLOCK_M, BLOCK_K), _tiles_of(b, BLOCK_K, BLOCK_N), _tiles_of(c, BLOCK_M, BLOCK_N)
     _kernel[(programs,)](*descriptors, buffers, max(buffers - 2, 0), buffers > 1, sums, num_warps=num_warps)
     return c
+
+
+def reference(a, b):
+    return a @ b
+
+
+def inputs(m, n, k, dtype, device):
+    return torch.randn(m, k, dtype=dtype, device=device), torch.randn(k, n, dtype=dtype, device=device)
+
+
+problem = Problem(
+    reference=reference,
+    inputs=inputs,
+    shapes=[{"m": 8192, "n": 8192, "k": 16384}],
+    multiple_of={"n": 8, "k": 8},
+    dtype=torch.float16,
+)
