@@ -1,4 +1,4 @@
-"""Compares the cost model with the times in ../shared/timings, by class of kernel and GPU, and draws docs/estimates.svg.
+"""Compares the cost model with the times in ../shared/timings, by class and GPU, and draws docs/estimates.svg.
 
     python benchmarks/estimates.py [KERNELBENCH STARTS]
 

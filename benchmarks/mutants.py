@@ -97,7 +97,6 @@ def _accumulators(kernel: ast.FunctionDef) -> set[ast.AST]:
 
 def mutants(source: str) -> Iterator[tuple[str, str, str]]:
     """The kind, the change in words, and the source of each."""
-    lines = source.splitlines(keepends=True)
     for kernel in (
         node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef) and node.decorator_list
     ):
@@ -117,10 +116,15 @@ def mutants(source: str) -> Iterator[tuple[str, str, str]]:
                 faults.append(("narrower accumulator", ast.parse(f"{name} = " + ROUNDED.format(f"{name} + {value}"))))
             for kind, replacement in faults:
                 text = ast.unparse(replacement) if isinstance(node, ast.stmt) else f"({ast.unparse(replacement)})"
-                head = "".join(lines[: node.lineno - 1]) + lines[node.lineno - 1][: node.col_offset]
-                tail = lines[node.end_lineno - 1][node.end_col_offset :] + "".join(lines[node.end_lineno :])
-                line = (head.rpartition("\n")[2] + text + tail.partition("\n")[0]).strip()
-                yield kind, line, head + text + tail
+                yield kind, *replaced(source, node, text)
+
+
+def replaced(source: str, node: ast.AST, text: str) -> tuple[str, str]:
+    """The changed line, and the whole source, with `text` in the place of a node."""
+    lines = source.splitlines(keepends=True)
+    head = "".join(lines[: node.lineno - 1]) + lines[node.lineno - 1][: node.col_offset]
+    tail = lines[node.end_lineno - 1][node.end_col_offset :] + "".join(lines[node.end_lineno :])
+    return (head.rpartition("\n")[2] + text + tail.partition("\n")[0]).strip(), head + text + tail
 
 
 def allclose_catches(evaluator: Evaluator, source: str) -> bool:
@@ -156,6 +160,8 @@ def main(names: list[str]) -> int:
         seen = set()
         with Evaluator(name, timeout_s=120) as evaluator:
             for path in registry.kernels_of(locate.locate(name)):
+                if registry.language_of(path) == "gluon":  # protocol_mutants.py takes those.
+                    continue
                 for kind, line, source in mutants(path.read_text()):
                     if line in seen:  # Variants share most of their lines.
                         continue

@@ -9,9 +9,10 @@ import pytest
 import triton
 from support import FAST, FIXTURES, ROOT, SOFTMAX, changed
 
-from workbench.costmodel import cost_model, findings, sass
-from workbench.costmodel.cost_model import LAUNCH_US, Section, Workload, estimate
+from workbench.costmodel import cost_model, findings, sass, whole_call
+from workbench.costmodel.cost_model import LAUNCH_US, Section, Traffic, Workload, estimate
 from workbench.costmodel.kernel_findings import InspectedLaunch
+from workbench.costmodel.library import LibraryCall
 from workbench.costmodel.machine_code import split_loops
 from workbench.evaluation.inspection_cache import InspectionCache
 from workbench.hardware import roofline
@@ -175,7 +176,7 @@ def test_no_workload_is_estimated_faster_than_its_roofline():
 
 
 FIXED_ESTIMATES_US = {
-    "3": {
+    "4": {
         "workloads": [1257.17, 12.1271, 3155.4, 18.7228, 1223.75, 8.35182],
         "triton 3.8": [17.806, 2.61876, 12.8518, 1480.41],
     }
@@ -229,3 +230,44 @@ def test_inlined_copies_of_one_loop_each_get_their_own_trips(open_evaluator):
 
     evaluator = open_evaluator("matmul")
     assert estimate_us(1, 4) > 1.5 * estimate_us(4, 1)
+
+
+def test_a_whole_call_is_never_under_its_roofline_and_lies_in_its_range():
+    chance = np.random.default_rng(1)
+    for gpu in [*GPUS.values()] * 10:
+        flops, needed_bytes, counted_bytes = 10 ** chance.uniform(3, 11, 3)
+        needed = Work(flops=flops, bytes=needed_bytes, matrix_bits=16)
+        found = whole_call.estimate(gpu, [Workload(0, 0, 0, counted_bytes)], needed)
+        assert roofline.place(gpu, needed, 1).floor_us < found.range_us[0] < found.time_us < found.range_us[1]
+
+
+def test_what_does_not_fit_l2_goes_to_dram():
+    def dram_us(row_bytes, stack_bytes=0):
+        passes = [Traffic(line, "x", True, 2**30, line) for line in (1, 2)]
+        section = Section(np.ones(1), {"fma": 1}, spill_bytes=2 * stack_bytes)
+        work = Workload(2**30 // row_bytes, 4, 8, 0, [section]).moving(passes, lambda _: 2**30, stack_bytes)
+        return estimate(H100, work).dram_us
+
+    assert dram_us(2**22) == pytest.approx(2 * dram_us(2**13), rel=0.05)
+    assert dram_us(2**13, stack_bytes=2**12) == dram_us(2**13) < dram_us(2**13, stack_bytes=2**18) / 10
+
+
+def test_a_library_call_is_costed_by_its_shape():
+    def tflops(kind, **shape):
+        return 1e6 / estimate(H100, Workload(0, 0, 0, 0, library=LibraryCall(kind, 1e12, 16, **shape))).time_us
+
+    assert 640 < tflops("product") < 680 and tflops("product", depth=64) < 400 and tflops("product", columns=32) < 340
+    assert tflops("convolution", columns=64, channels=3) < tflops("convolution", columns=64, channels=64) / 4
+
+
+def test_warp_specialised_kernels_win_and_their_machine_code_is_clean(open_evaluator):
+    for problem, names in (
+        ("attention", ("6_overlap", "gluon_4_persistent")),
+        ("matmul", ("2_tma", "gluon_3_warp_specialised")),
+    ):
+        evaluator = open_evaluator(problem)
+        plain, special = (
+            inspect(evaluator, (ROOT / f"kernels/{problem}/variants/{name}.py").read_text()) for name in names
+        )
+        assert special.estimate_us < plain.estimate_us and not special.kernels[0].spill_bytes
+        assert "serialised_wgmma" not in [each.id for each in special.findings]

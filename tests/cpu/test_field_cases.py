@@ -168,3 +168,12 @@ def test_the_cases_from_the_field(row, open_evaluator):
     result = open_evaluator(file.parent, overrides=overrides, timeout_s=timeout_s).check(read_candidate(file))
     failures = ("wrong", "rejected", "compile_error", "crash", "timeout")
     assert result.verdict in (("pass",) if row["expected"] == "pass" else failures), result.reason
+
+
+def test_a_result_that_cancels_to_nothing_at_a_size_of_one_may_keep_a_rounding_error(tmp_path, open_evaluator):
+    shapes = [{"rows": 16, "cols": 64}]
+    problem = write_problem(tmp_path, "lambda x: x.logsumexp(1) - x[:, 0]", ROWS, shapes=shapes)
+    body = "top = tl.max(x); total = top + tl.log(tl.sum(tl.exp(x - top))); first = tl.load(x_ptr + row * cols)"
+    kernel = by_rows(f"{body}; tl.store(y_ptr + row, total - (first * 0.3 + first * 0.7))", "x.new_empty(len(x))")
+    result = open_evaluator(problem).check(kernel)
+    assert "cols=1," not in result.reason, result.reason

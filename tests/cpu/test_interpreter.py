@@ -169,3 +169,20 @@ tl.store(y_ptr + p, total)"""
 def test_a_table_of_addresses_reaches_its_tensors(compute):
     table = "torch.tensor([x.data_ptr()], device='cuda')"
     assert torch.equal(compute("y = tl.load(tl.load(extra).to(tl.pointer_type(tl.float32)) + at)", launch=table), X)
+
+
+def test_inline_ptx_packs_its_operands_and_gives_several_results(compute):
+    body = r"""bytes = (x * 40).to(tl.int8)
+low, both = tl.inline_asm_elementwise(
+    "{ .reg .b32 t; and.b32 t, $3, 0x0f0f0f0f;\n lop3.b32 $0, t, 0x10101010, 0, 0xfc;"
+    "prmt.b32 $1, $3, 0, 0x9180; prmt.b32 $2, $3, 0, 0xb3a2; }",
+    "=r,=r,=r,r", [bytes], (tl.int8, tl.int16), True, 4,
+)
+y = low.to(tl.int32) * 1000 + both"""
+    given = (X * 40).to(torch.int8).int()
+    assert torch.equal(compute(body, dtype=torch.int32), (given & 15 | 16) * 1000 + given)
+
+
+def test_inline_tanh_is_as_coarse_as_the_instruction(compute):
+    y = compute('y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)')
+    assert 2**-14 < ((y - X.tanh()) / X.tanh()).abs().max() <= 2**-11

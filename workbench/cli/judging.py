@@ -1,11 +1,14 @@
 """The `inspect`, `check` and `bench` commands."""
 
+import ast
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from workbench.cli import options
+from workbench.errors import UserError
 
 File = Annotated[Path, typer.Argument(help="A Python file that defines `run`, or a solution in its task's own form.")]
 
@@ -26,6 +29,7 @@ def inspect(
         ),
     ] = None,
     hot: Annotated[bool, typer.Option("--hot", help="Cut that code to the hot loop.")] = False,
+    config: Annotated[str | None, typer.Option(metavar="KEY=VALUE,...", help="Instead of the defaults.")] = None,
     shape: options.Shapes = None,
     dtype: options.Dtype = None,
     allow: options.Allow = None,
@@ -38,6 +42,7 @@ def inspect(
     from workbench.evaluation import evaluate
 
     given = _given(shape, ir=ir, hot_only=hot, dtype=dtype, allow=allow, gpu=gpu, timeout_s=timeout)
+    given |= {"config": _parse_config(config)} if config else {}
     with Screen(as_json) as screen:
         compiled = evaluate.inspect(problem, file, progress=screen.progress, **given)
     if as_json:
@@ -79,6 +84,15 @@ def bench(
     _evaluate(
         problem, file, shape, as_json, timed=True, dtype=dtype, allow=allow, gpu=gpu, seed=seed, timeout_s=timeout
     )
+
+
+def _parse_config(text: str) -> dict[str, Any]:
+    """Reads a config as the tables print it, or with commas."""
+    pairs = [each.partition("=") for each in re.split(r"[,\s]+", text.strip(", "))]
+    if not all(key.isidentifier() and value for key, _, value in pairs):
+        raise UserError(f"Cannot read the config {text!r}. Give it as in --config BLOCK=128,num_warps=8.")
+    is_literal = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?|True|False|None").fullmatch
+    return {key: ast.literal_eval(value) if is_literal(value) else value for key, _, value in pairs}
 
 
 def _given(shapes: list[str] | None, **settings: Any) -> dict[str, Any]:

@@ -134,7 +134,7 @@ class Screen:
         if compiled.verdict:
             self.say(f"{compiled.verdict}: {compiled.reason}", _VERDICT_STYLES.get(compiled.verdict, "red"))
         else:
-            self.say(f"Compiled for the {compiled.gpu}, with the default config. It has not been judged.")
+            self.say(f"Compiled for the {compiled.gpu}. It has not been judged.")
         self._kernels(compiled.kernels)
         if compiled.estimate_us:
             self.say(wording.compiled_estimate(compiled), "bold")

@@ -128,7 +128,11 @@ def _costs(gpu: Gpu, work: Workload) -> Iterator[Cost]:
             # Bytes and FLOPs are a better guide than instructions, where a cause has them.
             measured = [(each, cause, each.amount) for each in members if not each.instructions]
             weights = measured or [(each, cause, each.instructions) for each in members]
-            yield from shared_out(saved_us(gpu, work, functools.partial(is_among, section, set(members))), weights)
+            time_us = saved_us(gpu, work, functools.partial(is_among, section, set(members)))
+            if cause == _CAUSES["product"]:  # Even where loads hide them, the products need their time at the peak.
+                flops = section.matrix_flops * float(section.trips.mean()) * work.programs
+                time_us = max(time_us, flops / gpu.matrix_tflops(section.matrix_bits) / 1e6)
+            yield from shared_out(time_us, weights)
     accesses = [
         (LineWork(line, "load"), "moving its bytes through DRAM", size) for line, size in work.dram_by_line.items()
     ]

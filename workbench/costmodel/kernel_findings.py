@@ -112,8 +112,8 @@ class KernelDiagnosis:
             "unpacking",
             lambda each: is_unpacking(work, each),
             "unpack loaded data: they shift, mask and convert its bits",
-            "Load each packed word once, and convert two values at a time by reading their bits as 16-bit floats. "
-            "The recipe `dequantisation` shows how.",
+            "The least is about one for each value: load each packed word once, and convert two values at a time "
+            "by reading their bits as 16-bit floats. The recipe `dequantisation` shows how.",
         )
 
         def is_mask(each: LineWork) -> bool:
@@ -125,7 +125,7 @@ class KernelDiagnosis:
         elif self._hot.matrix_flops and _count(self._hot, is_mask) < _count(masked, is_mask) / 2:
             fix = "This loop takes the edges. Test only the bound that each edge has, or make the edges narrower."
         else:
-            fix = "Split the loop: whole tiles with no mask first, then the few tiles on an edge or a diagonal."
+            fix = "Mask only the tiles on an edge or a diagonal: under an `if` in the loop, or in a loop of their own."
         yield from self._instructions("masking", is_mask, "are comparisons and selects", fix)
 
         def is_addressing(each: LineWork) -> bool:  # A TMA copy is as cheap as a copy gets.
@@ -136,7 +136,7 @@ class KernelDiagnosis:
         if is_cuda:
             fix = "Load 16 bytes per thread, compute offsets once, and advance pointers by a constant step."
         elif self._gpu.arch >= 90 and any(each.name == "LDGSTS" for each in section.by_line):
-            fix = "Move tiles with tensor descriptors (TMA)."
+            fix = "Move tiles with tensor descriptors (TMA), which pays for tiles of several KiB or more."
         elif section.trips.max() > 1:
             fix = "Compute offsets once, outside the loop, in int32, and advance them by a constant step."
         else:
@@ -265,6 +265,8 @@ class KernelDiagnosis:
             advice = "Split the work into more programs: smaller tiles, or the reduction in parts (recipe `split-k`)."
         elif work.programs > slots and lengths[slots:].max(initial=0) > np.median(lengths):
             advice = "Launch the longest programs first."
+        elif work.programs <= slots:
+            advice = f"Some have more to do. Choose tiles that can be shared evenly among {work.programs} programs."
         else:
             advice = f"Choose tiles whose number is just under a multiple of {gpu.sms}, or make many more of them."
         message = f"The {work.programs} programs of {kernel.name} do not keep all {gpu.sms} SMs busy to the end."

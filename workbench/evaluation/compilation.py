@@ -1,5 +1,6 @@
 """`inspect`: compiles a candidate at the timed shapes and explains its code, without judging it."""
 
+import itertools
 from collections.abc import Sequence
 
 from workbench.evaluation import explanation
@@ -25,7 +26,7 @@ def compile_and_explain(
 ) -> Compilation:
     """With a `timer` that has a GPU, the lines come from ncu's samples at the shape that weighs most."""
     problem, gpu, inspections = outlines.problem, processes.become.gpu, InspectionCache(processes, outlines)
-    launches = list(zip(problem.shapes, configs or [{}] * len(problem.shapes), strict=True))
+    launches = list(zip(problem.shapes, itertools.cycle(configs or [{}]), strict=False))
     works = [outlines.outline(shape).work for shape in problem.shapes]  # Only the main thread may make outlines.
     try:
         with processes.side_by_side() as start:

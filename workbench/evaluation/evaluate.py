@@ -11,7 +11,7 @@ from workbench.evaluation.jobs import EvalSpec
 from workbench.evaluation.local_executor import LocalExecutor
 from workbench.problems.locate import locate, read_candidate
 from workbench.problems.overrides import Overrides
-from workbench.records import Compilation, Evaluation, Ir, Progress, Shape, quiet
+from workbench.records import Compilation, Config, Evaluation, Ir, Progress, Shape, quiet
 from workbench.text import publishable
 
 if TYPE_CHECKING:
@@ -74,6 +74,7 @@ def inspect(
     *,
     ir: Ir | None = None,
     hot_only: bool = False,
+    config: Config | None = None,
     shapes: list[Shape] | None = None,
     dtype: "torch.dtype | str | None" = None,
     allow: Sequence[str] = (),
@@ -88,6 +89,7 @@ def inspect(
         candidate: The path of a file that defines `run`, or a solution in its task's own form.
         ir: Also gives the code at this stage, `ttgir`, `ptx` or `sass`, with the candidate's lines beside it.
         hot_only: Whether to cut that code to the hot loop.
+        config: Values for the keywords of `run`, in place of their defaults.
         shapes: Shapes to compile for in place of the problem's.
         dtype: A dtype in place of the problem's.
         allow: What the candidate may do beside what the problem allows: `library`, `torch` or `overwrite`.
@@ -106,7 +108,7 @@ def inspect(
         LocalExecutor.opened(gpu) as executor,
         _evaluator(executor, given, gpu, overrides, 0, timeout_s, progress) as evaluator,
     ):
-        compiled = evaluator.inspect(source, progress, ir=ir, hot_only=hot_only)
+        compiled = evaluator.inspect(source, progress, ir=ir, hot_only=hot_only, configs=[config] if config else [])
     return compiled.model_copy(update={"reason": _naming(candidate, compiled.reason)})
 
 

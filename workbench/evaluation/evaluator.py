@@ -103,7 +103,7 @@ class Evaluator:
     ) -> Compilation:
         """Compiles a candidate and explains its code, without judging it. Raises ProblemError.
 
-        `configs` holds one for each timed shape, in place of the defaults. `hot_only` cuts the `ir` to the hot loop.
+        `configs` holds one for all timed shapes or one for each. `hot_only` cuts the `ir` to the hot loop.
         With a `gpu` of its own it only compiles for that one, and never runs ncu.
         """
         from workbench.evaluation.compilation import compile_and_explain

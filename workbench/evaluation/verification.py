@@ -155,7 +155,7 @@ class Verifier:
 
     def _reach(self, runner: CaseRunner, shape: Shape, inspected: Inspected) -> None:
         """Interprets a timed shape that reaches lines which no case has run. One too large for that is `unverified`."""
-        if self._unseen(inspected) and (wide := self.oracle.cases.wide) not in (each.case for each in self._passed):
+        if self._unseen(inspected) and (wide := self.oracle.cases.wide) not in [each.case for each in self._passed]:
             self._accept(runner, runner.run([wide] if wide else []))
         if not (unseen := {line for line in self._unseen(inspected) if line > 0}):
             return

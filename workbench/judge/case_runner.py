@@ -1,6 +1,7 @@
 """Runs a candidate on test cases, and compares its outputs with the oracle's."""
 
 import contextlib
+import re
 from dataclasses import dataclass, field
 
 from workbench.harness.candidate_processes import CandidateProcesses
@@ -55,7 +56,10 @@ class CaseRunner:
     def _is_declined(self, outcome: CaseResult) -> bool:
         """Whether it failed to compile or crashed beyond the timed sizes. That only limits the sizes reached."""
         loud = outcome.failure is not None and outcome.failure.verdict in ("compile_error", "crash")
-        return loud and outcome.case in self.oracle.cases.beyond + self.oracle.cases.far_beyond
+        loud = loud and not re.search("a deadlock|a wrong phase", str(outcome.failure))  # A hang tells nobody why.
+        cases = self.oracle.cases
+        is_larger = any(size > cases.timed_sizes[axis] for axis, size in outcome.case.sizes)
+        return loud and (outcome.case in cases.beyond + cases.far_beyond or (is_larger and outcome.case == cases.wide))
 
     def attempt(self, child: Child, case: Case, answer: OracleResult, schedule: Schedule) -> CaseResult:
         request = Call(config=self.config, schedule=schedule, mutates=self.oracle.mutates)

@@ -94,7 +94,8 @@ class Cases(Outlines):
     @functools.cached_property
     def wide(self) -> Case | None:
         """A case with as many results as can be afforded, in which a persistent program takes a second tile."""
-        shapes = [self._fit(base, base | {axis: 1}, WIDE) for base in self._bases[:1] for axis in self._free]
+        large = [base | {axis: 4 * base[axis] for axis in self._free} for base in self._bases[:1]]
+        shapes = [self._fit(base, base | {axis: 1}, WIDE) for base in large for axis in self._free]
         sizes = {
             tuple(shape.items()): sum(each.numel() for each in self.outline(shape).outputs or [])
             for shape in shapes

@@ -28,7 +28,7 @@ def examine(
     wanted = len(answer.expected) - len(mutates)
     if outputs != wanted or len(results) != len(answer.expected):
         also = ", gradients included," if answer.gradients else ""
-        why = f"it returns {outputs} tensors{also} where the reference returns {wanted}"
+        why = f"it returns {f'{outputs} tensors{also}' if outputs else 'nothing'} where the reference returns {wanted}"
         return OutputCheck(float("inf"), why, malformed=True)
     forward = wanted - len(answer.gradients)
     names = ["the output"] if forward == 1 else [f"output {place}" for place in range(forward)]

@@ -202,6 +202,14 @@ class Oracle:
             unlucky.append(self.run(functools.partial(self.exact, shift=2 * eps), case, inputs))
             unlucky += [self.run(self._own_nearby, case, inputs) for _ in range(3)]
         ordinary = owns if case.values == "given" else self.run(self.own, case, self.draw(Case(case.sizes)))
+        usual = case.at(self.cases.small[0].shape) if self.cases.small else case
+        if usual != case and any(each.is_floating_point() and not each.float().any() for each in ordinary):
+            # A result may cancel to nothing at a size of 1, as a loss over one class does. Its terms are still rounded.
+            with contextlib.suppress(Exception):
+                pairs = zip(ordinary, self.run(self.own, usual, self.draw(usual)), strict=True)
+                ordinary = [
+                    each if not each.is_floating_point() or each.float().any() else other for each, other in pairs
+                ]
         largest_input = max(each.numel() for each in inputs if isinstance(each, torch.Tensor))
         most_terms = max(largest_input, self.cases.outline(case.shape).counted_flops / 2)
         quantises = self.cases.outline(case.shape).quantises

@@ -8,6 +8,8 @@ class LaunchFault(Exception):
     """The base class of launch failures. `line` is 0 if it is unknown, and `file` empty for the candidate's own."""
 
     line, file = 0, ""
+    caller = 0
+    """The kernel's own line from which `line` was reached, if that is in an inlined function."""
 
 
 class BadAccess(LaunchFault):

@@ -154,7 +154,8 @@ def speed(evaluation: Evaluation, over: str = "the starting kernel") -> str:
     time = time_with_interval(evaluation.time_us, evaluation.interval_us)
     if evaluation.evidence == "estimated":
         gain = f", {evaluation.speedup:.2f}x {over} by the same model" if evaluation.speedup not in (None, 1) else ""
-        return f"Estimated for the {evaluation.gpu} by a cost model, not measured: {time}{likely(evaluation.range_us)}{gain}.{_own_share(evaluation)}"
+        time += likely(evaluation.range_us) + gain
+        return f"Estimated for the {evaluation.gpu} by a cost model, not measured: {time}.{_own_share(evaluation)}"
     low, high = evaluation.speedup_interval or (0, 0)
     return (
         f"Measured on the {evaluation.gpu}: {time}, {evaluation.speedup:.2f}x the fastest PyTorch baseline "

@@ -76,8 +76,10 @@ def failure_of(
         message = message if isinstance(error, Invalid) else f"{type(error).__name__}: {message}"
     if isinstance(error, Violation) and error.__context__ and (first := hooks.explain(error.__context__, source)):
         message += f" It fell back to that because {first[0]}"
-    places = {file: own_line} | dict(inner)
-    return Failure(verdict=verdict, reason=message.strip() + "".join(_quoted(*each) for each in places.items()))
+    places = list(({file: own_line} | dict(inner)).items())
+    if line and getattr(error, "caller", 0) not in (0, line):
+        places.insert(-1, (places[-1][0], getattr(error, "caller", 0)))
+    return Failure(verdict=verdict, reason=message.strip() + "".join(_quoted(*each) for each in places))
 
 
 def _quoted(file: str, line: int | None) -> str:

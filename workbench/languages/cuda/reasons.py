@@ -33,8 +33,8 @@ def explain(emulator: Emulator, fault: Fault) -> LaunchFault:
         case FaultKind.in_flight:
             message = (
                 f"{verb} byte {fault.offset} of {area.name} while the cp.async that {other} started at {there} may "
-                "still be writing it: a race. That thread must commit the copy and wait for its group, and a barrier "
-                "must follow. A buffer may be refilled only after a barrier that follows its last read."
+                "still be writing it: a race. Either the buffer is refilled with no barrier after its last read, or "
+                "the copy's group is not committed and waited for, with a barrier after that."
             )
         case FaultKind.race if sites[fault.other_site].is_copy:
             message = (

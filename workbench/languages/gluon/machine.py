@@ -70,7 +70,7 @@ class ExplicitMachine(IrMachine):
                 f"the program may end while this {late.actor.kind} still uses its shared memory, which the next "
                 f"program then gets: a race. Put {remedy} before the end."
             )
-            fault.line, fault.file = late.op.line, self.module.file
+            fault.line, fault.caller, fault.file = late.op.line, late.op.caller, self.module.file
             raise fault
 
     @property

@@ -80,6 +80,7 @@ class IrMachine:
                 elif op.results:
                     scope.update(zip(op.results, result or [None] * len(op.results), strict=True))
         except LaunchFault as fault:
+            fault.caller = fault.caller if fault.line or not op else op.caller
             fault.line, fault.file = fault.line or (op.line if op else 0), self.module.file
             raise
         return []

@@ -8,7 +8,7 @@ import torch
 from workbench.costmodel.listing import Row, ptx_rows
 from workbench.costmodel.machine_code import blocks_per_sm, describe
 from workbench.hardware.gpus import Gpu
-from workbench.languages.faults import Unsupported, not_the_kernels_fault
+from workbench.languages.faults import LaunchFault, Unsupported, not_the_kernels_fault
 from workbench.languages.launch import Buffers, Inspection, Simulated
 from workbench.languages.schedule import Schedule
 from workbench.languages.triton import features, footprint, hooks, ttgir, warp_races, workload
@@ -93,6 +93,9 @@ class TritonLaunch:
                     written = min(written, footprint.bytes_written(bound)) if written <= MAX_TRACED_BYTES else written
         except Unsupported:  # A GPU can still judge and time it.
             return described
+        except LaunchFault as fault:
+            fault.file = described.file  # The IR may come from the cache, with the path of an earlier copy.
+            raise
         compiled, warps, blocks = self.request.kernel, described.kernel.warps, blocks_per_sm(gpu, described.kernel)
         code, stages = hooks.machine_code(compiled), compiled.metadata.num_stages if depths is None else depths
         work = workload.build(

@@ -120,6 +120,8 @@ class Counter(ScalarTracer):
             return super().for_loop(op, scope, values)
         trips = self.trips(values)
         if len(inner) > 1:
+            # Around another loop it may be a persistent program's, whose second tile must be tested at some size.
+            self.lines.add(-op.line if any(each.name == "scf.for" for each in inner[1:]) else 0)
             is_sampled = trips.max() > MAX_COUNTED_TRIPS and all(value is None for value in values[3:])
             return self._sample_trips(op, scope, values) if is_sampled else super().for_loop(op, scope, values)
         self.counts[op.body] += self._weight * trips
