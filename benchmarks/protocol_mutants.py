@@ -55,7 +55,7 @@ def mutants(kernel: Path) -> Iterator[tuple[str, str, str]]:
     source = kernel.read_text()
     lines = source.splitlines()
     if registry.language_of(kernel) == "gluon":
-        for kind, node, text in (each for node in ast.walk(ast.parse(source)) for each in _faults(node)):
+        for kind, node, text in (each for part in ast.walk(ast.parse(source)) for each in _faults(part)):
             line, mutant = replaced(source, node, text)
             before, own = (lines[node.lineno - back].partition("  #")[0].strip() for back in (2, 1))
             yield (

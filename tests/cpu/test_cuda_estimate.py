@@ -61,7 +61,7 @@ def test_narrow_loads_cost_latency():
 def test_bank_conflicts(stride, passes):
     body = "extern __shared__ float s[]; y[t] = s[t * stride];"
     seen = inspect("float* y, int stride", body, matrix(128), stride, shared_bytes=8192)
-    assert sum(section.shared_bytes for section in seen.workload.sections) == 128 * passes
+    assert sum(each.shared_bytes for each in seen.workload.sections) == 128 * (passes + 1)  # The store passes L1.
 
 
 def test_spills_are_taken_from_the_machine_code():

@@ -12,7 +12,7 @@ SPECIALISED = (ROOT / "kernels/matmul/variants/gluon_3_warp_specialised.py").rea
 INPUTS = "lambda m, n, k, dtype, device: (torch.randn(m, k, dtype=dtype), torch.randn(n, k, dtype=dtype))"
 FAULTS = {
     # The change, the verdict, and words of the reason.
-    "phase": (("done // STAGES % 2)", "0)"), ("wrong", "crash"), "parity"),
+    "phase": (("done // STAGES % 2)", "0)"), ("wrong", "crash"), "phase"),
     "no arrival": (
         ("mbarrier.arrive(free.index((done + STAGES - 1) % STAGES), pred=start > 0)", "pass"),
         "crash",

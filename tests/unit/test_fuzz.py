@@ -21,7 +21,7 @@ from workbench.profiling.ncu.analysis import analyze_text
 from workbench.reports import report
 from workbench.runs import readme
 from workbench.runs.reader import Run
-from workbench.tuning import greedy
+from workbench.tuning import lineages
 from workbench.tuning.prompt import build_prompt
 from workbench.tuning.strategy import limit_reached
 
@@ -135,8 +135,8 @@ def review(folder):
         run.summary(),
         readme.files(run),
         report.page(run),
-        (greedy.reason_to_stop(run) or limit_reached(run)),
-        build_prompt(run, greedy.next_move(run)),
+        (lineages.reason_to_stop(run) or limit_reached(run)),
+        build_prompt(run, lineages.next_move(run)),
         run.to_frame(),
     )
 

@@ -84,7 +84,7 @@ def _checked(written: str, value: Any) -> tuple[str, Any]:
         guess = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(key.lower(), KEYS, n=1))
         place = " Keys stand at the top, under no [heading]." * isinstance(value, dict)
         raise UserError(
-            f"{FILE} has the unknown key {one_line(written)!r}.{guess or place} The keys are: {', '.join(KEYS)}."
+            f"{FILE} has the unknown key {one_line(written)!r}.{place or guess} The keys are: {', '.join(KEYS)}."
         )
     field = Settings.model_fields.get(_setting(key))
     kinds = (field.annotation, *get_args(field.annotation)) if field else ()

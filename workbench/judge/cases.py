@@ -94,8 +94,10 @@ class Cases(Outlines):
     @functools.cached_property
     def wide(self) -> Case | None:
         """A case with as many results as can be afforded, in which a persistent program takes a second tile."""
-        large = [base | {axis: 4 * base[axis] for axis in self._free} for base in self._bases[:1]]
-        shapes = [self._fit(base, base | {axis: 1}, WIDE) for base in large for axis in self._free]
+        shapes = []
+        for base, dropped in itertools.product(self._bases[:1], self._free):
+            longest = [axis for axis in self._free if axis != dropped][-1:]
+            shapes.append(self._fit(base, base | {axis: 32 * base[axis] for axis in longest} | {dropped: 1}, WIDE))
         sizes = {
             tuple(shape.items()): sum(each.numel() for each in self.outline(shape).outputs or [])
             for shape in shapes

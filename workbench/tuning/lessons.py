@@ -19,14 +19,14 @@ class Lesson(NamedTuple):
     won: bool
 
 
-class Memory(NamedTuple):
+class Recollection(NamedTuple):
     lessons: list[Lesson] = []
     """The ideas of earlier runs of this problem, the winners first. One that was tried again has its latest outcome."""
     notes: list[tuple[str, str]] = []
     """The agents' own notes on any problem, each after that problem's name, the latest first."""
 
 
-def for_run(run: Run) -> Memory:
+def for_run(run: Run) -> Recollection:
     others = list(_alike(run))
     latest: dict[str, Lesson] = {}
     for other in [each for each in others if each.info.problem_sha256 == run.info.problem_sha256][:MAX_RUNS]:
@@ -35,7 +35,7 @@ def for_run(run: Run) -> Memory:
     kinds = ([each for each in latest.values() if each.won == won] for won in (True, False))
     notes = dict.fromkeys(note for other in others for note in notes_of(other))
     lessons = [lesson for kind in kinds for lesson in kind[:MAX_OF_A_KIND]]
-    return Memory(lessons, list(itertools.islice(notes, MAX_NOTES)))
+    return Recollection(lessons, list(itertools.islice(notes, MAX_NOTES)))
 
 
 def notes_of(run: Run) -> list[tuple[str, str]]:

@@ -48,7 +48,7 @@ class Loop:
     progress: Progress
     on_round: Callable[[Run], None]
     announce: Progress
-    _memory: lessons.Memory = field(default_factory=lessons.Memory)
+    _memory: lessons.Recollection = field(default_factory=lessons.Recollection)
     _announced: set[str] = field(default_factory=set)
     _known: dict[int, JobResult] = field(default_factory=dict)
     _running: dict[int, _Running] = field(default_factory=dict)

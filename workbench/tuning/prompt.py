@@ -16,7 +16,7 @@ from workbench.runs.reader import Run
 from workbench.runs.schema import MAX_JOBS, Round
 from workbench.templates import environment
 from workbench.tuning import lessons, reading, strategy
-from workbench.tuning.lessons import Memory
+from workbench.tuning.lessons import Recollection
 from workbench.tuning.strategy import Move
 
 MAX_PROBLEM_CHARACTERS = 24_000
@@ -29,7 +29,7 @@ MAX_FINDINGS = 6
 def build_prompt(
     run: Run,
     move: Move,
-    memory: Memory | None = None,
+    memory: Recollection | None = None,
     channel: Channel = "reply",
     *,
     has_tools: bool = False,
@@ -40,7 +40,7 @@ def build_prompt(
 
     Each of the `together` requests of a batch is shown the attempt at its own `place` in the previous batch.
     """
-    memory, best = memory or Memory(), run.best
+    memory, best = memory or Recollection(), run.best
     batch = [each for each in run.rounds[-MAX_JOBS:] if each.batch == run.rounds[-1].batch]
     last = batch[place % len(batch) if together > 1 else -1] if batch else None
     parent = move.parent or next((each for each in reversed(run.rounds) if each.judged.verdict), None)

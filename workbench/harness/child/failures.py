@@ -77,8 +77,11 @@ def failure_of(
     if isinstance(error, Violation) and error.__context__ and (first := hooks.explain(error.__context__, source)):
         message += f" It fell back to that because {first[0]}"
     places = list(({file: own_line} | dict(inner)).items())
-    if line and getattr(error, "caller", 0) not in (0, line):
-        places.insert(-1, (places[-1][0], getattr(error, "caller", 0)))
+    caller = (places[-1][0], getattr(error, "caller", 0))
+    if (
+        line and caller[1] not in (0, line) and ": def " not in _quoted(*caller)
+    ):  # A partition has no line that calls it.
+        places.insert(-1, caller)
     return Failure(verdict=verdict, reason=message.strip() + "".join(_quoted(*each) for each in places))
 
 

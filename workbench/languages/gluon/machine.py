@@ -16,7 +16,7 @@ from workbench.languages.gluon.lowering import Lowering
 from workbench.languages.gluon.mbarrier import Mbarrier
 from workbench.languages.gluon.ordering import Action
 from workbench.languages.gluon.partitions import BarrierWait, Partition, Partitions
-from workbench.languages.gluon.shared_memory import SharedMemory, SharedView
+from workbench.languages.gluon.shared_memory import SharedSpace, SharedView
 from workbench.languages.triton import access, ir
 from workbench.languages.triton.arithmetic import Function
 from workbench.languages.triton.control import IrMachine, Scope, Values
@@ -46,7 +46,7 @@ class ExplicitMachine(IrMachine):
     """A mixin for a machine that runs Triton's own operations. A tile that the machine does not know is None."""
 
     def prepare(self, lowering: Lowering, programs: int = 1) -> None:
-        self._lowering, self._shared = lowering, SharedMemory(lowering.shared_bytes, self.module.aliases, programs)
+        self._lowering, self._shared = lowering, SharedSpace(lowering.shared_bytes, self.module.aliases, programs)
         self._views: dict[Op, SharedView] = {}
         self.warnings: set[str] = set()
         self.depths: dict[Op, int] = defaultdict(int)

@@ -67,7 +67,7 @@ class SharedView:
         return replace(self, array=array, extent=None, offset=None, slots={}, **changes)  # type: ignore[arg-type]
 
 
-class SharedMemory:
+class SharedSpace:
     def __init__(self, size_bytes: int, layouts: dict[str, str], programs: int) -> None:
         self._bytes, self._layouts = np.zeros((programs, size_bytes // 64 * 64 + 64), np.uint8), layouts
         self._size_bytes = size_bytes

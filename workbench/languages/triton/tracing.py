@@ -17,6 +17,7 @@ from workbench.languages.triton.memory import as_array
 
 MAX_COUNTED_PROGRAMS = 2**15
 MAX_COUNTED_TRIPS = 128
+MOST_PERSISTENT = 1024
 SAMPLES = 16
 SAMPLES_IF_UNEVEN = 128
 
@@ -121,7 +122,8 @@ class Counter(ScalarTracer):
         trips = self.trips(values)
         if len(inner) > 1:
             # Around another loop it may be a persistent program's, whose second tile must be tested at some size.
-            self.lines.add(-op.line if any(each.name == "scf.for" for each in inner[1:]) else 0)
+            is_outer = any(each.name == "scf.for" for each in inner[1:])
+            self.lines.add(-op.line if is_outer and self.launch.programs <= MOST_PERSISTENT else 0)
             is_sampled = trips.max() > MAX_COUNTED_TRIPS and all(value is None for value in values[3:])
             return self._sample_trips(op, scope, values) if is_sampled else super().for_loop(op, scope, values)
         self.counts[op.body] += self._weight * trips
