@@ -89,6 +89,7 @@ def is_evaluating(node):
 def start_tuning(folder, server, *arguments, **variables):
     problem = shutil.copytree(SOFTMAX, folder / "softmax")
     command = [*COMMAND, "tune", problem, "--agent", "openai:scripted", "--base-url", server.url, *arguments, "--json"]
+    command += ["--turns", "1"]
     with (folder / "printed").open("w") as printed:
         variables = environment(WORKBENCH_API_KEY=KEY, CUDA_TEST_MARK=str(folder), **variables)
         return psutil.Popen(command, cwd=folder, env=variables, stdout=subprocess.DEVNULL, stderr=printed)

@@ -11,6 +11,7 @@ _HOMES = {
     "export": "workbench.packaging.export",
     "inspect": "workbench.evaluation.evaluate",
     "open_run": "workbench.runs.reader",
+    "optimize": "workbench.optimizing.api",
     "profile": "workbench.profiling.recording.recorder",
     "start": "workbench.tuning.interactive",
     "stop": "workbench.tuning.interactive",

@@ -4,10 +4,10 @@ import contextlib
 import functools
 import os
 import shutil
-import tempfile
 import time
 from pathlib import Path
 
+from workbench import scratch
 from workbench.errors import UserError
 
 LIMIT_VARIABLE = "WORKBENCH_CACHE_GB"
@@ -23,14 +23,14 @@ def root() -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             return folder
-    (folder := Path(_temporary_folder().name) / "workbench").mkdir(exist_ok=True)
+    (folder := _temporary_folder().path / "workbench").mkdir(exist_ok=True)
     return folder
 
 
 @functools.cache
-def _temporary_folder() -> tempfile.TemporaryDirectory:
+def _temporary_folder() -> scratch.Folder:
     """Returns a temporary folder for the caches, for when the home folder is read-only, as in many containers."""
-    return tempfile.TemporaryDirectory(prefix="workbench-cache-")
+    return scratch.Folder()
 
 
 def variables() -> dict[str, str]:

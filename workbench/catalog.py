@@ -30,3 +30,9 @@ def agent_profiles() -> dict[str, Path]:
     """Returns the path of each agent profile's TOML file, by the profile's name."""
     found = {p.stem: p for folder in reversed(folders("agents")) for p in folder.glob("*.toml")}
     return dict(sorted(found.items()))
+
+
+def python_files(folder: Path) -> list[str]:
+    """Returns the paths within a folder of its Python files. Hidden ones, such as an editor's copies, do not count."""
+    found = (path.relative_to(folder) for path in folder.rglob("*.py"))
+    return sorted(path.as_posix() for path in found if not any(part.startswith(".") for part in path.parts))

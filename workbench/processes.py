@@ -46,6 +46,9 @@ def run(
             start_new_session=True,
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
         )
+        # Linux kills only the program itself if this process is killed. The watchdog then kills the program's group.
+        watching = ["/bin/sh", "-c", f"read _; kill -9 -{process.pid}"]
+        watchdog = subprocess.Popen(watching, stdin=subprocess.PIPE, stdout=err, stderr=err, start_new_session=True)
         try:
             while True:
                 with contextlib.suppress(subprocess.TimeoutExpired):
@@ -55,7 +58,9 @@ def run(
                 if status is not None or not is_wanted or seconds > timeout_s:
                     break
         finally:
-            _kill(process, grace_s)
+            with watchdog:
+                _kill(process, grace_s)
+                watchdog.kill()
         return Finished(status, _text(out), _text(err))
 
 

@@ -180,6 +180,9 @@ class ShapeResult(Record):
     estimate_us: float
     range_us: Interval | None = None
     """The range of `estimate_us`, as in EstimatedTime."""
+    launches: int | None = None
+    moved_bytes: float | None = None
+    """The launches of one call, and the traffic to DRAM that the cost model counts for them."""
     own_share: float | None = None
     """The part of the time that is spent in the candidate's own kernels, and not in PyTorch's."""
     samples_us: list[list[float]] = []

@@ -10,6 +10,9 @@ from workbench.errors import UserError
 
 MAX_SOURCE_BYTES = 1_000_000
 SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH", re.IGNORECASE)
+"""The variables that are kept from other processes, where leaving out too many does no harm."""
+_HOLDS_A_SECRET = re.compile(r"(KEY|TOKEN|SECRET|CREDENTIAL|AUTH(ORI[SZ]ATION)?)S?(?![A-Z])|PASS(W|PHRASE)", re.I)
+_NAMES_SOMETHING = re.compile(r"_(NAME|EMAIL|USER|PATH|FILE|DIR|SOCK|TYPE|METHOD)$", re.IGNORECASE)
 _ABSOLUTE_PATH = re.compile(r"(?<![\w./:)\]>-])/(?:[\w.+@~-]+/)+([\w.+@~-]*)")
 _CODING = re.compile(r"\A((?:(?:#.*)?\n)?[ \t]*#.*?coding[:=][ \t]*)(?!(?i:utf-?8)\b)[-\w.]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -59,7 +62,7 @@ def printable(text: str) -> str:
 
 def without_secrets(text: str) -> str:
     for name, value in os.environ.items():
-        if len(value) >= 12 and SECRET_NAME.search(name):
+        if len(value) >= 12 and _HOLDS_A_SECRET.search(name) and not _NAMES_SOMETHING.search(name):
             text = text.replace(value, f"<{name}>")
     return text
 

@@ -40,7 +40,7 @@ def test_a_batch_is_one_try_and_each_request_hears_of_its_own_last_attempt(tune)
     assert [each.parent for each in run.proposals[4:7]] == [1, 0, 1]
     assert (run.stopped.reason, run.best.number, run.round(2).judged.same_as) == ("plateau", 1, 1)
     assert "request 2 of 3" in requests[1].prompt and "Already taken: one pass" in requests[1].prompt
-    assert ["SyntaxError" in each.prompt for each in requests[3:6]] == [False, False, True]
+    assert ["last attempt (round 3)" in each.prompt for each in requests[3:6]] == [False, False, True]
     assert [each.batch for each in workbench.open_run(run.folder).rounds] == [each.batch for each in run.rounds]
 
 

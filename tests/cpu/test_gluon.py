@@ -22,11 +22,6 @@ FAULTS = {
     "few bytes": ((" + w.block_type.nbytes", ""), ("wrong", "crash"), "bytes"),
     "early reuse": (("tma.store_wait(0)\n            staged", "staged"), "wrong", "the TMA store at line"),
     "early end": (("    tma.store_wait(0)\n\n\n", "\n\n"), "wrong", "the program may end"),
-    "second tile": (
-        ("        acc = hopper.warpgroup_mma_init(gl", "        done = 0\n        acc = hopper.warpgroup_mma_init(gl"),
-        ("wrong", "crash"),
-        "`full`",
-    ),
 }
 
 
@@ -48,6 +43,14 @@ def test_a_fault_is_named(product, name):
     source = changed(SPECIALISED, *change)
     result = product.check(source)
     assert result.verdict in verdicts and words in result.reason and ", line " in result.reason, result.reason
+
+
+def test_a_fault_in_a_persistent_programs_second_tile_is_found(tmp_path, open_evaluator):
+    fields = {"shapes": [{"m": 4096, "n": 4096, "k": 64}], "multiple_of": {"n": 8, "k": 8}, "dtype": "torch.bfloat16"}
+    first = "        acc = hopper.warpgroup_mma_init(gl"
+    evaluator = open_evaluator(write_problem(tmp_path, "lambda x, w: x @ w.T", INPUTS, **fields))
+    result = evaluator.check(changed(SPECIALISED, first, f"        done = 0\n{first}"))
+    assert result.verdict in ("wrong", "crash") and "`full`" in result.reason, result.reason
 
 
 def test_a_run_goes_on_to_gluon_unless_a_language_is_named(problem, tmp_path):

@@ -95,7 +95,7 @@ FAULTS = {
         "rows=1 cols=513; right at cols=512. That is one past",
     ),
     "wrong shape": (changed(FAST, "return y", "return y.view(-1)"), "wrong", "of shape (27,)"),
-    "nothing returned": (changed(FAST, "return y", ""), "wrong", "returns 0 tensors"),
+    "nothing returned": (changed(FAST, "return y", ""), "wrong", "returns nothing"),
     "on the cpu": (changed(FAST, "empty_like(x)", "empty(x.shape, dtype=x.dtype)"), "crash", "is on the CPU"),
     "bad view": (in_run("x.view(7, 1000)"), "crash", "is invalid for input of size"),
     "bad allocation": (in_run("x.new_empty(-1)"), "crash", "negative dimension"),

@@ -49,7 +49,7 @@ def test_each_mistake_gets_its_feedback_and_the_good_kernel_wins(provider, tmp_p
     assert "(round 2): wrong" in prompts[2] and "NaN" in prompts[2] and "e = tl.exp(x)" in prompts[2]
     assert "held no kernel" in prompts[3]
     assert prompts[3] == prompts[4] == prompts[5]  # A 429 and a cut stream are retried, and cost no round.
-    assert "best kernel so far (round 4)" in prompts[6] and "not faster than the best" in prompts[7]
+    assert "best kernel so far (round 4)" in prompts[6] and "not clearly faster than the best" in prompts[7]
     assert all(idea in prompts[8] for idea in ("a typo [compile_error]", "no maximum [wrong]", "one pass [pass"))
     assert "latency" in prompts[0] and "roofline" in prompts[0] and "not measured" in prompts[0]
     assert len({request.system for request in server.requests}) == 1

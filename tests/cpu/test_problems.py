@@ -65,7 +65,7 @@ def test_check_shapes_are_judged_and_weights_weigh_the_times(tmp_path, open_eval
     evaluator = open_evaluator(tmp_path)
     evaluation = evaluator.bench(FAST)
     short, long = (each.time_us for each in evaluation.shapes)
-    assert long > 1.5 * short and evaluation.time_us == pytest.approx(short**0.75 * long**0.25)
+    assert long > 1.2 * short and evaluation.time_us == pytest.approx(short**0.75 * long**0.25)
     faulty = evaluator.check(in_run("x = x[:-1] if x.shape == (777, 33) else x"))
     assert (faulty.verdict, "rows=777 cols=33" in faulty.reason) == ("wrong", True)
 

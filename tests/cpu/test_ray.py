@@ -37,7 +37,7 @@ def test_a_run_survives_the_loss_of_a_node_with_the_verdicts_of_a_run_without_ra
 
     isolate(monkeypatch)
     with ModelServer(sealed_ray.SCRIPT) as server:
-        agent = {"agent": "openai:scripted", "base_url": server.url}
+        agent = {"agent": "openai:scripted", "base_url": server.url, "turns": 1}
         plain = workbench.tune(SOFTMAX, rounds=4, out=tmp_path / "plain", server=softmax.server, **agent)
     assert [each.outcome for each in run.rounds] == ["pass", "wrong", "pass", "pass", "compile_error"]
     assert [run.evaluation(number) for number in range(5)] == [plain.evaluation(number) for number in range(5)]

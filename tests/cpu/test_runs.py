@@ -15,7 +15,7 @@ from workbench.records import Evaluation
 from workbench.runs.reader import Run, run_folders
 from workbench.runs.schema import Judged, Proposed, Resumed, Settings
 from workbench.runs.writer import Writer, problem_hash
-from workbench.tuning import greedy
+from workbench.tuning import lineages
 from workbench.tuning.prompt import build_prompt
 from workbench.tuning.strategy import limit_reached
 
@@ -158,9 +158,11 @@ def test_prompts_stay_bounded_and_keep_the_ideas_that_won(folder):
         for number in range(100, 400):
             add_round(writer, f"idea {number} " * 50)
             sizes += (
-                [len(build_prompt(writer.run, greedy.next_move(writer.run)).prompt)] if number in (250, 399) else []
+                [len(build_prompt(writer.run, lineages.next_moves(writer.run, 1)[0]).prompt)]
+                if number in (250, 399)
+                else []
             )
-        prompt = build_prompt(writer.run, greedy.next_move(writer.run)).prompt
+        prompt = build_prompt(writer.run, lineages.next_moves(writer.run, 1)[0]).prompt
     assert (
         abs(sizes[1] - sizes[0]) < 50 and "one pass [pass" in prompt and "idea 399" in prompt and "left out" in prompt
     )
@@ -191,11 +193,11 @@ def test_a_speedup_over_weaker_baselines_wins_nothing():
 def test_the_time_limit_and_the_roofline(folder):
     with Writer(folder) as writer:
         writer.append(Resumed(settings=Settings(max_minutes=5), agent_description=""))
-        assert (greedy.reason_to_stop(writer.run) or limit_reached(writer.run)) is None
+        assert (lineages.reason_to_stop(writer.run) or limit_reached(writer.run)) is None
         add_round(writer, "slow", seconds=300)
-        assert (greedy.reason_to_stop(writer.run) or limit_reached(writer.run)).reason == "time"
+        assert (lineages.reason_to_stop(writer.run) or limit_reached(writer.run)).reason == "time"
         evaluation = json.loads(writer.run.file(3, "evaluation.json").read_text())
         for share, reason in ((0.88, "roofline"), (0.8, "time"), (1.3, "time")):
             evaluation["shapes"][0]["roofline"] |= {"share": share, "bandwidth_gbps": share * 3350}
             writer.write(3, "evaluation.json", json.dumps(evaluation))
-            assert (greedy.reason_to_stop(writer.run) or limit_reached(writer.run)).reason == reason
+            assert (lineages.reason_to_stop(writer.run) or limit_reached(writer.run)).reason == reason

@@ -24,7 +24,7 @@ def names(steps):
 
 def test_the_most_valuable_steps_come_first():
     order = names(plan.steps())
-    assert order[:6] == ["timer", "softmax", "attention", "matmul", "cuda", "tune"]
+    assert order[:7] == ["timer", "softmax", "attention", "matmul", "gluon-attention", "gluon-matmul", "cuda"]
     assert order.index("rmsnorm") < order.index("variants-attention") < order.index("tests-timing")
     assert names(plan.named(["tune", "tests", "tune"])) == ["tune", *(each for each in order if "tests-" in each)]
     with pytest.raises(UserError, match=r"no step 'atention'\. Choose among: timer, softmax, attention"):
@@ -56,7 +56,7 @@ def test_a_later_call_goes_on_where_one_was_cut_off(tmp_path, monkeypatch):
     assert [line.split()[1] for line in lines[2:]] == ["passed", "FAILED", "unfinished", "not", "not"]
     assert lines[1] == "Of 5 steps, 1 have passed, 1 failed and 3 are left."
     check = GpuCheck(tmp_path, "H100", steps)
-    assert names(check.due()) == ["attention", "matmul", "cuda", "softmax"]
+    assert names(check.due()) == ["attention", "matmul", "gluon-attention", "softmax"]
     assert list(check.run(steps, 15)) == []
 
     # A step that no call has time for lets the others go first, and keeps what it has saved.
@@ -64,7 +64,7 @@ def test_a_later_call_goes_on_where_one_was_cut_off(tmp_path, monkeypatch):
     for name in ("attention", "softmax"):
         (tmp_path / "steps" / name / "saved").touch()
     list(check.run(plan.named(["attention", "softmax"]), 100))
-    assert names(check.due()) == ["matmul", "cuda", "softmax", "attention"]
+    assert names(check.due()) == ["matmul", "gluon-attention", "softmax", "attention"]
     assert [each.parent.name for each in tmp_path.glob("steps/*/saved")] == ["attention"]
     list(check.run(plan.named(["attention"]), 1000))
     assert "attention: FAILED (it hung)" in (tmp_path / "summary.txt").read_text()

@@ -63,7 +63,7 @@ def test_a_measured_run(gpu, tmp_path):
     trials = {trial.config["warps"]: trial for trial in first.shapes[0].trials}
     assert "illegal memory access" in trials[2].failure and trials[4].time_us and trials[8].time_us
     launches = Counter(each["warps"] for each in events(tmp_path, "launch"))
-    assert trials[16].time_us > 2 * trials[4].time_us and launches[16] == 6 < launches[8]  # A clear loser is dropped.
+    assert trials[16].time_us > 2 * trials[4].time_us and launches[16] == 6 < launches[4]  # A clear loser is dropped.
     assert trials[16].estimate_us > trials[4].estimate_us > 0
     assert [(each["dynamic"], each["shape"]) for each in events(tmp_path, "torch.compile")] == [(False, [16, 512])]
     flushes = [each for each in events(tmp_path, "zero_") if each["bytes"] == 4 * 2**16]
@@ -123,7 +123,7 @@ def test_faults_that_only_the_device_shows_on_two_jobs_with_a_broken_card_and_a_
     script = [reply("overrun", overrun), reply("lazy", lazy), reply("stray", FAST + "# stray\n")]
     with ModelServer(script) as server:
         arguments = ["--agent", "openai:scripted", "--base-url", server.url, "--rounds", 3, "--out", tmp_path / "out"]
-        result = cli("tune", SOFTMAX, *arguments, "--jobs", 2, "--json", **gpu)
+        result = cli("tune", SOFTMAX, *arguments, "--jobs", 2, "--turns", 1, "--json", **gpu)
     run = workbench.open_run(result.data["run"])
     assert [each.outcome for each in run.rounds] == ["pass", "wrong", "wrong", "wrong"]
     reasons = [run.evaluation(number).reason for number in (1, 2, 3)]

@@ -136,7 +136,7 @@ def review(folder):
         readme.files(run),
         report.page(run),
         (lineages.reason_to_stop(run) or limit_reached(run)),
-        build_prompt(run, lineages.next_move(run)),
+        build_prompt(run, lineages.next_moves(run, 1)[0]),
         run.to_frame(),
     )
 

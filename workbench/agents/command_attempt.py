@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import IO
 
-from workbench import bundle, processes
+from workbench import bundle, processes, scratch
 from workbench.agents.clients import Printed, read_output
 from workbench.agents.conversation import Edited
 from workbench.agents.mailbox import Mailbox
@@ -37,16 +37,16 @@ class CommandAttempt:
     def run(self, words: list[str], prompt: str, timeout_s: float, withheld: list[str]) -> Printed:
         workspace, limit_s = self._workspace, min(timeout_s, self._workspace.seconds_left())
         with (
-            tempfile.TemporaryDirectory(prefix="workbench-agent-", ignore_cleanup_errors=True) as scratch,
-            tempfile.TemporaryDirectory(prefix="workbench-tools-") as private,
+            scratch.Folder() as folder,
+            scratch.Folder() as private,
             tempfile.TemporaryFile() as out,
         ):
-            folder, mailbox = Path(scratch), Mailbox(Path(private))
+            mailbox = Mailbox(private)
             prompt += _GOING_ON * (workspace.source != workspace.parent)
             (folder / "prompt.md").write_text(prompt, encoding="utf-8", errors="replace")
             (kernel := folder / "kernel.py").write_text(workspace.source, encoding="utf-8")
             environment = {name: value for name, value in os.environ.items() if name not in withheld}
-            options: dict = {"cwd": folder, "env": environment | {"PWD": scratch}, "stdout": out, "grace_s": 2.0}
+            options: dict = {"cwd": folder, "env": environment | {"PWD": str(folder)}, "stdout": out, "grace_s": 2.0}
 
             def keep_going(seconds: float, error_bytes: int) -> bool:
                 self._attend(seconds, Path(words[0]).name, kernel, mailbox, out)

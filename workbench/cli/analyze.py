@@ -29,7 +29,7 @@ def analyze(
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw ncu's roofline: .png, .svg or .pdf.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Read a profile, and rank what holds the program or its kernels back."""
+    """Read a profile, and rank its bottlenecks."""
     from workbench.cli import bottlenecks
     from workbench.cli.screen import Screen
     from workbench.profiling.timeline import reading

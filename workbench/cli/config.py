@@ -14,13 +14,15 @@ from workbench.errors import UserError
 from workbench.text import one_line, read_source
 
 FILE = Path(os.environ.get("WORKBENCH_CONFIG") or "workbench.toml")
-_EVALUATING = ("tune", "start", "check", "bench")
-_WITH_RUNS = ("tune", "start", "submit", "stop", "runs", "show", "diff", "report", "replay")
+_EVALUATING = ("tune", "optimize", "start", "check", "bench")
+_WITH_RUNS = ("tune", "optimize", "start", "submit", "stop", "runs", "show", "diff", "report", "replay")
 KEYS = {
     **dict.fromkeys(
-        ("agent", "base-url", "hint", "ray", "max-cost", "max-minutes", "agent-timeout", "jobs", "turns"), ("tune",)
+        ("agent", "base-url", "hint", "ray", "max-cost", "max-minutes", "agent-timeout", "jobs", "turns"),
+        ("tune", "optimize"),
     ),
-    **dict.fromkeys(("language", "effort", "rounds"), ("tune", "start")),
+    **dict.fromkeys(("effort", "rounds"), ("tune", "optimize", "start")),
+    "language": ("tune", "start"),
     **dict.fromkeys(("gpu", "timeout"), (*_EVALUATING, "inspect")),
     "seed": _EVALUATING,
     "out": _WITH_RUNS,
@@ -57,7 +59,7 @@ def settings_of(context: typer.Context) -> dict[str, Any]:
     """Returns the fields of `Settings` that this command has flags for."""
     from workbench.problems.overrides import parse_shape
 
-    given = context.params | {"shapes": [parse_shape(each) for each in context.params["shape"] or []] or None}
+    given = context.params | {"shapes": [parse_shape(each) for each in context.params.get("shape") or []] or None}
     given["allow"] = list(given["allow"] or []) or None
     return {name: given[flag] for flag, name in _settings().items() if flag in given}
 

@@ -26,7 +26,7 @@ def diff(
     out: options.Out = Path("results"),
     as_json: options.Json = False,
 ) -> None:
-    """Show what changed and why: from the start to the best kernel, between two rounds, or between two runs."""
+    """Show what changed, and why. It compares the start with the best kernel, two rounds, or two runs."""
     from workbench.cli.diff_view import show_diff
     from workbench.cli.screen import Screen
     from workbench.runs import changes, edits

@@ -14,7 +14,8 @@ def export(
     run: options.Run,
     out: Annotated[Path, Option(metavar="DIR", help="Where to write. For a package, a new or empty folder.")],
     kind: Annotated[
-        str, Option("--format", metavar="F", help="package, or a task's own form: kernelbench, gpumode or solution.")
+        str,
+        Option("--format", metavar="F", help="package, file, hub, or a task's form: kernelbench, gpumode, solution."),
     ] = "package",
     name: Annotated[
         str | None, Option("--name", metavar="NAME", help="Of the package or the file.  [default: from the problem]")
@@ -22,7 +23,7 @@ def export(
     measure: Annotated[bool, Option(help="With a GPU, time the operator against PyTorch, for its fall-backs.")] = True,
     as_json: options.Json = False,
 ) -> None:
-    """Write a run's winner as an installable PyTorch operator that does not need the workbench."""
+    """Write a run's winner as a PyTorch operator. It does not need the workbench."""
     from workbench.cli.screen import Screen
     from workbench.packaging import export as exporting
     from workbench.runs import wording
@@ -39,7 +40,7 @@ def export(
     if done.package is None:
         if languages()[winner.language].carried_modules():
             screen.say("It imports from the workbench, which must be installed where it runs.", "yellow")
-        screen.verbatim(f"\nSolution: {path}")
+        screen.verbatim(f"\n{'File' if kind == 'file' else 'Solution'}: {path}")
     else:
         from workbench.packaging.package_readme import operator_table
 
@@ -51,10 +52,13 @@ def export(
                 f"The operator was not measured against PyTorch, and may be slower. {done.why_unmeasured}",
                 "yellow",
             )
-        screen.verbatim(f"\nInstall:  pip install {path if done.path.is_absolute() else f'./{path}'}")
-        screen.verbatim(f"Use:      from {done.package} import {done.function}")
+        if kind == "hub":
+            screen.verbatim(f"\nUse:      kernels.get_local_kernel(Path({str(done.path)!r})).{done.function}")
+        else:
+            screen.verbatim(f"\nInstall:  pip install {path if done.path.is_absolute() else f'./{path}'}")
+            screen.verbatim(f"Use:      from {done.package} import {done.function}")
         screen.verbatim(f"Test:     python -m pytest {path}")
-        if done.why_unmeasured:
+        if done.why_unmeasured and kind != "hub":
             screen.verbatim(f"On a GPU: python -m {done.package}.measure")
     if as_json:
         fields = {key: getattr(done, key) for key in ("package", "function", "measured", "why_unmeasured")}

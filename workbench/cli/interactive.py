@@ -1,5 +1,6 @@
 """The `start`, `submit`, `stop`, `read` and `mcp` commands, with which a person or a coding agent drives a run."""
 
+import dataclasses
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -37,7 +38,7 @@ def start(
     timeout: options.Timeout = None,
     as_json: options.Json = False,
 ) -> None:
-    """Open a run that you drive with `submit`, and judge its starting kernel."""
+    """Open a run for `submit`, and judge its starting kernel."""
     from workbench.cli.screen import Screen
     from workbench.tuning import interactive
 
@@ -69,6 +70,7 @@ def submit(
 ) -> None:
     """Judge, time and log a kernel as a run's next round."""
     from workbench.cli.screen import Screen
+    from workbench.evaluation.evaluate import naming
     from workbench.runs import wording
     from workbench.tuning import interactive
 
@@ -76,11 +78,15 @@ def submit(
         turn = interactive.submit(
             run, file, note=note, notes=remember, reopen=reopen, by=by, rounds=rounds, out=out, progress=screen.progress
         )
+    turn = dataclasses.replace(turn, feedback=naming(file, turn.feedback))
     assert turn.round and turn.evaluation
     if as_json:
         this_round = turn.round.judged.model_dump(include={"round", "improved", "same_as"})
         screen.print_json(
-            turn.run.summary() | turn.evaluation.model_dump(mode="json") | this_round | {"feedback": turn.feedback}
+            turn.run.summary()
+            | turn.evaluation.model_dump(mode="json")
+            | this_round
+            | {"reason": naming(file, turn.evaluation.reason), "feedback": turn.feedback}
         )
     else:
         screen.table(wording.rounds_table(turn.run, [turn.round]))
@@ -102,7 +108,7 @@ def read(
     name: Annotated[str | None, typer.Argument(help="Such as split-k, matmul/3_persistent or tl.dot.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Print a recipe, a shipped kernel, or Triton's documentation of a name."""
+    """Print a recipe, a shipped kernel, or Triton's docs on a name."""
     from workbench.cli.screen import Screen
     from workbench.tuning import reading
 
@@ -116,7 +122,7 @@ def read(
 
 
 def mcp() -> None:
-    """Serve the workbench's tools to a coding agent, over standard input and output."""
+    """Serve the tools to a coding agent. It speaks MCP over standard input and output."""
     from workbench.mcp_server.tools import server
 
     server.run("stdio")

@@ -55,6 +55,31 @@ Effort = Annotated[
     ),
 ]
 Rounds = Annotated[int | None, Option(min=0, metavar="N", help="The most rounds, in all.")]
+Agent = Annotated[
+    str | None,
+    Option(
+        metavar="A",
+        help="A profile, openai:MODEL, anthropic:MODEL or command:WORDS.  [default: builtin]",
+        autocompletion=completion.agents,
+    ),
+]
+BaseUrl = Annotated[str | None, Option(metavar="URL", help="Another server for the agent's API.")]
+Hint = Annotated[str | None, Option(metavar="TEXT", help="Words for the model, in every prompt.")]
+Turns = Annotated[
+    int | None, Option(min=1, metavar="N", help="A model's most replies in one round.  [default: by --effort]")
+]
+MaxCost = Annotated[float | None, Option(min=0, metavar="USD", help="Ask nothing more once this is spent.")]
+MaxMinutes = Annotated[float | None, Option(min=0, metavar="N", help="Ask nothing more after this long.")]
+Jobs = Annotated[
+    int | None, Option(min=1, max=64, metavar="N", help="Candidates at once, on this machine's GPUs.  [default: 1]")
+]
+Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Evaluate on this Ray cluster. `local` starts one.")]
+AgentTimeout = Annotated[
+    float | None,
+    Option(min=0.001, metavar="SECONDS", help="For a reply, or a command's round.  [default: 4 times --timeout]"),
+]
+Script = Annotated[Path, Argument(help="A Python script that trains or runs a PyTorch model. It is not changed.")]
+ScriptArguments = Annotated[list[str] | None, Argument(metavar="[-- ARGS]", help="For the script.")]
 Against = Annotated[Path | None, Option(metavar="BEFORE", help="An earlier profile, to show what has changed since.")]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Write a page with the timeline, its gaps and the ranking.")]
 OptionalRun = Annotated[

@@ -4,7 +4,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 from workbench.cli import analyze, bottlenecks, options
 from workbench.errors import UserError
@@ -12,17 +12,18 @@ from workbench.errors import UserError
 if TYPE_CHECKING:
     from workbench.cli.screen import Screen
     from workbench.profiling.recording.launch import ProfiledScript
-    from workbench.profiling.recording.plan import Plan, Recording
+    from workbench.profiling.recording.plan import Plan, Recording, WrittenProblem
 
 
 def profile(
-    script: Annotated[Path, Argument(help="A Python script that trains or runs a PyTorch model. It is not changed.")],
-    arguments: Annotated[list[str] | None, Argument(metavar="[-- ARGS]", help="For the script.")] = None,
+    script: options.Script,
+    arguments: options.ScriptArguments = None,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="For the traces.  [default: profiles/SCRIPT-DATE-TIME]")
     ] = None,
     problems: Annotated[
-        Path | None, Option(metavar="DIR", help="Write the hottest operators and fusable modules as problems.")
+        Path | None,
+        Option(metavar="DIR", help="Write the model's regions, or else the hottest operators, as problems."),
     ] = None,
     against: options.Against = None,
     html: options.Html = None,
@@ -67,7 +68,9 @@ def profile(
     for folder in filter(None, [out, problems, html and html.parent]):
         check_writable(folder)
     program = launch.ProfiledScript(script, arguments or [], output_to_stderr=as_json)
-    outcome = launch.record(program, plan)
+    regions = _regions(script, arguments or [], plan.problems) if plan.problems else []
+    outcome = launch.record(program, plan.model_copy(update={"problems": None}) if regions else plan)
+    outcome = outcome.model_copy(update={"problems": regions or outcome.problems})
 
     ending = f"A step ends with {outcome.step}." if outcome.step else "No step was found, so all of it is recorded."
     screen.say(f"\n{ending}" + f" {script} was stopped after {outcome.steps_seen} steps." * outcome.stopped_early)
@@ -84,6 +87,30 @@ def profile(
         screen.print_json(result | told | {"profile": str(out), "warnings": result["warnings"] + warnings})
     if outcome.failure:
         raise SystemExit(1)
+
+
+def _regions(script: Path, arguments: list[str], folder: Path) -> "list[WrittenProblem]":
+    """Writes the regions that `optimize` would tune. A script without any, or one rank of many, gets none."""
+    import gc
+    import os
+
+    import torch
+
+    from workbench.hardware.detect import choose_target
+    from workbench.optimizing import capture, ranking
+    from workbench.records import quiet
+
+    if "RANK" in os.environ:
+        return []
+    try:
+        return ranking.write_problems(
+            ranking.rank(capture.of_a_script(script, arguments), choose_target(None), quiet), folder
+        )
+    except UserError:  # If the script is at fault, recording it will say so.
+        return []
+    finally:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def _roofline(

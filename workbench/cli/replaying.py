@@ -38,7 +38,7 @@ def replay(
     out: options.Out = Path("results"),
     as_json: options.Json = False,
 ) -> None:
-    """Judge and time a run's kernels again, and say whether each holds, drifted or broke. The run is not changed."""
+    """Judge and time a run's kernels again. It says whether each holds, drifted or broke, and changes nothing."""
     from workbench.cli.screen import Screen
     from workbench.hardware.detect import choose_target
     from workbench.harness.fork_server import ForkServer

@@ -15,7 +15,7 @@ def report(
     out: options.Out = Path("results"),
     as_json: options.Json = False,
 ) -> None:
-    """Write a run's report.html, one offline page, and its README.md with charts."""
+    """Write a run's offline report.html, and its README.md."""
     from workbench.cli.screen import Screen
     from workbench.reports import book
     from workbench.reports.report import notices, write_report

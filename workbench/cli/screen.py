@@ -33,7 +33,7 @@ class Screen:
         if not self._console.is_terminal:
             self._console.width = 200
         self._live: Live | None = None
-        self._spinner = Spinner("dots")
+        self._spinner = Spinner("dots", _dim("starting PyTorch and the compilers"))
         self._run: Run | None = None
         self._stages: dict[str, str] = {}
         self._under_way: dict[str, str] = {}
@@ -54,7 +54,9 @@ class Screen:
         lines = [_dim(f"  {message}") for message in list(self._under_way.values())]
         if not (self._run and self._run.rounds):
             return Group(self._spinner, *lines)
-        return Group(drawn(wording.rounds_table(self._run, self._run.rounds[-LIVE_ROUNDS:])), self._spinner, *lines)
+        return Group(
+            drawn(wording.rounds_table(self._run, self._run.rounds[-LIVE_ROUNDS:]), self.columns), self._spinner, *lines
+        )
 
     def say(self, text: str = "", style: str = "", indent: int = 0, prefix: str = "") -> None:
         """Prints prose, which is wrapped between words in a terminal. Its later lines hang under the `prefix`."""
@@ -73,7 +75,7 @@ class Screen:
         self._console.print(Text(printable(text), style=style), soft_wrap=True)
 
     def table(self, table: wording.Table) -> None:
-        self._console.print(drawn(table))
+        self._console.print(drawn(table, self.columns))
 
     def draw(self, renderable: RenderableType) -> None:
         self._console.print(renderable)
@@ -88,7 +90,7 @@ class Screen:
 
     def progress(self, message: str) -> None:
         label = found[0] if (found := _LABEL.match(message)) else ""
-        stage = message.removeprefix(label).partition(" ")[0]
+        stage = re.match(r"(\w+: )?\S*", message.removeprefix(label))[0]  # type: ignore[index]
         if not stage:
             self._under_way.pop(label, None)
         elif self._live and label:
@@ -185,12 +187,17 @@ def _dim(line: str) -> Text:
     return Text(line, style="dim", no_wrap=True, overflow="ellipsis")
 
 
-def drawn(table: wording.Table) -> Table:
+def drawn(table: wording.Table, columns: int | None = None) -> Table:
+    """In a terminal that is too narrow, a column that says nothing is left out, and headings wrap before text does."""
     headings, rows = table
+    needed = sum(2 + max(map(len, each)) for each in zip(headings, *rows, strict=True))
+    if is_narrow := bool(rows and columns and columns < needed):
+        kept = [at for at in range(len(headings)) if {row[at] for row in rows} - {"", "$0.00", "unknown"}]
+        headings, *rows = ([row[at] for at in kept] for row in (headings, *rows))
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for place, heading in enumerate(headings):
         # In a narrow terminal, words wrap and short figures do not.
-        widest = max([len(heading), *(len(row[place]) for row in rows)])
+        widest = max([*map(len, heading.split() if is_narrow else [heading]), *(len(row[place]) for row in rows)])
         rigid = widest <= 14 or heading == "run"
         justify: JustifyMethod = "right" if _FIGURES.fullmatch(heading) else "left"
         grid.add_column(heading, justify=justify, overflow="fold", width=widest if rigid else None)

@@ -36,31 +36,18 @@ def tune(
         str | None,
         typer.Argument(help=f"{options.PROBLEM_HELP} Or a folder of them.", autocompletion=completion.problems),
     ] = None,
-    agent: Annotated[
-        str | None,
-        Option(
-            metavar="A",
-            help="A profile, openai:MODEL, anthropic:MODEL or command:WORDS.  [default: builtin]",
-            autocompletion=completion.agents,
-        ),
-    ] = None,
+    agent: options.Agent = None,
     language: options.Language = None,
-    base_url: Annotated[str | None, Option(metavar="URL", help="Another server for the agent's API.")] = None,
+    base_url: options.BaseUrl = None,
     start: options.Start = None,
-    hint: Annotated[str | None, Option(metavar="TEXT", help="Words for the model, in every prompt.")] = None,
+    hint: options.Hint = None,
     effort: options.Effort = None,
     rounds: options.Rounds = None,
-    turns: Annotated[
-        int | None, Option(min=1, metavar="N", help="A model's most replies in one round.  [default: by --effort]")
-    ] = None,
-    max_cost: Annotated[float | None, Option(min=0, metavar="USD", help="Ask nothing more once this is spent.")] = None,
-    max_minutes: Annotated[float | None, Option(min=0, metavar="N", help="Ask nothing more after this long.")] = None,
-    jobs: Annotated[
-        int | None, Option(min=1, max=64, metavar="N", help="Candidates at once, on this machine's GPUs.  [default: 1]")
-    ] = None,
-    ray: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Evaluate on this Ray cluster. `local` starts one.")
-    ] = None,
+    turns: options.Turns = None,
+    max_cost: options.MaxCost = None,
+    max_minutes: options.MaxMinutes = None,
+    jobs: options.Jobs = None,
+    ray: options.Ray = None,
     resume: Annotated[
         str | None, Option(metavar="RUN", help="Go on with this run, or with `latest`.", autocompletion=completion.runs)
     ] = None,
@@ -71,10 +58,7 @@ def tune(
     gpu: options.Gpu = None,
     seed: options.Seed = None,
     timeout: options.Timeout = None,
-    agent_timeout: Annotated[
-        float | None,
-        Option(min=0.001, metavar="SECONDS", help="For a reply, or a command's round.  [default: 4 times --timeout]"),
-    ] = None,
+    agent_timeout: options.AgentTimeout = None,
     as_json: options.Json = False,
 ) -> None:
     """Have an agent make a kernel faster, round by round."""
@@ -119,7 +103,7 @@ def finish(screen: "Screen", run: "Run", ray: str | None = None) -> NoReturn:
     if run.best:
         screen.verbatim(f"Kernel:  {run.folder / 'best.py'}")
     screen.verbatim(f"Log:     {run.folder / 'README.md'}")
-    if run.result and run.result.verdict == "pass":
+    if run.best and run.best.number and run.result and run.result.verdict == "pass":
         screen.verbatim(f"Ship:    workbench export {folder} --out {shlex.quote(f'dist/{run.info.problem}')}")
     if reason in ("interrupted", "agent_error"):
         screen.verbatim(f"Next:    {resuming}")

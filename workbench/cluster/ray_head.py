@@ -5,8 +5,9 @@ import os
 import secrets
 import site
 import sys
-import tempfile
 from pathlib import Path
+
+from workbench import scratch
 
 
 def confinement(home: Path) -> dict[str, str]:
@@ -31,8 +32,8 @@ def main() -> None:
     sink = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     # Ray's sockets go into this folder, and a socket's path has at most 107 bytes.
-    with tempfile.TemporaryDirectory(prefix="workbench-ray-", dir="/tmp", ignore_cleanup_errors=True) as folder:
-        os.environ.update(environment := confinement(Path(folder)))
+    with scratch.Folder(Path("/tmp")) as folder:
+        os.environ.update(environment := confinement(folder))
         import ray
 
         try:
@@ -41,7 +42,7 @@ def main() -> None:
                 include_dashboard=False,
                 resources={"TPU": 0},  # Otherwise Ray may query Google's metadata address about a TPU.
                 object_store_memory=2**27,
-                _temp_dir=folder,
+                _temp_dir=str(folder),
             )
             print(json.dumps({"address": context["gcs_address"], "environment": environment}), file=sink, flush=True)
             sys.stdin.read()

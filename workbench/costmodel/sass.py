@@ -2,10 +2,9 @@
 
 import re
 import subprocess
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
+from workbench import scratch
 from workbench.costmodel.machine_code import Classifier, Instruction, MachineCode, split_loops
 
 _kind = Classifier(
@@ -30,8 +29,8 @@ _WIDTHS = {"256": 32, "128": 16, "64": 8, "U16": 2, "S16": 2, "U8": 1, "S8": 1}
 
 def read(cubin: bytes, *, nvdisasm: str, cuobjdump: str, function: str | None = None) -> MachineCode:
     """Disassembles a cubin. `function` picks one kernel from a cubin that holds several."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "kernel.cubin"
+    with scratch.Folder() as folder:
+        path = folder / "kernel.cubin"
         path.write_bytes(cubin)
 
         def run(*command: str) -> str:

@@ -1,10 +1,9 @@
 """Profiles a candidate's winning config with ncu. A failure only adds a warning, and the evaluation goes on."""
 
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from workbench import scratch
 from workbench.costmodel import hot_lines
 from workbench.costmodel.listing import Listing
 from workbench.errors import UserError
@@ -57,14 +56,14 @@ class Profiler:
             raise UserError("ncu profiles only NVIDIA's GPUs.")
         if (ncu := tool.find()) is None:
             raise UserError("ncu is not installed. It comes with the CUDA toolkit, or as conda-forge's nsight-compute.")
-        with tempfile.TemporaryDirectory(prefix="workbench-") as folder:
-            report = Path(folder) / "profile.ncu-rep"
+        with scratch.Folder() as folder:
+            report = folder / "profile.ncu-rep"
             requests = [(Profile(config=call.config), call.inputs)]
             finished = run_under(
                 tool.profile_command(ncu, self._gpu.arch, report, source_counters.METRICS),
                 processes,
                 requests,
-                Path(folder),
+                folder,
                 {},
             )
             if not (finished.succeeded and report.exists()):

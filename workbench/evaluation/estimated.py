@@ -33,6 +33,8 @@ class EstimatedTimer:
             evidence=self.evidence,
             time_us=inspected.estimate_us,
             estimate_us=inspected.estimate_us,
+            launches=inspected.launches,
+            moved_bytes=inspected.moved_bytes,
             range_us=inspected.range_us,
             own_share=inspected.own_share,
             roofline=roofline.place(self._gpu, self._cases.outline(shape).work, inspected.estimate_us),

@@ -1,5 +1,6 @@
 """`workbench.evaluate` and `workbench.inspect`, which take one candidate, outside any run."""
 
+import re
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
@@ -65,7 +66,7 @@ def evaluate(
         except DeviceError as error:
             return executor.info.target.error(str(error))
         fits = evaluator.fits(source, progress) if gpu == "all" and evaluation.verdict != "error" else []
-        return evaluation.model_copy(update={"reason": _naming(candidate, evaluation.reason), "gpus": fits})
+        return evaluation.model_copy(update={"reason": naming(candidate, evaluation.reason), "gpus": fits})
 
 
 def inspect(
@@ -109,7 +110,7 @@ def inspect(
         _evaluator(executor, given, gpu, overrides, 0, timeout_s, progress) as evaluator,
     ):
         compiled = evaluator.inspect(source, progress, ir=ir, hot_only=hot_only, configs=[config] if config else [])
-    return compiled.model_copy(update={"reason": _naming(candidate, compiled.reason)})
+    return compiled.model_copy(update={"reason": naming(candidate, compiled.reason)})
 
 
 def _evaluator(
@@ -129,5 +130,6 @@ def _evaluator(
     return nullcontext(executor.evaluator(EvalSpec.of(problem, overrides, **settings))[0])
 
 
-def _naming(candidate: str | Path, reason: str) -> str:
-    return reason.replace("\nkernel.py, line ", f"\n{Path(candidate).name}, line ")
+def naming(candidate: str | Path, reason: str) -> str:
+    """Puts the file's own name in the place of the one under which it was judged."""
+    return re.sub(r"(?<![\w./])kernel\.py(?=, line \d|:\d)", lambda _: Path(candidate).name, reason)

@@ -2,13 +2,13 @@
 
 import gc
 import shutil
-import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
+from workbench import scratch
 from workbench.errors import DeviceError
 from workbench.evaluation.evaluator import Evaluator
 from workbench.evaluation.jobs import (
@@ -97,7 +97,7 @@ class LocalExecutor:
             self._for_the_problem.close()
             self._warm.clear()
             gc.collect()  # An Evaluator holds its cases in reference cycles.
-            folder = Path(self._for_the_problem.enter_context(tempfile.TemporaryDirectory(prefix="workbench-")))
+            folder = Path(self._for_the_problem.enter_context(scratch.Folder()))
             for name, text in spec.files.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_text(text, encoding="utf-8")

@@ -148,6 +148,8 @@ class MeasuredTimer:
             speedup_interval=interval,
             roofline=place.model_copy(update={"measured_ceiling": self._ceiling(place.bound, work)}),
             estimate_us=inspected.estimate_us,
+            launches=inspected.launches,
+            moved_bytes=inspected.moved_bytes,
             own_share=own_share,
             baselines=screened | theirs,
             skipped_baselines=skipped,

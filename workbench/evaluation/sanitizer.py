@@ -1,10 +1,9 @@
 """Runs a candidate under NVIDIA's compute-sanitizer, which catches the out-of-bounds reads that guard bands cannot."""
 
 import re
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 
+from workbench import scratch
 from workbench.evaluation.under_tool import run_under
 from workbench.harness.candidate_processes import CandidateProcesses
 from workbench.harness.requests import Call
@@ -32,9 +31,9 @@ def sanitize(processes: CandidateProcesses, oracle: Oracle, configs: list[Config
         (Call(config=config, mutates=oracle.mutates), answer.inputs) for config in configs for answer in answers
     ]
     command = [tool, "--tool", "memcheck", "--report-api-errors", "no", "--print-limit", "1"]
-    with oracle.gpu_lock, tempfile.TemporaryDirectory(prefix="workbench-") as folder:
+    with oracle.gpu_lock, scratch.Folder() as folder:
         # Without the caching allocator each tensor is a separate allocation, whose bounds the tool knows.
-        finished = run_under(command, processes, requests, Path(folder), {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
+        finished = run_under(command, processes, requests, folder, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
     output = shorten(publishable(finished.output), 20_000)
     if found := re.search(r"(Invalid __\w+__ .*)\n=+\s+at (.*)", finished.output):
         return Sanitized(output, f"compute-sanitizer found an access out of bounds: {found[1]}, at {found[2]}")

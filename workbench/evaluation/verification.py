@@ -29,6 +29,7 @@ class Verifier:
     """The kernels of the latest config that was compiled at the timed shapes."""
     _passed: list[CaseResult] = field(default_factory=list)
     _judged: list[Config] = field(default_factory=list)
+    _wide: Case | None = None
 
     def verify(self, config: Config, shapes: list[Shape]) -> None:
         """Judges one config, and raises Failed if it fails. `shapes` are the timed shapes that it is to run at."""
@@ -151,12 +152,15 @@ class Verifier:
                 raise diagnose(runner, outcome)
 
     def _unseen(self, inspected: Inspected) -> set[int]:
-        return set(inspected.lines) - {line for outcome in self._passed for line in outcome.called.lines} - {0}
+        """One axis of the wide case is 1, at which wrong arithmetic may be right, so that case vouches for no line."""
+        seen = {line for outcome in self._passed if outcome.case != self._wide for line in outcome.called.lines}
+        return set(inspected.lines) - seen - {0}
 
     def _reach(self, runner: CaseRunner, shape: Shape, inspected: Inspected) -> None:
         """Interprets a timed shape that reaches lines which no case has run. One too large for that is `unverified`."""
-        if self._unseen(inspected) and (wide := self.oracle.cases.wide) not in [each.case for each in self._passed]:
-            self._accept(runner, runner.run([wide] if wide else []))
+        if self._unseen(inspected) and self._wide is None:
+            self._wide = self.oracle.cases.wide
+            self._accept(runner, runner.run([self._wide] if self._wide else []))
         if not (unseen := {line for line in self._unseen(inspected) if line > 0}):
             return
         if not self.oracle.cases.affordable(shape, STRETCH):

@@ -2,15 +2,18 @@
 
 import contextlib
 import os
+import re
 import select
 import signal
 import socket
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import psutil
 
+from workbench.errors import OUT_OF_MEMORY
 from workbench.harness import wire
 from workbench.harness.fork_server import ForkServer
 from workbench.harness.requests import Reply, Request
@@ -21,6 +24,7 @@ MAX_OUTPUT_BYTES = 2**25
 MIN_MEMORY_BYTES, MAX_MEMORY_BYTES = 4 * 2**30, 8 * 2**30
 """The bounds on a child's memory limit, which is a third of the machine's. Some VMs report little until it is used."""
 POLL_S = 0.1
+VMSTAT = Path("/proc/vmstat")
 
 
 class Failed(Exception):
@@ -32,6 +36,13 @@ class Failed(Exception):
 
     def within(self, context: str) -> "Failed":
         return Failed(self.failure.verdict, f"{context}: {self.failure.reason}")
+
+
+def _kills_for_memory() -> int:
+    """Returns how many processes Linux has killed for want of memory, on the machine or within a container's limit."""
+    with contextlib.suppress(OSError):
+        return sum(map(int, re.findall(r"^oom_kill (\d+)", VMSTAT.read_text(), re.MULTILINE)))
+    return 0
 
 
 class TimeLimit:
@@ -65,6 +76,7 @@ class Child:
         self._timeout_s = self._asked = self._next_look = 0.0
         self._share_bytes = min(MAX_MEMORY_BYTES, max(MIN_MEMORY_BYTES, psutil.virtual_memory().total // 3))
         self._results = wire.SharedMemory.create()
+        self._earlier_kills = _kills_for_memory()
         self.alive = True
         self.staged: Shape | None = None
         """The shape whose inputs the child holds on the GPU for timing."""
@@ -194,6 +206,8 @@ class Child:
         output = f"\nIts last output:\n{printed}" if printed else ""
         if status is not None and status >= 0:
             return Failed("crash", f"the process exited with status {status} instead of returning a result.{output}")
-        self.time_limit.was_killed |= status in (None, -signal.SIGKILL)
+        self.time_limit.was_killed |= (was_killed := status in (None, -signal.SIGKILL))
+        if was_killed and _kills_for_memory() > self._earlier_kills:
+            return Failed("error", OUT_OF_MEMORY)
         cause = signal.strsignal(-status) if status else "its parent died"
         return Failed("crash", f"the process died ({cause}).{output}")

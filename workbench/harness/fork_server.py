@@ -9,7 +9,7 @@ import tempfile
 import threading
 from pathlib import Path
 
-from workbench import caches
+from workbench import caches, scratch
 from workbench.errors import DeviceError
 from workbench.text import SECRET_NAME, last_line
 
@@ -55,10 +55,10 @@ class ForkServer:
     def _start(self) -> None:
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        folder = tempfile.mkdtemp(prefix="workbench-")
+        self._folder = scratch.Folder()
         with theirs:
             self._process = subprocess.Popen(
-                [*SERVER_COMMAND, folder],
+                [*SERVER_COMMAND, str(self._folder.path)],
                 stdin=theirs.fileno(),
                 stdout=self._log,
                 stderr=self._log,
@@ -96,3 +96,4 @@ class ForkServer:
         self._control.close()
         self._process.wait()
         self._log.close()
+        self._folder.close()

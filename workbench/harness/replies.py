@@ -54,6 +54,8 @@ class Inspected(Record):
     listings: list[Listing] = []
     estimate_us: float
     range_us: Interval
+    launches: int = 0
+    moved_bytes: float = 0.0
     if_split: EstimatedTime
     """The estimate if long reductions were split among more programs, as under torch.compile."""
     own_share: float = 1.0

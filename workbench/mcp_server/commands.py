@@ -6,13 +6,14 @@ import itertools
 import json
 import os
 import sys
-import tempfile
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from mcp.server.mcpserver import Context
 from mcp.server.mcpserver.exceptions import ToolError
+
+from workbench import scratch
 
 HEARTBEAT_S = 5
 MOST_WARM, IDLE_S = 3, 900
@@ -26,7 +27,7 @@ async def run(context: Context, words: list[str], problem: str | None) -> tuple[
     """Returns the exit status, the output and the last message. Commands on one `problem` take turns."""
     if any("\0" in word for word in words):
         raise ToolError("An argument holds a NUL character. Use plain text.")
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch.Folder() as folder:
         answer, messages = Path(folder, "answer"), Path(folder, "messages")
         messages.touch()
         task = asyncio.ensure_future(

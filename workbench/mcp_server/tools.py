@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,7 +11,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import Field
 
-from workbench import __version__, catalog
+from workbench import __version__, catalog, scratch
 from workbench.errors import UserError
 from workbench.languages.registry import languages
 from workbench.mcp_server import commands, size_cap
@@ -259,7 +258,7 @@ async def analyze(
 def _kernel(file: str | None, source: str | None) -> Iterator[str]:
     if (file is None) == (source is None):
         raise ToolError("Give exactly one of `file` and `source`.")
-    with tempfile.TemporaryDirectory() as folder:
+    with scratch.Folder() as folder:
         path = Path(folder, "kernel.py")
         path.write_text(source or "", encoding="utf-8", errors="replace")
         yield str(path) if file is None else file

@@ -3,12 +3,11 @@
 import contextlib
 import json
 import sys
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from workbench import processes
+from workbench import processes, scratch
 from workbench.errors import UserError
 from workbench.evaluation.local_executor import LocalExecutor
 from workbench.hardware.detect import device_uuid
@@ -55,7 +54,8 @@ def export(
     Args:
         run: A Run, its folder, its name under results/, or `latest`.
         out: The folder to write to. For a package it must be new or empty.
-        format: `package`, or `kernelbench`, `gpumode` or `solution` for a solution in the task's own form.
+        format: `package`; `hub`, the same laid out for Hugging Face's `kernels`; `file`, one Python file; or
+            `kernelbench`, `gpumode` or `solution` for a solution in the task's own form.
         name: The name of the package or the file. By default it comes from the problem.
         measure: Whether to time the operator against PyTorch, if there is a GPU. That decides its fall-backs.
         progress: Is called with the current step.
@@ -64,16 +64,19 @@ def export(
         UserError: The run has no winner, was edited, or cannot be written there.
     """
     known = {each.export_name: each for each in formats().values() if each.export_name}
-    if format not in ("package", *known):
-        raise UserError(f"There is no format {format!r}. The formats are package, {', '.join(sorted(known))}.")
+    if format not in (names := ("package", "file", "hub", *sorted(known))):
+        raise UserError(f"There is no format {format!r}. The formats are {', '.join(names)}.")
+    is_package = format in ("package", "hub")
     winner, out = winner_of(_opened(run)), Path(out)
     if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file. Give a folder as --out.")
-    if format == "package" and out.exists() and any(out.iterdir()):
+    scratch.clear(out)
+    if is_package and out.exists() and any(out.iterdir()):
         raise UserError(f"{out} is not empty, and is left as it is. Remove it, or give a new folder as --out.")
 
     progress("reading the problem")
-    with LocalExecutor.a_server() if format == "package" else contextlib.nullcontext() as server:
+    with LocalExecutor.a_server() if is_package else contextlib.nullcontext() as server:
+        from workbench.packaging import other_forms
         from workbench.packaging import package as packages
         from workbench.packaging.package_readme import readme
         from workbench.problems.load import load_file  # PyTorch is imported only once the arguments are good.
@@ -81,13 +84,16 @@ def export(
         if name is not None:
             packages.check_package_name(name)
         problem = load_file((winner.run.folder / "problem" / "problem.py").resolve())
+        if format == "file":
+            file = _new_file(out / f"{name or packages.function_name(winner.run.info.problem)}.py")
+            write_file(file, other_forms.one_file(winner, problem))
+            return Export(winner, file)
         if server is None:
             return Export(winner, _write_solution(winner, problem, known[format], out, name))
-        package = packages.Package(winner, problem, name, server)
+        package = packages.Package(winner, problem, name and name.lower() if format == "hub" else name, server)
     files = package.files()
     out.resolve().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out if out.exists() else out.resolve().parent, prefix=".export-") as scratch:
-        draft = Path(scratch)
+    with scratch.Folder(out if out.exists() else out.resolve().parent) as draft:
         for path, text in files.items():
             write_file(draft / path, text)
         why_unmeasured = _measure(draft, package.name, progress) if measure else "Measuring was switched off."
@@ -96,6 +102,8 @@ def export(
             _check_import(draft, package.name)
         measured = json.loads((draft / package.name / "measured.json").read_text())["gpus"]
         write_file(draft / "README.md", readme(package, measured, why_unmeasured))
+        if format == "hub":
+            other_forms.as_a_repository(draft, package)
         out.mkdir(exist_ok=True)
         for entry in draft.iterdir():
             entry.rename(out / entry.name)
@@ -106,10 +114,14 @@ def _write_solution(winner: Winner, problem: "Problem", task_format: TaskFormat,
     if problem.task is None or formats()[problem.task.recipe.format] is not task_format:
         raise UserError(f"{winner.run.folder} is not a run of a {task_format.title} task. Leave out --format.")
     about = [f"Round {winner.round} of {one_line(winner.run.name)}.", one_line(wording.speed(winner.result), 400)]
-    file = out / f"{name or winner.run.info.problem.replace('/', '_')}{task_format.suffix}"
+    file = _new_file(out / f"{name or winner.run.info.problem.replace('/', '_')}{task_format.suffix}")
+    write_file(file, problem.task.solution(winner.source, about))
+    return file
+
+
+def _new_file(file: Path) -> Path:
     if file.exists():
         raise UserError(f"{file} exists, and is left as it is. Remove it, or give another --out or --name.")
-    write_file(file, problem.task.solution(winner.source, about))
     return file
 
 

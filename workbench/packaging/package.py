@@ -22,6 +22,7 @@ from workbench.packaging.runtime.operator import mode_name
 from workbench.packaging.winner import Winner
 from workbench.pages.markdown import escaped
 from workbench.problems.problem import Problem
+from workbench.runs.writer import files_of_the_problem
 from workbench.templates import environment
 from workbench.text import read_source
 
@@ -143,8 +144,7 @@ class Package:
 
     def _problem_files(self) -> dict[str, str]:
         root = self.winner.run.folder / "problem"
-        sources = {path.relative_to(root).as_posix(): read_source(path) for path in sorted(root.rglob("*.py"))}
-        sources = {path: text for path, text in sources.items() if not re.match(r"start\.py$|variants/", path)}
+        sources = {name: read_source(root / name) for name in files_of_the_problem(self.winner.run)}
         helpers = {re.split(r"[./]", path)[0] for path in sources} - {"problem"}
         homes = _PUBLIC | {helper: f"problem.{helper}" for helper in helpers}
         files = {path: relocate(text, f"problem/{path}", homes) for path, text in sources.items()}

@@ -8,7 +8,7 @@ from workbench.languages.registry import DEFAULT
 from workbench.records import Evaluation
 from workbench.runs import best_file, edits
 from workbench.runs.reader import Run
-from workbench.runs.writer import problem_is_edited
+from workbench.runs.writer import edited_problem
 from workbench.text import one_line
 
 
@@ -34,13 +34,10 @@ def winner_of(run: Run) -> Winner:
             f"The best kernel of {run.folder} got the verdict {result.verdict} when it was timed again, and is not "
             f"exported: {one_line(result.reason)}"
         )
-    if problem_is_edited(run):
-        raise UserError(
-            f"The problem in {run.folder} has been edited since the kernel was judged. Undo that, or start a new run."
-        )
+    if changed := edited_problem(run):
+        raise UserError(f"{changed} has been edited since the kernel was judged. Undo that, or start a new run.")
+    edits.check_best(run)
     own, published, edited = run.file(best.number, "kernel.py"), run.folder / "best.py", edits.edited_files(run, best)
-    if own in edited:
-        raise UserError(f"{own} is not the kernel that round {best.number} judged. Restore it from a copy of the run.")
     if published in edited:
         raise UserError(
             f"{published} is not the kernel that round {best.number} judged. To ship your edit, have it judged: "

@@ -4,10 +4,9 @@ import ast
 import functools
 import hashlib
 import re
-import tempfile
 from pathlib import Path
 
-from workbench import bundle, catalog
+from workbench import bundle, catalog, scratch
 from workbench.errors import UserError
 from workbench.problems.task_format import TaskFormat, formats
 from workbench.text import read_source
@@ -44,7 +43,7 @@ def _translated(path: Path) -> Path | None:
     task = next(filter(None, (each.translate(path) for each in formats().values())), None)
     if task is None:
         return None
-    folder = Path(_scratch().name, hashlib.sha256(task.model_dump_json().encode()).hexdigest()[:12], task.name)
+    folder = Path(_scratch().path, hashlib.sha256(task.model_dump_json().encode()).hexdigest()[:12], task.name)
     for name, text in task.files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8")
@@ -52,8 +51,8 @@ def _translated(path: Path) -> Path | None:
 
 
 @functools.cache
-def _scratch() -> tempfile.TemporaryDirectory:
-    return tempfile.TemporaryDirectory(prefix="workbench-")
+def _scratch() -> scratch.Folder:
+    return scratch.Folder()
 
 
 def read_candidate(path: Path) -> str:

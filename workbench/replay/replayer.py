@@ -21,7 +21,7 @@ from workbench.runs import edits, environment
 from workbench.runs.environment import COST_MODEL
 from workbench.runs.reader import Run
 from workbench.runs.schema import Round
-from workbench.runs.writer import problem_is_edited
+from workbench.runs.writer import edited_problem
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Replayer:
                     f"The replay given to --against is {earlier.evidence} on the {earlier.gpu}, and this one is "
                     f"{target.evidence} on the {target.gpu.name}. Make a new one here, with --json."
                 )
-            is_whole = not problem_is_edited(run)
+            is_whole = not edited_problem(run)
             now = _environment(target.evidence, target.gpu.name, environment.versions() | target.state())
             recorded = _environment(run.info.evidence, run.info.gpu.name, run.info.versions | run.info.gpu_state)
             references = earlier.timed if earlier else {}

@@ -12,7 +12,7 @@ from workbench.runs.charts import charts
 from workbench.runs.comparison import KernelComparison, Side, compare
 from workbench.runs.reader import Run
 from workbench.runs.schema import Round
-from workbench.runs.writer import problem_is_edited, write_file, write_readme
+from workbench.runs.writer import edited_problem, write_file, write_readme
 from workbench.text import format_config, format_cost, format_shape, format_time, shorten
 
 TEMPLATES = Path(__file__).parent / "pages"
@@ -49,7 +49,7 @@ def write_report(run: Run) -> Path:
 
 def notices(run: Run) -> list[str]:
     """Returns a notice for the problem and for each kernel that was edited or removed after it was judged."""
-    return ["The problem has been edited since the run."] * problem_is_edited(run) + edits.notices(run, run.rounds)
+    return ["The problem has been edited since the run."] * bool(edited_problem(run)) + edits.notices(run, run.rounds)
 
 
 def page(run: Run) -> str:

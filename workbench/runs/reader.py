@@ -37,7 +37,9 @@ class Run:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._begin(_read_info(folder))
+        judged = [path.parent for path in folder.glob("rounds/*/evaluation.json")]  # Before the log, which may grow.
         self._read_log()
+        self._check_the_log_has(judged)
         finished = {each.conversation for each in self.proposals}
         self.unfinished: dict[str, list[Entry]] = {
             name: entries for name, entries in unfinished.read(folder).items() if name not in finished
@@ -79,9 +81,21 @@ class Run:
                 if not line.endswith((b"\n", b"\r")):
                     break
                 raise UserError(
-                    f"{log}, line {number}, is damaged. Restore it, or delete it and the lines after it."
+                    f"{log}, line {number}, is damaged. Restore it, or delete it and the lines after it, and move "
+                    "their rounds out of rounds/."
                 ) from None
             self.whole_bytes += len(line)
+
+    def _check_the_log_has(self, judged: list[Path]) -> None:
+        """A round is logged before it is judged. Going on without its line would write over what was paid for."""
+        log, known = self.folder / "log.jsonl", {each.round for each in self.proposals}
+        lost = sorted(each.name for each in judged if each.name.isdecimal() and int(each.name) not in known)
+        if lost or (not log.exists() and any(self.folder.glob("rounds/[0-9]*"))):
+            fault = f"lacks rounds/{lost[0]}{f' to {lost[-1]}' * (len(lost) > 1)}" if log.exists() else "is missing"
+            raise UserError(
+                f"{log} {fault}, so the run is left as it is. Restore the log from a copy of the run, or begin a new "
+                f"run with --start {self.folder / 'best.py'}"
+            )
 
     def __repr__(self) -> str:
         best = f"round {self.best.number} is the best" if self.best else "no kernel has passed"

@@ -60,6 +60,8 @@ class RunInfo(Record):
     format: int = FORMAT
     problem: str
     problem_sha256: str
+    problem_files: dict[str, str] = {}
+    """The SHA-256 of problem.py and of each module that it imports."""
     started: str
     evidence: Evidence
     gpu: Gpu

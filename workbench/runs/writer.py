@@ -5,7 +5,6 @@ import fcntl
 import hashlib
 import os
 import secrets
-import shutil
 import tempfile
 import threading
 import time
@@ -13,25 +12,40 @@ from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
 
-from workbench import bundle
+from workbench import bundle, catalog, scratch
 from workbench.agents.conversation import Entry
 from workbench.errors import UserError
-from workbench.runs import best_file, readme, unfinished
+from workbench.runs import best_file, edits, readme, unfinished
 from workbench.runs.reader import Run
 from workbench.runs.schema import Event, RunInfo
 from workbench.text import read_source, without_secrets
 
 
+def _judged_files(folder: Path) -> list[str]:
+    names = catalog.python_files(folder / "problem")
+    return [name for name in names if name != "start.py" and not name.startswith("variants/")]
+
+
 def problem_hash(folder: Path) -> str:
     """Returns the SHA-256 of a run's problem.py and the modules that it imports."""
-    root = folder / "problem"
-    files = {path.relative_to(root).as_posix(): path for path in root.rglob("*.py")}
-    judged = sorted(name for name in files if name != "start.py" and not name.startswith("variants/"))
-    return hashlib.sha256("\0".join(read_source(files[name]) for name in judged).encode()).hexdigest()
+    texts = (read_source(folder / "problem" / name) for name in _judged_files(folder))
+    return hashlib.sha256("\0".join(texts).encode()).hexdigest()
 
 
-def problem_is_edited(run: Run) -> bool:
-    return problem_hash(run.folder) != run.info.problem_sha256
+def files_of_the_problem(run: Run) -> list[str]:
+    """Returns the names of the problem's files. Others that have been put beside them do not count."""
+    return list(run.info.problem_files) or _judged_files(run.folder)
+
+
+def edited_problem(run: Run) -> str:
+    """Returns the files of the problem that have been edited or removed since the run began, or an empty string."""
+    paths = {name: run.folder / "problem" / name for name in files_of_the_problem(run)}
+    if known := run.info.problem_files:
+        texts = {name: edits.text_of(path, alone=True) or "" for name, path in paths.items()}
+        return " and ".join(str(paths[name]) for name, text in texts.items() if edits.digest(text) != known[name])
+    # An older run has one hash for all its files, so which of them it was is unknown.
+    is_whole = problem_hash(run.folder) == run.info.problem_sha256
+    return "" if is_whole else " or ".join(map(str, paths.values() or [run.folder / "problem" / "problem.py"]))
 
 
 def check_writable(folder: Path) -> None:
@@ -74,26 +88,29 @@ def write_readme(run: Run) -> None:
 def create(out: Path, info: RunInfo, problem_files: dict[str, str]) -> Path:
     name = "".join(letter if letter.isalnum() or letter == "_" else "-" for letter in info.problem)
     folder = out / f"{date.today()}-{name}-{secrets.token_hex(3)}"
-    partial = out / f".{folder.name}.partial"
-    try:
+    out.mkdir(parents=True, exist_ok=True)
+    with scratch.Folder(out) as temporary:
+        partial = temporary / folder.name
         for relative, source in problem_files.items():
             write_file(partial / "problem" / relative, source)
-        info = info.model_copy(update={"problem_sha256": problem_hash(partial)})
+        digests = {name: edits.digest(read_source(partial / "problem" / name)) for name in _judged_files(partial)}
+        info = info.model_copy(update={"problem_sha256": problem_hash(partial), "problem_files": digests})
         write_file(partial / "run.json", info.model_dump_json(indent=2) + "\n")
         write_file(partial / "log.jsonl", "")
         return partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 class Writer:
     """Writes to a run under a lock that keeps other processes out. `run` always reflects what has been written."""
 
     def __init__(self, folder: Path) -> None:
+        if not (folder / "log.jsonl").exists():
+            Run(folder)  # This refuses a run that has lost its log, before an empty one is made.
         self._log = (folder / "log.jsonl").open("a+b", buffering=0)
         try:
             fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self.run = Run(folder)
+            edits.check_best(self.run)
         except BaseException as error:
             self._log.close()
             if isinstance(error, BlockingIOError):

@@ -2,12 +2,12 @@
 
 import os
 import shlex
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from workbench import scratch
 from workbench.agents.choose import make_agent
 from workbench.agents.protocol import Agent
 from workbench.cluster.executor import open_executor
@@ -78,8 +78,8 @@ def tune(
 
         is_field = {"allow": example_inputs is not None and settings.get("allow") is not None}  # Else it is --allow.
         fields = {name: settings.pop(name) for name in FIELDS if is_field.get(name, name in settings)}
-        with tempfile.TemporaryDirectory() as scratch:
-            file = write_problem(problem, example_inputs, Path(scratch, name_of(problem)), **fields)
+        with scratch.Folder() as temporary:
+            file = write_problem(problem, example_inputs, Path(temporary, name_of(problem)), **fields)
             reports: dict[str, Any] = {"announce": announce, "progress": progress, "on_round": on_round}
             places: dict[str, Any] = {"ray": ray, "server": server, "inductor": inductor, "stations": stations}
             return tune(file, start=start, out=out, resume=resume, proposer=proposer, **places, **reports, **settings)
@@ -183,11 +183,8 @@ def _check_resumable(run: Run, problem: str | Path | None, start: str | Path | N
         raise UserError(
             "A resumed run keeps its shapes, dtype and rules. Leave out --shape, --dtype and --allow, or start anew."
         )
-    if writer.problem_is_edited(run):
-        raise UserError(
-            f"The problem in {run.folder} has been edited, so its rounds no longer compare. Undo that, or "
-            "start a new run."
-        )
+    if changed := writer.edited_problem(run):
+        raise UserError(f"{changed} has been edited, so the run's rounds no longer compare. Undo that, or start anew.")
 
 
 def _has_another_cost_model(run: Run, info: WorkerInfo) -> bool:

@@ -9,7 +9,8 @@ from statistics import geometric_mean
 from typing import Any
 
 from workbench.cluster.executor import open_executor
-from workbench.errors import DeviceError, NoStart, UserError
+from workbench.errors import DeviceError, NoStart, ProblemError, UserError
+from workbench.evaluation.jobs import CheckJob
 from workbench.problems.locate import locate, name_of
 from workbench.problems.overrides import RECORD_NAME
 from workbench.records import Evaluation, Progress
@@ -17,7 +18,7 @@ from workbench.runs.reader import Run, run_folders
 from workbench.runs.schema import Settings
 from workbench.runs.writer import check_writable
 from workbench.text import read_source
-from workbench.tuning import api
+from workbench.tuning import api, create_run
 
 _IDENTITY = ("agent", "seed", "hint", "effort", "shapes", "dtype", "allow")
 """The settings that must match for an earlier run to be reused. With other values, it is a different experiment."""
@@ -74,7 +75,7 @@ class Suite:
         progress: Progress,
     ) -> None:
         """Raises UserError up front for bad settings or a bad set-up, which would fail every task."""
-        self._files, self._out, self._given = files, out, api.given_settings(settings)
+        self._files, self.out, self._given = files, out, api.given_settings(settings)
         self.settings = Settings.given(self._given)
         self.agent_description = api.agent_for(self.settings, []).description
         check_writable(out)
@@ -84,36 +85,51 @@ class Suite:
             open_executor(self.settings.gpu, self.settings.jobs, ray, announce, progress)
         )
         self.target = self._executor.info.target
+        self._earlier = list(self._earlier_runs())
 
     def close(self) -> None:
         self._opened.close()
 
     def outcomes(self) -> Iterator[TaskResult]:
         """Tunes each task and yields its result, until the user interrupts or the agent fails."""
-        earlier = list(self._earlier_runs())
         for file in self._files:
-            outcome = self._tune(file, earlier, progress=self._progress, stations=self._executor)
+            outcome = self.tune(file, self._progress)
             yield outcome
             if outcome.stop_reason in ("interrupted", "agent_error") and not outcome.refusal:
                 return
 
-    def _tune(self, file: Path, earlier: list[Run], **shared: Any) -> TaskResult:
-        name, run = name_of(file), None
+    def earlier_run(self, file: Path) -> Run | None:
+        return next((each for each in reversed(self._earlier) if _is_of(each, file)), None)
+
+    def passes(self, file: Path, source: str, progress: Progress) -> bool:
+        """Whether the judge passes a kernel for this problem. Nothing is logged."""
+        try:
+            job = CheckJob(spec=create_run.spec_for(file, self.settings), source=source)
+            evaluation = self._executor.start(job, progress)().evaluation
+        except ProblemError:
+            return False
+        return evaluation is not None and evaluation.verdict == "pass"
+
+    def tune(self, file: Path, progress: Progress, **limits: Any) -> TaskResult:
+        """Tunes one task, or goes on with its earlier run. `limits` take the place of the suite's own."""
+        name, run, given = name_of(file), None, self._given | limits
         try:
             file = file if file.suffix == ".py" and file.is_file() else locate(file)
             name = name_of(file)
-            run = next((each for each in reversed(earlier) if _is_of(each, file)), None)
-            if run and self._is_finished(run):
+            run = self.earlier_run(file)
+            if run and _is_finished(run, given):
                 return TaskResult(name, run)
             which: dict[str, Any] = {"resume": run.folder} if run else {"problem": file}
-            return TaskResult(name, api.tune(**which, out=self._out, **shared, **self._given))
+            return TaskResult(
+                name, api.tune(**which, out=self.out, progress=progress, stations=self._executor, **given)
+            )
         except DeviceError:  # Every later task would be refused too.
             raise
         except UserError as error:
             return TaskResult(name, run, refusal=str(error), lacks_a_start=isinstance(error, NoStart))
 
     def _earlier_runs(self) -> Iterator[Run]:
-        for folder in run_folders(self._out):
+        for folder in run_folders(self.out):
             try:
                 run = Run(folder)
             except UserError:  # Its task is simply tuned again.
@@ -123,11 +139,12 @@ class Suite:
             if same_target and all(getattr(run.settings, name) == getattr(self.settings, name) for name in names):
                 yield run
 
-    def _is_finished(self, run: Run) -> bool:
-        if run.stopped is None or run.stopped.reason in ("interrupted", "agent_error"):
-            return False
-        same_limits = all(getattr(run.settings, name) == self._given[name] for name in _LIMITS if name in self._given)
-        return same_limits or run.stopped.reason in ("plateau", "roofline")
+
+def _is_finished(run: Run, given: dict[str, Any]) -> bool:
+    if run.stopped is None or run.stopped.reason in ("interrupted", "agent_error"):
+        return False
+    same_limits = all(getattr(run.settings, name) == given[name] for name in _LIMITS if name in given)
+    return same_limits or run.stopped.reason in ("plateau", "roofline")
 
 
 def _is_of(run: Run, file: Path) -> bool:

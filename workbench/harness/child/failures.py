@@ -13,8 +13,10 @@ import torch
 import triton
 
 import workbench
+from workbench.errors import OUT_OF_MEMORY, bytes_refused
 from workbench.fault_attribution import WORKBENCH_BUG, own_frame
 from workbench.harness.child.allocations import Violation, Wrong
+from workbench.harness.child_process import MIN_MEMORY_BYTES
 from workbench.languages import faults
 from workbench.languages.triton import hooks
 from workbench.problems import gradients
@@ -66,6 +68,8 @@ def failure_of(
         verdict, message, inner = "compile_error", f"SyntaxError: {error.msg}", [(error.filename or file, error.lineno)]
     elif any(isinstance(each, _NO_NVML) for each in (error, error.__cause__)):
         verdict, message = "unverified", str(faults.NeedsGpu("it asks NVML about the device"))
+    elif (size := bytes_refused(error)) is not None and size < MIN_MEMORY_BYTES and (size or calls[-1][0] != file):
+        return Failure(verdict="error", reason=OUT_OF_MEMORY)  # It asked for no more than a candidate may have.
     elif isinstance(error, SystemExit):
         verdict, message = "rejected", "it exits the process instead of returning a result"
     elif verdict is None and (own := own_frame(error, str(Path(file).parent))) and not has_caused(error):

@@ -26,6 +26,7 @@ _FILLED = {
     *(form.format(name) for name in ("zeros", "ones", "full") for form in ("{}", "{}_like", "new_{}")),
 }
 _VIEWS = {"_unsafe_view", "is_same_size", "is_pinned", "record_stream"}
+_ABOUT_DTYPES = {"promote_types", "result_type", "can_cast"}
 _READS = {"numpy", "tolist", "item", "__array__", "__dlpack__", "__repr__", "__format__", "__reduce_ex__", "cpu"}
 _ON_A_GPU = {"device": DEVICE, "is_cuda": True, "is_cpu": False, "get_device": 0}
 _ESCAPES = "it starts a {}, whose work would escape the timing. Launch kernels from `run` itself."
@@ -200,7 +201,7 @@ class OpGuard:
             return self._adopt(made, "allocated", copy=name in _FILLED)
         if name == "lift_fresh":
             return self._constant(args[0])
-        if func.is_view or name in _VIEWS or torch.Tag.inplace_view in func.tags:
+        if func.is_view or name in _VIEWS | _ABOUT_DTYPES or torch.Tag.inplace_view in func.tags:
             return on_behalf(func, *args, **kwargs)
         if name in ("fill_", "zero_", "copy_") and all(map(self._is_constant, tensors[1:])):
             return self._fill(func, args, kwargs)

@@ -111,6 +111,8 @@ class InspectedCandidate(Candidate):
             kernels=[each.kernel for each, _ in distinct.values()],
             estimate_us=whole.time_us,
             range_us=whole.range_us,
+            launches=len(works),
+            moved_bytes=sum(each.dram_bytes for each in works),
             if_split=whole_call.estimate(
                 self._gpu, [whole_call.split(self._gpu, each) for each in works], request.needed
             ),

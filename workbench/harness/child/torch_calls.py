@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from workbench.costmodel import operator_work
 from workbench.costmodel.cost_model import Workload
 from workbench.costmodel.library import LibraryCall
 from workbench.fault_attribution import on_behalf
@@ -20,7 +21,6 @@ LIBRARY_FUNCTIONS = re.compile(
     r"|convolution(_backward)?|conv(_transpose)?[123]d|scaled_dot_product_attention"
 )
 """The functions that `library` admits, with whatever copies, biases and backward passes PyTorch does for them."""
-_GATHERS = ("embedding", "index", "index_select", "gather")
 
 
 class TorchCalls:
@@ -93,11 +93,9 @@ class TorchCalls:
             self._entry(result).is_own = any(self._entry(each).is_own for each in read)
         flops = 2 * args[0].shape[:2].numel() * sum(each.numel() for each in args[2])
         moved = sum(each.nbytes for each in (*read, *results))
-        self.work.append(Workload(0, 0, 0, moved, library=LibraryCall("product", flops, self._bits(args[0].itemsize))))
+        bits = operator_work.matrix_bits(args[0].itemsize, tf32=self.tf32)
+        self.work.append(Workload(0, 0, 0, moved, library=LibraryCall("product", flops, bits)))
         return results
-
-    def _bits(self, item_bytes: int) -> int | None:
-        return 8 * item_bytes if item_bytes < 4 or (item_bytes == 4 and self.tf32) else None
 
     def _entry(self, tensor: torch.Tensor) -> Allocation:
         if (entry := self.allocations.find(tensor)) is None:
@@ -136,38 +134,10 @@ class TorchCalls:
         return tree_map_only(torch.Tensor, lambda each: originals.get(id(each), each), result), False
 
     def _note(self, func: Any, args: tuple, kwargs: dict[str, Any], read: list[torch.Tensor], result: Any) -> None:
-        def size(tensor: torch.Tensor) -> int:
-            return min(tensor.nbytes, tensor.untyped_storage().nbytes())
-
-        made = sum(size(each) for each in tree_leaves(result) if isinstance(each, torch.Tensor))
-        sizes = [min(size(each), made) if func.overloadpacket.__name__ in _GATHERS else size(each) for each in read]
-        flops, bits = matrix_flops(func, args, kwargs, result), None
-        if flops:
-            item_bytes = min(each.itemsize for each in read if each.dim())
-            backend = torch.backends.cudnn.conv if "conv" in func.__name__ else torch.backends.cuda.matmul  # type: ignore[attr-defined]
-            if item_bytes == 4 and backend.fp32_precision == "tf32" and not self.tf32:
-                raise Violation("it turns TF32 on, which the problem does not allow. Only `tf32=True` there does.")
-            bits = self._bits(item_bytes)
-        call = _library_call(func.overloadpacket.__name__, args, result, flops, bits) if flops else None
-        self.work.append(Workload(0, 0, 0, made + sum(sizes), written_bytes=made, library=call))
-
-
-def _library_call(name: str, args: tuple, result: Any, flops: float, bits: int | None) -> LibraryCall:
-    """Returns the shape of a product or a convolution. A backward convolution is taken for a wide one."""
-    if name == "convolution":
-        x, weight, _, strides, _, _, is_transposed, _, groups = args
-        channels, columns = x.shape[1] // groups, result.shape[1] // groups
-        reordered = sum(each.nbytes for each in (x, result) if each.stride(1) != 1) / (
-            x.nbytes + result.nbytes + weight.nbytes
-        )
-        is_scattered = is_transposed and (max(strides) > 1 or x.ndim == 5)
-        return LibraryCall("convolution", flops, bits, 0, columns, 0, channels, is_scattered, reordered)
-    if "convolution" in name:
-        return LibraryCall("convolution", flops, bits, columns=128, channels=128, reordered=1.0)
-    if "mm" in name and isinstance(result, torch.Tensor):
-        rows, columns = sorted(result.shape[-2:])
-        return LibraryCall("product", flops, bits, rows, columns, round(flops / 2 / result.numel()))
-    return LibraryCall("attention" if "attention" in name else "product", flops, bits)
+        work = operator_work.of(func, args, kwargs, read, result, tf32=operator_work.has_tf32_on(func) or self.tf32)
+        if work.library and work.library.bits == 32 and not self.tf32:
+            raise Violation("it turns TF32 on, which the problem does not allow. Only `tf32=True` there does.")
+        self.work.append(work)
 
 
 def _written(func: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:

@@ -6,9 +6,7 @@ Both differ between versions of Triton, and both decide whether a kernel has a r
 import contextlib
 import functools
 import re
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -16,6 +14,7 @@ from triton._C.libtriton import ir, nvidia
 from triton.backends.compiler import GPUTarget, Language
 from triton.compiler.compiler import make_backend
 
+from workbench import scratch
 from workbench.languages.faults import DoesNotCompile, Unsupported
 from workbench.languages.triton import ttgir
 from workbench.languages.triton.ir import Locations
@@ -66,8 +65,8 @@ def _up_to_llvm(text: str) -> str:
     ir.load_dialects(context)
     backend.load_dialects(context)
     backend.add_stages(stages, backend.parse_options({}), Language.GLUON)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "kernel.ttgir"
+    with scratch.Folder() as folder:
+        path = folder / "kernel.ttgir"
         path.write_text(ttgir.without_locations(text))  # The parser then locates each op at its row of this file.
         module = ir.parse_mlir_module(str(path), context)
     module.context = context

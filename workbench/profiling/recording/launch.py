@@ -5,12 +5,12 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from workbench import scratch
 from workbench.errors import UserError
 from workbench.profiling.ncu import tool as ncu_tool
 from workbench.profiling.recording.plan import Plan, Recording
@@ -84,8 +84,8 @@ def kernel_filter(name: str) -> str:
 
 
 def _run(script: ProfiledScript, plan: Plan, tool: Sequence[str]) -> Recording:
-    with tempfile.TemporaryDirectory() as scratch:
-        outcome = Path(scratch, "outcome.json")
+    with scratch.Folder() as temporary:
+        outcome = Path(temporary, "outcome.json")
         # -P keeps the working directory off sys.path, so that the script's folder comes first.
         python = [sys.executable, "-P", "-m", "workbench.profiling.recording.script"]
         command = [*tool, *python, plan.model_dump_json(), str(outcome), str(script.file), *script.arguments]

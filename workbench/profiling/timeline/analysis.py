@@ -14,6 +14,9 @@ from workbench.profiling.timeline.lane import COLLECTIVE, Lane, Totals, lanes_of
 from workbench.profiling.timeline.nsys_stats import Sums
 from workbench.records import Record
 
+MOST_SPEEDUP = 1000
+"""A larger gain says only that the trace shows none of the program's real work, so none is given."""
+
 
 class Total(Record):
     name: str
@@ -193,7 +196,7 @@ def _slow_rank(parts: list[Part]) -> Iterable[Bottleneck]:
 
 def _weighed(found: Bottleneck, wall_ns: int) -> Bottleneck:
     left = None if found.saving_ns is None else 1 - found.saving_ns / wall_ns
-    speedup = round(1 / left, 3) if left and left > 0 else None
+    speedup = round(1 / left, 3) if left and left > 1 / MOST_SPEEDUP else None
     return found.model_copy(update={"share": round(min(1, (found.cost_ns or 0) / wall_ns), 4), "max_speedup": speedup})
 
 

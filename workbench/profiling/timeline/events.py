@@ -12,6 +12,8 @@ from workbench.records import Record
 
 OPERATOR, RANGE, PYTHON, API, STEP, LINE = range(6)
 KERNEL, COPY, FILL = range(3)
+DAY_NS, CLOCK_NS = 86_400 * 10**9, 2000
+"""No recording is longer than the first, and the second is how far rounding may move an event's end."""
 LINE_MARK = "at line "
 """Name prefix of the instant event that marks a thread reaching a line of the user's code."""
 STEP_MARK = "ProfilerStep#"
@@ -114,6 +116,7 @@ class Collector:
         tables = [np.frombuffer(rows).reshape(-1, len(fields(HostEvents))) for rows in (self.host, self.gpu)]
         longest = 2.0**62 / self._unit_ns
         sound = [(abs(table[:, 0]) < longest) & (table[:, 1] >= 0) & (table[:, 1] < longest / 4) for table in tables]
+        sound = _within_the_recording(tables, sound, self._unit_ns)
         origin = min(table[rows, 0].min(initial=np.inf) for table, rows in zip(tables, sound, strict=True))
 
         def columns(table: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
@@ -123,9 +126,37 @@ class Collector:
 
         host, gpu = map(columns, tables, sound)
         result = Timeline(kind, list(self.texts), HostEvents(*host), GpuEvents(*gpu))
-        if broken := sum(int((~rows).sum()) for rows in sound):
-            result.warnings.append(f"{broken} events have no possible start or duration, and are left out.")
+        overruns = _overruns(result.gpu)
+        result.gpu = result.gpu[~overruns] if overruns.any() else result.gpu
+        if broken := sum(int((~rows).sum()) for rows in sound) + int(overruns.sum()):
+            subject, verb = ("1 event has", "is") if broken == 1 else (f"{broken} events have", "are")
+            result.warnings.append(f"{subject} no possible start or duration, and {verb} left out.")
         return result
+
+
+def _within_the_recording(tables: list[np.ndarray], sound: list[np.ndarray], unit_ns: int) -> list[np.ndarray]:
+    """Leaves out the events whose timestamp was lost: 0 on a clock that had long been running, or a day from most."""
+    starts = np.concatenate([table[rows, 0] for table, rows in zip(tables, sound, strict=True)])
+    if not len(real := starts[starts != 0]):
+        return sound
+    middle, (host, gpu) = np.quantile(real, 0.5, method="higher"), tables
+    has_been_running = real.min() > max(np.ptp(real), 1e9 / unit_ns)
+    is_launched_later = np.isin(gpu[:, 5], host[(host[:, 0] > 0) & (host[:, 5] >= 0), 5])
+    lost = [(host[:, 0] == 0) & has_been_running, (gpu[:, 0] == 0) & (has_been_running | is_launched_later)]
+    near = [abs(table[:, 0] - middle) + table[:, 1] < DAY_NS / unit_ns for table in tables]
+    return [rows & is_near & ~is_lost for rows, is_near, is_lost in zip(sound, near, lost, strict=True)]
+
+
+def _overruns(gpu: GpuEvents) -> np.ndarray:
+    """Marks the kernels that outlast the next of their own stream. A next one that is launched early only overlaps."""
+    kernels = np.flatnonzero(gpu.kind == KERNEL)
+    order = kernels[np.lexsort([each[kernels] for each in (gpu.start, gpu.stream, gpu.device, gpu.process)])]
+    earlier, later = order[:-1], order[1:]
+    is_in_turn = np.all([each[earlier] == each[later] for each in (gpu.stream, gpu.device, gpu.process)], axis=0)
+    outlasts = (gpu.start[earlier] < gpu.start[later]) & (gpu.end[earlier] > gpu.end[later] + CLOCK_NS)
+    found, marked = earlier[is_in_turn & outlasts], np.zeros(len(gpu), bool)
+    marked[found] = len(found) <= 2 + len(kernels) // 100  # If many do, the stream holds a graph's parallel branches.
+    return marked
 
 
 def kind_of_range(name: str, otherwise: int) -> int:

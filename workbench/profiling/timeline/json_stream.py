@@ -13,6 +13,7 @@ TRUNCATED = "it ends in the middle, so it is truncated. Copy it again, or let th
 _DECODER = json.JSONDecoder(strict=False)  # Kineto leaves control characters in names.
 _SPACE = re.compile(r"[\s,]*")
 _NEXT_EVENT = re.compile(r"\}\s*,\s*\{")
+_DECIMAL_COMMA = re.compile(r'((?<!\\)"\s*:\s*-?\d+),(?=\d)')
 _ESCAPE = re.compile(r'(\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4}))|\\')
 
 
@@ -87,7 +88,12 @@ class TraceStream:
                     return value
 
     def _repair(self, error: json.JSONDecodeError) -> None:
-        """Fixes invalid escapes, which come from Kineto writing Windows paths with single backslashes."""
+        """Fixes what Kineto writes wrongly: decimal commas in some locales, and Windows paths' single backslashes."""
+        if self._text[error.pos - 1 : error.pos] == "," and self._text[error.pos].isdigit():
+            repaired, count = _DECIMAL_COMMA.subn(r"\1.", self._text[self._at :])
+            if count:
+                self._text = self._text[: self._at] + repaired
+                return
         if "escape" not in error.msg:
             raise self._damaged(error.msg, error.pos) from None
         end = max(error.pos + 1, self._text.rfind('"') + 1)

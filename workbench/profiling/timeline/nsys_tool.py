@@ -2,9 +2,9 @@
 
 import contextlib
 import sys
-import tempfile
 from pathlib import Path
 
+from workbench import scratch
 from workbench.errors import UserError
 from workbench.profiling import toolkit
 from workbench.profiling.ncu import tool as ncu
@@ -28,7 +28,7 @@ def find_recorder() -> str | None:
     nsys = find()
     if nsys is None or nsys == toolkit.find("nsys"):
         return nsys
-    with tempfile.TemporaryDirectory(prefix="workbench-") as folder, contextlib.suppress(UserError):
+    with scratch.Folder() as folder, contextlib.suppress(UserError):
         report = Path(folder, "trial.nsys-rep")
         words = [word for word in profile_command(nsys, report) if not word.startswith("--capture-range")]
         toolkit.export([*words, sys.executable, "-S", "-c", ""], TRIAL_TIMEOUT_S, "")

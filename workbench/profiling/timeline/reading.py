@@ -5,11 +5,11 @@ import io
 import json
 import re
 import shutil
-import tempfile
 import zlib
 from pathlib import Path
 from typing import IO, Literal
 
+from workbench import scratch
 from workbench.errors import UserError
 from workbench.profiling.timeline import chrome, nsys_database, nsys_stats, nsys_tool
 from workbench.profiling.timeline.events import Timeline
@@ -91,8 +91,8 @@ def read(path: Path) -> Timeline | Sums:
 def _read_database(path: Path, form: Form | None) -> Timeline:
     if form == "sqlite" and not _is_packed(path):
         return nsys_database.read(path)
-    with tempfile.TemporaryDirectory() as scratch:
-        database = Path(scratch, "export.sqlite")
+    with scratch.Folder() as temporary:
+        database = Path(temporary, "export.sqlite")
         if form == "report":
             nsys_tool.export(path, database)
         else:
