@@ -47,7 +47,7 @@ def runs(out: options.Out = Path("results"), as_json: options.Json = False) -> N
         except UserError as error:
             screen.say(f"warning: {error}", "yellow")
             continue
-        best, over = summary["best"], "start" if summary["evidence"] == "estimated" else "PyTorch"
+        best, over = summary["best"], wording.yardstick(run).removeprefix("the ")
         result = f"{best['speedup']:.2f}x {over}, {summary['evidence']}" if best and best["speedup"] else "no kernel"
         rows.append([folder.name, summary["agent"], str(summary["rounds"]), result, wording.state(run)])
         summaries.append(summary)

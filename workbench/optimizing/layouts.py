@@ -170,7 +170,14 @@ def use_of(region: Region, spec: dict) -> Use:
 
 
 def _resized(sources: list[Source], values: tuple, axes: Axes, sizes: dict[str, int]) -> tuple:
-    other = [list(each) if isinstance(each, tuple | list) else each for each in values]
+    """A tensor that is no source may lend the chain its dtype, but not its sizes, so it gets others."""
+    read = {id(each.tensor) for each in sources}
+
+    def changed(value: Any) -> Any:
+        is_unread = torch.is_tensor(value) and id(value) not in read
+        return value.new_ones([2 + (size == 2) for size in value.shape]) if is_unread else value
+
+    other = [[*map(changed, each)] if isinstance(each, tuple | list) else changed(each) for each in values]
     for source, own in zip(sources, axes, strict=True):
         if not source.is_weight:
             like, order = source.tensor, _order(source.tensor)

@@ -171,7 +171,10 @@ def _settings(module: torch.nn.Module, chain: Chain, values: tuple, trace: Trace
                 with contextlib.suppress(AttributeError):
                     inner = module.get_submodule(path).named_modules(prefix=path)
                     modules += [[place, name.split(".")] for name, _ in inner]
-        elif isinstance(value, SIMPLE):
+        elif isinstance(value, SIMPLE) or (
+            torch.is_tensor(value) and all(each.value != place for each in trace.sources)
+        ):
+            value = value.dtype if torch.is_tensor(value) else value
             is_dtype = isinstance(value, torch.dtype)
             constants.append([place, {"dtype": str(value).removeprefix("torch.")} if is_dtype else value])
         elif isinstance(value, tuple) and all(type(each) is int for each in value):

@@ -101,9 +101,8 @@ def export(
             progress("importing the package without the workbench")
             _check_import(draft, package.name)
         measured = json.loads((draft / package.name / "measured.json").read_text())["gpus"]
-        write_file(draft / "README.md", readme(package, measured, why_unmeasured))
-        if format == "hub":
-            other_forms.as_a_repository(draft, package)
+        home = other_forms.as_a_repository(draft, package) if format == "hub" else package.name
+        write_file(draft / "README.md", readme(package, measured, why_unmeasured, home))
         out.mkdir(exist_ok=True)
         for entry in draft.iterdir():
             entry.rename(out / entry.name)

@@ -51,8 +51,8 @@ def one_file(winner: Winner, problem: Problem) -> str:
     )
 
 
-def as_a_repository(draft: Path, package: Package) -> None:
-    """Moves a written package to build/, as the one variant that a kernel without compiled code needs."""
+def as_a_repository(draft: Path, package: Package) -> str:
+    """Moves a written package to build/, the one variant that Python code needs, and returns its new path."""
     backend = "rocm" if package.winner.run.info.gpu.vendor == "amd" else "cuda"
     variant, name = draft / "build" / f"torch-{backend}", package.name.replace("_", "-")
     variant.mkdir(parents=True)
@@ -66,5 +66,4 @@ def as_a_repository(draft: Path, package: Package) -> None:
     write_file(variant / "__init__.py", f"from .{package.name} import *  # noqa: F403\n")
     (draft / "pyproject.toml").unlink()
     write_file(draft / "pytest.ini", f"[pytest]\npythonpath = build/torch-{backend}\n")
-    readme = (draft / "README.md").read_text("utf-8")
-    write_file(draft / "README.md", f"---\ntags:\n- kernels\n---\n\n{readme}")
+    return f"build/torch-{backend}/{package.name}"

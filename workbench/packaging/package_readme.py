@@ -29,13 +29,16 @@ def operator_table(rows: list[dict[str, Any]]) -> wording.Table:
     return ["shape", "mode", "operator", "reference", "vs reference", "used"], [cells(row) for row in rows]
 
 
-def readme(package: Package, measured: dict[str, Any], why_unmeasured: str) -> str:
+def readme(package: Package, measured: dict[str, Any], why_unmeasured: str, home: str) -> str:
+    """`home` is the path of the importable folder within the export."""
     winner, problem, spec = package.winner, package.problem, package.spec
     info, first = winner.run.info, winner.run.first_passing
     versions = ", ".join(f"{name} {version}" for name, version in info.versions.items())
     return render(
         "README.md",
         **package.values,
+        home=home,
+        is_hub=home != package.name,
         written=", ".join(f"`{spec['arguments'][position]['name']}`" for position in spec["mutates"]),
         first_shape=format_shape(problem.shapes[0]),
         argument_table=markdown_table(_arguments(package)),

@@ -101,7 +101,8 @@ def tool_answer(
 
 def _of_the_run(run: Run) -> dict[str, Any]:
     best = _attempt(run, run.best) if run.best else None
-    return {"evidence": run.info.evidence, "best": best, "max_findings": MAX_FINDINGS}
+    over = wording.yardstick(run).replace("the start", "the starting kernel")
+    return {"evidence": run.info.evidence, "over": over, "best": best, "max_findings": MAX_FINDINGS}
 
 
 def _attempt(run: Run, each: Round) -> dict[str, Any]:

@@ -30,6 +30,7 @@ def of_a_launch(code: MachineCode, probe: Probe, layouts: list[Row]) -> dict[str
 def _dataflow(op: Op) -> DataflowOp:
     addresses = [op.operands[place] for place in access.address_operands(op)] if op.name in access.ACCESSES else []
     is_bitwise = op.name in _BITWISE and bool(op.types) and op.types[-1].element != "i1" and op.types[-1].size > 1
+    is_bitwise |= op.name == "tt.elementwise_inline_asm"
     return DataflowOp(op.line, op.results, op.operands, addresses, op.name in access.LOADS, is_bitwise)
 
 

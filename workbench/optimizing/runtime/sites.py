@@ -24,7 +24,7 @@ class Use:
         """Returns the kernel's tensors and the leading sizes that were flattened, or else why the values do not fit."""
         for place, constant in self.constants:
             value = list(values[place]) if isinstance(values[place], tuple) else values[place]
-            if torch.is_tensor(value) or value != constant:
+            if (value.dtype if torch.is_tensor(value) else value) != constant:
                 return [], None, "a setting differs from the one that was tuned"
         for place, path in self.spec["modules"]:
             if (module := _at(values[place], path))._forward_hooks or module._forward_pre_hooks:

@@ -1,0 +1,31 @@
+import torch
+import triton
+import triton.language as tl
+
+SPACE = {"num_stages": [4, 8]}
+
+
+@triton.jit
+def kernel(X, P, S, O, M, N, K, BN: tl.constexpr):
+    n = tl.program_id(0) * BN + tl.arange(0, BN)
+    m = tl.program_id(1) * 16 + tl.arange(0, 16)
+    h = tl.arange(0, 64)
+    k = tl.arange(0, 128)
+    acc = tl.zeros((BN, 16), tl.float32)
+    for g in range(K // 128):
+        q = tl.load(P + (g * 64 + h[None, :]) * N + n[:, None], n[:, None] < N, other=0)
+        x = tl.load(X + m[None, :] * K + g * 128 + k[:, None], m[None, :] < M, other=0.0)
+        s = tl.load(S + g * N + n, n < N, other=0.0)
+        bits = (q.to(tl.int32) * 0x1001) & 0x000F000F
+        pair = tl.join(bits.to(tl.int16), (bits >> 16).to(tl.int16)).to(tl.float16, bitcast=True)
+        w = tl.fma(pair, tl.full(pair.shape, 32768.0, tl.float16), tl.full(pair.shape, -8 / 512, tl.float16))
+        acc += tl.dot(w.reshape(BN, 128), x) * s[:, None].to(tl.float32)
+    tl.store(O + m[None, :] * N + n[:, None], acc * 512, (m[None, :] < M) & (n[:, None] < N))
+
+
+def run(x, packed, scales, BN=64, num_stages=4):
+    M, K = x.shape
+    N = packed.shape[1]
+    out = torch.empty(M, N, dtype=x.dtype, device=x.device)
+    kernel[(triton.cdiv(N, BN), triton.cdiv(M, 16))](x, packed, scales, out, M, N, K, BN, num_stages=num_stages)
+    return out
