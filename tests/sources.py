@@ -1,5 +1,7 @@
 """Kernels and problems that several test files use."""
 
+import json
+
 from support import FAST, IMPORTS, changed, write_problem
 
 from workbench import CudaKernel
@@ -82,3 +84,25 @@ LINEAR = f"{TWICE}\ndef run(x, w):\n    return twice(torch.nn.functional.linear(
 
 def linear_problem(folder, **fields):
     return write_problem(folder, "lambda x, w: 2 * (x @ w.T)", MATRICES, shapes='[{"m": 512, "k": 256}]', **fields)
+
+
+DEFINITION = {
+    "name": "double_h64",
+    "axes": {
+        "rows": {"type": "var"},
+        "half": {"type": "const", "value": 32},
+        "cols": {"type": "expr", "expression": "2 * half"},
+    },
+    "inputs": {"x": {"shape": ["rows", "cols"], "dtype": "float16"}, "factor": {"shape": None, "dtype": "float32"}},
+    "outputs": {"y": {"shape": ["rows", "cols"], "dtype": "float16"}},
+    "reference": "def run(x, factor):\n    return x * factor\n",
+}
+INPUTS = {"x": {"type": "random"}, "factor": {"type": "scalar", "value": 2.0}}
+
+
+def write_definition(folder, encoding="utf-8", newline="\n", **changes):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "definition.json").write_text(json.dumps(DEFINITION | changes, indent=1), encoding, newline=newline)
+    lines = [json.dumps({"uuid": "u", "axes": {"rows": rows}, "inputs": INPUTS}) for rows in (256, 7, 256)]
+    (folder / "workload.jsonl").write_text("\n".join(lines) + "\n\n", encoding, newline=newline)
+    return folder

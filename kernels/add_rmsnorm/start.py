@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 SPACE = {"PER_THREAD": [8, 16], "PROGRAMS": [512, 1024]}
+RESULT_DTYPE = None  # Under autocast, the norm may be written in the dtype of the layer that takes it.
 
 
 @triton.jit
@@ -70,7 +71,7 @@ class AddRmsNorm(torch.autograd.Function):
     def forward(ctx, x, residual, weight, eps, per_thread, programs):
         rows, cols = x.shape
         total = torch.empty_like(x, dtype=torch.promote_types(x.dtype, residual.dtype))
-        y = torch.empty_like(x, dtype=torch.promote_types(total.dtype, weight.dtype))
+        y = torch.empty_like(x, dtype=RESULT_DTYPE or torch.promote_types(total.dtype, weight.dtype))
         block, warps = _block_and_warps(cols, per_thread)
         _forward_kernel[(rows,)](x, residual, weight, total, y, cols, eps, block, num_warps=warps)
         ctx.save_for_backward(total, weight)

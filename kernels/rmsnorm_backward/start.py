@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 SPACE = {"PER_THREAD": [8, 16], "PROGRAMS": [512, 1024]}
+RESULT_DTYPE = None  # Under autocast, the norm may be written in the dtype of the layer that takes it.
 
 
 @triton.jit
@@ -58,7 +59,7 @@ class RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight, eps, per_thread, programs):
         rows, cols = x.shape
-        y = torch.empty_like(x, dtype=torch.promote_types(x.dtype, weight.dtype))
+        y = torch.empty_like(x, dtype=RESULT_DTYPE or torch.promote_types(x.dtype, weight.dtype))
         block, warps = _block_and_warps(cols, per_thread)
         _forward_kernel[(rows,)](x, weight, y, cols, eps, block, num_warps=warps)
         ctx.save_for_backward(x, weight)

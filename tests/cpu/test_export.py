@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import json
+import runpy
 import shutil
 from types import SimpleNamespace
 from unittest import mock
@@ -19,7 +20,9 @@ from workbench.errors import UserError
 from workbench.judge.cases import Cases
 from workbench.languages.cuda import api, launch
 from workbench.languages.schedule import Schedule
+from workbench.optimizing import packing
 from workbench.packaging.relocation import relocate
+from workbench.packaging.runtime.interpreter import interpreting
 from workbench.packaging.signature import noise_floors
 from workbench.problems.load import load_file
 
@@ -311,3 +314,16 @@ def test_an_exports_floors_admit_the_noise_of_a_result_that_cancels(tmp_path):
     folder = write_problem(tmp_path, "lambda x: torch.nn.functional.layer_norm(x, x.shape[1:])", inputs, **fields)
     narrow, wide = noise_floors(Cases(load_file(folder / "problem.py"), 0), [{"rows": 4, "cols": n} for n in (1, 64)])
     assert narrow[1] > 1e-7 and 0 < wide[1] < 0.1  # At width 1 the gradient is exactly 0, and at 64 its norm is 16.
+
+
+def test_one_file_and_a_repository_for_the_hub(tmp_path):
+    alone = runpy.run_path(str(workbench.export(FORMAT_1, tmp_path, format="file").path))
+    x = torch.randn(3, 40).to(getattr(torch, alone["JUDGED"][0][1].removeprefix("torch.")))
+    with interpreting():
+        torch.testing.assert_close(alone["run"](x), x.softmax(-1))
+    with pytest.raises(ValueError, match="must be contiguous"):
+        alone["run"](x.T)
+    variant = workbench.export(FORMAT_1, tmp_path / "hub", format="hub").path / "build" / "torch-cuda"
+    assert json.loads((variant / "metadata.json").read_text())["backend"] == {"type": "cuda"}
+    with packing.imported(variant) as module:  # The Hub's loader also imports it by its path, under a name of its own.
+        assert torch.equal(module.softmax(x), x.softmax(-1))

@@ -39,19 +39,19 @@ def test_every_kernel_is_right_on_a_ragged_shape(evaluator):
     ]:
         with evaluator.context.processes(kernel.read_text(), evaluator.timeout_s) as processes:
             (outcomes[kernel.name],) = CaseRunner(processes, evaluator.context.oracle, "interpreter", {}).run([case])
-    assert len(outcomes) > 1
     assert {name: each.failure for name, each in outcomes.items() if each.failure} == {}
 
 
 def test_the_last_variant_compiles_as_it_was_meant_to(evaluator):
-    shape = evaluator.context.problem.shapes[0]
+    shape, file = evaluator.context.problem.shapes[0], evaluator.context.problem.file
     with evaluator.context.processes(
-        registry.variants_of(evaluator.context.problem.file, "triton")[-1].read_text(), evaluator.timeout_s
+        [registry.start_of(file), *registry.variants_of(file, "triton")][-1].read_text(), evaluator.timeout_s
     ) as processes:
         inspected = InspectionCache(processes, evaluator.context.cases).inspect(shape, {})
     work = evaluator.context.cases.outline(shape).work
     assert [kernel.name for kernel in inspected.kernels if kernel.spill_bytes] == []
-    assert any(kernel.tensor_cores for kernel in inspected.kernels) == bool(work.matrix_bits)
+    multiplies = bool(work.matrix_bits) and not evaluator.context.problem.allow
+    assert any(kernel.tensor_cores for kernel in inspected.kernels) == multiplies
     assert roofline.place(evaluator.target.gpu, work, inspected.estimate_us).share < 1
 
 

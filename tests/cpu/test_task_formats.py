@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from sources import TWICE
+from sources import DEFINITION, INPUTS, TWICE, write_definition
 from support import FIXTURES, changed, cli
 
 import workbench
@@ -22,26 +22,6 @@ def custom_kernel(data: input_t):
     x, options, output = data
     return twice(-x if options["negate"] else x, output)
 """
-DEFINITION = {
-    "name": "double_h64",
-    "axes": {
-        "rows": {"type": "var"},
-        "half": {"type": "const", "value": 32},
-        "cols": {"type": "expr", "expression": "2 * half"},
-    },
-    "inputs": {"x": {"shape": ["rows", "cols"], "dtype": "float16"}, "factor": {"shape": None, "dtype": "float32"}},
-    "outputs": {"y": {"shape": ["rows", "cols"], "dtype": "float16"}},
-    "reference": "def run(x, factor):\n    return x * factor\n",
-}
-INPUTS = {"x": {"type": "random"}, "factor": {"type": "scalar", "value": 2.0}}
-
-
-def write_definition(folder, encoding="utf-8", newline="\n", **changes):
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "definition.json").write_text(json.dumps(DEFINITION | changes, indent=1), encoding, newline=newline)
-    lines = [json.dumps({"uuid": "u", "axes": {"rows": rows}, "inputs": INPUTS}) for rows in (256, 7, 256)]
-    (folder / "workload.jsonl").write_text("\n".join(lines) + "\n\n", encoding, newline=newline)
-    return folder
 
 
 def write_solution(file, sources, **spec):

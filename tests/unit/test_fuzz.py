@@ -12,11 +12,17 @@ import shutil
 import time
 
 import pytest
+import yaml
+from sources import write_definition
 from support import FAST, FIXTURES, changed, reply
 
+from workbench.agents import tools
+from workbench.agents.conversation import ToolCall
 from workbench.agents.reply import parse_reply
 from workbench.errors import UserError
-from workbench.languages.cuda import signature
+from workbench.languages.cuda import ptx, signature
+from workbench.languages.faults import Unsupported
+from workbench.problems.locate import locate
 from workbench.profiling.ncu.analysis import analyze_text
 from workbench.reports import report
 from workbench.runs import readme
@@ -154,3 +160,44 @@ def test_run_folders(name, seed, tmp_path):
         with contextlib.suppress(UserError):
             opened += bool(review(folder))
     assert opened < 25
+
+
+@pytest.mark.parametrize("seed", range(TIMES))
+def test_tool_calls(seed):
+    draw, read = random.Random(seed), 0
+    for _ in range(500):
+        arguments = {"old": "a = 1", "new": "a = 2"}
+        text = draw.choice([damaged(json.dumps(arguments), draw), json.dumps(with_another_value(arguments, draw))])
+        call = ToolCall(id="0", name=draw.choice(["edit", "edit", "edit", damaged("edit", draw)]), arguments=text)
+        assert isinstance(tools.arguments_of(call), dict)
+        with contextlib.suppress(UserError):
+            read += isinstance(tools.parse(call).new, str)
+    assert 20 < read < 480
+
+
+@pytest.mark.parametrize("seed", range(TIMES))
+def test_inline_ptx(seed):
+    draw, read = random.Random(seed), 0
+    body = "{\n.reg .pred p;\n.reg .b32 t<2>;\nsetp.gt.s32 p, %a, 0;\n@p bra DONE;\nmov.b64 {t0, t1}, %b;\nDONE:\n}"
+    for _ in range(500):
+        with contextlib.suppress(Unsupported):
+            read += bool(ptx.parse_snippet("row", damaged(body, draw)).blocks)
+    assert read > 100
+
+
+@pytest.mark.parametrize("name", ["definition.json", "workload.jsonl", "task.yml"])
+@pytest.mark.parametrize("seed", range(TIMES))
+def test_task_files(name, seed, tmp_path):
+    source = FIXTURES / "gpumode" / "scale" if name == "task.yml" else write_definition(tmp_path / "whole")
+    folder, draw, read = shutil.copytree(source, tmp_path / "task"), random.Random(seed), 0
+    text = (source / name).read_text()
+    for _ in range(100):
+        data = (
+            yaml.safe_load(text)
+            if name == "task.yml"
+            else json.loads(text.splitlines()[0] if "jsonl" in name else text)
+        )
+        (folder / name).write_text(draw.choice([damaged(text, draw), json.dumps(with_another_value(data, draw))]))
+        with contextlib.suppress(UserError):
+            read += locate(folder).is_file()
+    assert 0 < read < 100

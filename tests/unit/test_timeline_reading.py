@@ -182,3 +182,30 @@ def test_the_real_nsys_takes_our_flags_and_exports_its_report(tmp_path):
     subprocess.run([*(word for word in command if "capture" not in word), sys.executable, "-c", script], check=True)
     result = analyze(report)
     assert (result.kind, result.steps) == ("nsys", 1) and result.step_ns > 5e7
+
+
+STEADY = program(lambda p: [p.launch(GEMM, 900) for _ in range(10)]).trace()
+
+
+@pytest.mark.parametrize("clock", [0, 5e6, 1.7e15])
+@pytest.mark.parametrize("fault", [{"ts": 0}, {"dur": 5000}, {"dur": 1e15}, {"ts": 4e15}])
+def test_one_impossible_kernel_is_left_out_with_a_warning(analyzed, fault, clock):
+    events = [each | {"ts": each["ts"] + clock} for each in STEADY["traceEvents"]]
+    clean = analyzed(json.dumps(STEADY | {"traceEvents": events}))
+    [each for each in events if each["cat"] == "kernel"][3].update(fault)
+    found = analyzed(json.dumps(STEADY | {"traceEvents": events}))
+    assert (clean.warnings, found.warnings) == ([], ["1 event has no possible start or duration, and is left out."])
+    assert (found.kernels[0].calls, found.parts[0].wall_ns) == (clean.kernels[0].calls - 1, clean.parts[0].wall_ns)
+
+
+@pytest.mark.parametrize("chunk", [64, 2**20])
+def test_decimal_commas_in_a_kernels_metadata(analyzed, monkeypatch, chunk):
+    monkeypatch.setattr(json_stream, "CHUNK_CHARACTERS", chunk)
+    commas = TEXT.replace('"correlation"', '"blocks per SM": 1,939394, "grid": [2,1,1], "correlation"')
+    assert commas != TEXT and analyzed(commas) == analyzed(TEXT)
+
+
+def test_no_gain_is_given_that_no_program_could_have(analyzed):
+    idle = program(lambda p: (p.launch(GEMM, 1), p.host("rest", 10**8), p.launch(GEMM, 1))).trace()
+    findings = analyzed(json.dumps(idle)).findings
+    assert findings[0].share > 0.99 and all((each.max_speedup or 1) <= 1000 for each in findings)

@@ -15,7 +15,7 @@ from workbench.harness.gpu_lock import GpuLock
 from workbench.languages import registry
 from workbench.optimizing import budgeting, capture, costs, measuring, packing
 from workbench.optimizing.parity import Checker, Parity
-from workbench.optimizing.ranking import LEAST_SHARE, MOST_REGIONS, Ranking, rank
+from workbench.optimizing.ranking import LEAST_SHARE, MOST_REGIONS, RankedRegions, rank
 from workbench.optimizing.regions import Region
 from workbench.optimizing.results import Change, Optimization, RegionResult, StepTimes
 from workbench.optimizing.runtime import applying
@@ -58,7 +58,7 @@ def optimize(
         UserError: The input or the set-up is bad. The runs that had begun are kept.
     """
     _check_input(model, settings)
-    written, settings = packing.Package(Path(package).absolute()), settings | {"language": registry.DEFAULT}
+    written, settings = packing.ModelPackage(Path(package).absolute()), settings | {"language": registry.DEFAULT}
     with written.reserved(), contextlib.closing(Suite([], Path(out), settings, ray, announce, progress)) as suite:
         announce(suite.target.announcement)
         announce(f"Agent: {suite.agent_description}.")
@@ -77,7 +77,7 @@ def optimize(
 def check(script: Path, arguments: list[str], package: Path, progress: Progress = quiet) -> Parity:
     """Compares the script's model, patched by a package as it now is on disk, with the original."""
     _check_input(script, {})
-    if not (written := packing.Package(package.absolute())).exists:
+    if not (written := packing.ModelPackage(package.absolute())).exists:
         raise UserError(f"{package} holds no package. Leave out --check to write one.")
     step = _step_of(script, arguments, progress)
     progress("comparing the whole model with the original")
@@ -122,7 +122,9 @@ def _applier(module: ModuleType, step: ModelStep) -> Apply:
 class _Job:
     """The regions that are still in the package, and why the others are not."""
 
-    def __init__(self, step: ModelStep, ranking: Ranking, package: packing.Package, progress: Progress) -> None:
+    def __init__(
+        self, step: ModelStep, ranking: RankedRegions, package: packing.ModelPackage, progress: Progress
+    ) -> None:
         self.step, self.ranking, self.package, self.progress = step, ranking, package, progress
         self.model = type(step.model).__name__
         self.runs, self.winners, self.warnings = dict[Region, Run](), dict[Region, Winner](), list[str]()
@@ -245,7 +247,7 @@ class _Job:
         with (
             applying.apply(self.step.model, spec, kernels, lambda file: (forwards[file], file)),
             self.step.leaving_no_trace(),
-            tally,
+            tally.counting(),
         ):
             self.step.run()
         return tally

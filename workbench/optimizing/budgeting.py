@@ -48,7 +48,7 @@ def _naming(region: Region, progress: Progress) -> Progress:
 
 def _write_start(suite: Suite, region: Region, problem: Path, progress: Progress) -> None:
     for origin, kernel in starts.candidates(region, suite.out):
-        source = bundle.read(kernel)
+        source = re.sub(r"(?m)^RESULT_DTYPE = \S+", f"RESULT_DTYPE = {region.results[-1][1]}", bundle.read(kernel))
         if suite.passes(problem, source, _naming(region, progress)):
             return write_file(problem.with_name("start.py"), _ORIGIN.format(origin) + source)
 

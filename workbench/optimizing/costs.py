@@ -1,11 +1,14 @@
 """Counts a step's launches and bytes from the operators that PyTorch runs, and estimates their time on the GPU."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch.utils._python_dispatch import _disable_current_modes
 
 from workbench.costmodel import cost_model, operator_work, whole_call
@@ -18,6 +21,7 @@ from workbench.records import EstimatedTime, ShapeResult
 
 FORWARD_SHARE = 1 / 3
 """The part of a kernel's cost in its forward pass. It matters only where a checkpoint runs that pass twice."""
+_TWO_LAUNCHES = ("native_layer_norm_backward", "_fused_rms_norm_backward")  # The second is for the weights.
 _NO_LAUNCH = ("empty", "new_empty", "empty_like", "empty_strided", "new_empty_strided", "_unsafe_view", "lift_fresh")
 
 
@@ -58,13 +62,35 @@ class Tally(Mode):
         """None stands for a region's kernel."""
         self.kernels, self.compiled = NOTHING, NOTHING
 
+    @contextlib.contextmanager
+    def counting(self) -> Iterator[None]:
+        """On a CPU, dropout takes several operators, and keeps attention from its fused kernel. Here it does neither."""
+        attention, dropout = F.scaled_dot_product_attention, F.dropout
+
+        def fused_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
+            return (
+                attention(*args[:4], 0.0, *args[5:], **kwargs)
+                if args[4:]
+                else attention(*args, **kwargs | {"dropout_p": 0.0})
+            )
+
+        def fused_dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+            return torch.native_dropout(input, p, True)[0] if training and p else dropout(input, p, training, inplace)
+
+        with mock.patch.multiple(F, scaled_dot_product_attention=fused_attention, dropout=fused_dropout), self:
+            yield
+
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not (func.is_view or func.overloadpacket.__name__ in _NO_LAUNCH) and tensors_in(result):
+        if not (func.is_view or func.overloadpacket.__name__ in _NO_LAUNCH) and any(
+            map(torch.numel, tensors_in(result))
+        ):
             read = [] if func.overloadpacket.__name__.endswith("_like") else tensors_in((args, kwargs))
             self.work.append(
                 operator_work.of(func, args, kwargs or {}, read, result, tf32=operator_work.has_tf32_on(func))
             )
+            if func.overloadpacket.__name__ in _TWO_LAUNCHES:
+                self.work.append(Workload(0, 0, 0, sum(each.nbytes for each in read[:2])))
         return result
 
     def _cost(self, work: list[Workload]) -> Cost:

@@ -166,7 +166,7 @@ def use_of(region: Region, spec: dict) -> Use:
     """Returns the runtime's Use with no kernel behind it, for laying out a site's values."""
     learning = [each | {"learns": True} for each in region.spec["arguments"]]
     kernel = Kernel(region.spec | {"arguments": learning}, lambda: region.reference, on_cpu=True)
-    return Use({"constants": [], "modules": []} | spec, kernel)
+    return Use({"constants": [], "modules": []} | spec | {"autocast": None}, kernel)
 
 
 def _resized(sources: list[Source], values: tuple, axes: Axes, sizes: dict[str, int]) -> tuple:

@@ -4,6 +4,7 @@ import contextlib
 import re
 import types
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,83 +12,101 @@ from typing import Any
 import torch
 
 from workbench.optimizing import layouts, regions, tracing
+from workbench.optimizing.consumers import Consumers
 from workbench.optimizing.regions import Region
 from workbench.optimizing.rewriting import Chain, Forward
-from workbench.optimizing.runtime.patching import SIMPLE, Patches, digest, fingerprint, forward_of, rewritten
+from workbench.optimizing.runtime.patching import SIMPLE, Patches, digest, fingerprint, forward_of, rewritten, role_of
 from workbench.optimizing.steps import ModelStep
-from workbench.optimizing.survey import Survey
+from workbench.optimizing.survey import ForwardSurvey
 from workbench.optimizing.tracing import Trace, Untraceable
 
 _NORMS = {"layer_norm", "rms_norm"}
 
 
 @dataclass
-class _Use:
+class _SeenUse:
     region: Region
     spec: dict[str, Any]
     fingerprints: list[str] = field(default_factory=list)
 
 
 @dataclass
-class _Host:
+class _RewrittenClass:
     """A class whose forward has chains."""
 
     function: Any
     forward: Forward
     source: str
-    uses: dict[int, dict[str, _Use]] = field(default_factory=lambda: defaultdict(dict))
+    uses: dict[int, dict[str, _SeenUse]] = field(default_factory=lambda: defaultdict(dict))
     """The ways in which each chain was called."""
 
 
 class Observation:
     """What one step showed of a model. The model is left as it was."""
 
-    def __init__(self, step: ModelStep, survey: Survey) -> None:
-        self.left_out: dict[str, str] = {}
-        """Why a place has no region, although it has operators that could be fused."""
-        self._regions: dict[str, Region] = {}
-        self._hosts: dict[type, _Host] = {}
-        self._heads: dict[str, Region] = {}
-        self._refused: dict[str, str] = {}
-        self._is_within = False
-        with contextlib.ExitStack() as stack:
-            stack.callback((patches := Patches()).remove)
-            for module in step.model.modules():
-                try:
-                    self._watch(module, survey, patches)
-                except LookupError as error:
-                    self.left_out[type(module).__qualname__] = str(error)
-            with step.leaving_no_trace():
-                step.run()
+    def __init__(self, step: ModelStep, survey: ForwardSurvey) -> None:
+        self._rounded: dict[Hashable, torch.dtype] = {}
+        self._observe(step, survey)
+        if rounded := self._consumers.rounded:
+            self._rounded = rounded
+            self._observe(step, survey)
         for head in survey.heads:
             region = self._heads[head.module] = self._shared(regions.of_a_head(head.weight, head.dtype))
             x = torch.empty(head.rows, head.weight.shape[1], device="meta", requires_grad=True)
             with torch.enable_grad():
                 region.note([x, head.weight, torch.empty(head.rows, device="meta")], head.module)
 
+    def _observe(self, step: ModelStep, survey: ForwardSurvey) -> None:
+        self.left_out: dict[str, str] = {}
+        """Why a place has no region, although it has operators that could be fused."""
+        self._regions: dict[str, Region] = {}
+        self._hosts: dict[type, _RewrittenClass] = {}
+        self._heads: dict[str, Region] = {}
+        self._refused: dict[str, str] = {}
+        self._is_within, self._consumers = False, Consumers()
+        with contextlib.ExitStack() as stack:
+            stack.callback((patches := Patches()).remove)
+            for path, module in step.model.named_modules():
+                try:
+                    self._watch(module, role_of(path), survey, patches)
+                except LookupError as error:
+                    self.left_out[type(module).__qualname__] = str(error)
+            with step.leaving_no_trace(), self._consumers:
+                self._consumers.note(step.run())
+
     @property
     def regions(self) -> list[Region]:
         return list(self._regions.values())
 
-    def _watch(self, module: torch.nn.Module, survey: Survey, patches: Patches) -> None:
+    def _watch(self, module: torch.nn.Module, role: str, survey: ForwardSurvey, patches: Patches) -> None:
         function = forward_of(module)
         expressions = survey.expressions.get(getattr(function, "__code__", None))  # type: ignore[arg-type]
         if not expressions or all(each.nature != "fusable" for each in expressions.values()):
             return
         if type(module) not in self._hosts:
             forward = Forward(function.__code__, expressions)
-            self._hosts[type(module)] = _Host(function, forward, forward.source())
+            self._hosts[type(module)] = _RewrittenClass(function, forward, forward.source())
         host = self._hosts[type(module)]
-        sites = [self._observer(module, host, number) for number in range(len(host.forward.chains))]
+        sites = [self._observer(module, role, host, number) for number in range(len(host.forward.chains))]
         if sites:
             patches.put(module, rewritten(module, host.source, f"<{type(module).__qualname__}>", sites))
 
-    def _observer(self, module: torch.nn.Module, host: _Host, number: int) -> Any:
+    def _observer(self, module: torch.nn.Module, role: str, host: _RewrittenClass, number: int) -> Any:
         chain, mark = host.forward.chains[number], fingerprint(module, host.forward.chains[number].attributes)
         (code,) = (
             each for each in compile(chain.function, "<chain>", "exec").co_consts if type(each) is types.CodeType
         )
-        function = types.FunctionType(code, forward_of(module).__globals__)
+        statements = types.FunctionType(code, forward_of(module).__globals__)
+        origins = [(type(module), role, number, place) for place in range(len(chain.outputs))]
+        dtypes = [self._rounded.get(each) for each in origins]
+        autocast = next(filter(None, dtypes), None)
+        mark = f"{role}:{mark}" if autocast else mark
+
+        def function(*values: Any) -> tuple:
+            return tuple(
+                each.to(dtype) if dtype else each for each, dtype in zip(statements(*values), dtypes, strict=True)
+            )
+
         place = f"{type(module).__qualname__} ({Path(host.forward.code.co_filename).name}:{chain.line})"
 
         def observe(*values: Any) -> tuple | None:
@@ -95,11 +114,13 @@ class Observation:
                 return None
             self._is_within = True
             try:
-                if (use := self._use(module, chain, function, values, host.uses[number])) is None:
+                if (use := self._use(module, chain, function, values, autocast, host.uses[number])) is None:
                     return None
                 use.fingerprints += [mark] * (mark not in use.fingerprints)
                 use.region.note(layouts.use_of(use.region, use.spec).arguments(values)[0], place)
-                return function(*values)
+                for each, origin in zip(results := function(*values), origins, strict=True):
+                    self._consumers.follow(each, origin)
+                return results
             except Untraceable as error:
                 self.left_out[place] = str(error)
                 return None
@@ -108,12 +129,22 @@ class Observation:
 
         return observe
 
-    def _use(self, module: torch.nn.Module, chain: Chain, function: Any, values: tuple, uses: dict) -> _Use | None:
+    def _use(
+        self,
+        module: torch.nn.Module,
+        chain: Chain,
+        function: Any,
+        values: tuple,
+        autocast: torch.dtype | None,
+        uses: dict,
+    ) -> _SeenUse | None:
         """Returns how this call uses a region, or None for a single operator, which PyTorch does as well."""
         trace = tracing.trace(function, values)
         if len(trace.operators) < 2 and not _NORMS.intersection(trace.operators):
             return None
-        settings = _settings(module, chain, values, trace)
+        settings = _settings(module, chain, values, trace) | {
+            "autocast": autocast and str(autocast).removeprefix("torch.")
+        }
         forms = [
             (each.value, each.path, each.tensor.shape, each.tensor.stride(), each.tensor.dtype)
             for each in trace.sources
@@ -124,7 +155,7 @@ class Observation:
                 region, spec = layouts.generalised(trace, function, values, chain.inputs)
                 if reason := layouts.use_of(region, spec).arguments(values)[2]:
                     raise Untraceable(reason)
-                new = _Use(self._shared(region), spec | settings)
+                new = _SeenUse(self._shared(region), spec | settings)
                 uses[key] = next(
                     (each for each in uses.values() if (each.region, each.spec) == (new.region, new.spec)), new
                 )
@@ -150,6 +181,7 @@ class Observation:
                 uses = [
                     {"region": each.region.name, "fingerprints": each.fingerprints} | each.spec for each in distinct
                 ]
+                uses.sort(key=lambda each: not each["autocast"])
                 sites.append({"attributes": chain.attributes, "uses": uses})
                 used |= {number} if uses else set()
             if used:

@@ -45,7 +45,7 @@ def _hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-class Package:
+class ModelPackage:
     def __init__(self, folder: Path) -> None:
         self.folder, self.module = folder, re.sub(r"[-. ]", "_", folder.resolve().name)
         try:

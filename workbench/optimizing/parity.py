@@ -1,6 +1,7 @@
 """Compares a patched model's outputs, loss and gradients with the original's, against its own rounding error."""
 
 import contextlib
+import re
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -46,11 +47,16 @@ class Baseline:
         coarsest = max(torch.finfo(each).eps for each in dtypes or {torch.float32})
         self._truth = self._results(torch.float32 if coarsest > torch.finfo(torch.float32).eps else torch.float64)
         errors, sizes = self._errors(self._results()), {name: _norm(each) for name, each in self._truth.items()}
-        # A small tensor's own error may be near zero by chance, so none is held to less than the typical one.
-        typical = max(
-            coarsest / 2, statistics.median([errors[name] / size for name, size in sizes.items() if size] or [0])
-        )
-        self._allowed = {name: BUDGET * max(errors[name], typical * size) for name, size in sizes.items()}
+        # One tensor's own error may be small by chance. So each is allowed the worst of its kind in any layer, and none
+        # less than the typical one.
+        relative, worst = {name: errors[name] / size for name, size in sizes.items() if size}, dict[str, float]()
+        typical = max(coarsest / 2, statistics.median(relative.values() or [0]))
+        for name, error in relative.items():
+            worst[_kind(name)] = max(error, worst.get(_kind(name), 0))
+        self._allowed = {
+            name: BUDGET * max(errors[name], size * max(typical, worst.get(_kind(name), 0)))
+            for name, size in sizes.items()
+        }
 
     def check(self, apply: Callable[[], Any]) -> Parity:
         first = tensors_in((self._step.calls[0].args, self._step.calls[0].kwargs))[:1]
@@ -112,6 +118,10 @@ class Checker:
             if len(self._steps) == 1 or (self._baseline and not (found.ok and found.unreached)):
                 return found
             self._steps, self._baseline = self._steps[1:], None
+
+
+def _kind(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".", name)
 
 
 def _norm(tensor: torch.Tensor) -> float:

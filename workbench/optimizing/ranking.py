@@ -10,7 +10,7 @@ from workbench.optimizing import costs, measuring
 from workbench.optimizing.observing import Observation
 from workbench.optimizing.regions import Region
 from workbench.optimizing.steps import ModelStep
-from workbench.optimizing.survey import Survey
+from workbench.optimizing.survey import ForwardSurvey
 from workbench.profiling.recording.plan import WrittenProblem
 from workbench.profiling.recording.problems import INDEX_NAME
 from workbench.records import Progress
@@ -21,7 +21,7 @@ MOST_REGIONS, LEAST_SHARE = 12, 0.002
 
 
 @dataclass
-class Ranking:
+class RankedRegions:
     observation: Observation
     eager: costs.Tally
     is_measured: bool
@@ -31,10 +31,10 @@ class Ranking:
     """For the regions that are worth tuning, the time that a kernel could save of a step."""
 
 
-def rank(step: ModelStep, target: Target, progress: Progress) -> Ranking:
+def rank(step: ModelStep, target: Target, progress: Progress) -> RankedRegions:
     progress("finding the regions")
     try:
-        survey = Survey(step, eager := costs.Tally(target.gpu))
+        survey = ForwardSurvey(step, (eager := costs.Tally(target.gpu)).counting())
     except Exception as error:
         raise UserError(
             f"The model's step cannot be run a second time: {type(error).__name__}: {one_line(str(error), 300)}. "
@@ -51,7 +51,7 @@ def rank(step: ModelStep, target: Target, progress: Progress) -> Ranking:
     shares = {each: min(times_us[each][0] / step_us, 1) for each in heaviest}
     worthwhile = [each for each in heaviest[:MOST_REGIONS] if shares[each] >= LEAST_SHARE]
     savings_us = {each: max(times_us[each][0] - times_us[each][1], times_us[each][0] / 10) for each in worthwhile}
-    return Ranking(observation, eager, is_measured, shares, savings_us)
+    return RankedRegions(observation, eager, is_measured, shares, savings_us)
 
 
 def _measured_us(region: Region, step: ModelStep) -> float:
@@ -59,7 +59,7 @@ def _measured_us(region: Region, step: ModelStep) -> float:
     return sum(calls * measuring.alone(run) for run, calls in passes)
 
 
-def write_problems(ranking: Ranking, folder: Path) -> list[WrittenProblem]:
+def write_problems(ranking: RankedRegions, folder: Path) -> list[WrittenProblem]:
     """Writes the regions that `optimize` would tune."""
     written = []
     for number, region in enumerate(ranking.savings_us, 1):

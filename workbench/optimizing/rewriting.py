@@ -16,6 +16,7 @@ from workbench.optimizing.operators import ORDER, Nature
 from workbench.optimizing.survey import Expression, Span
 
 _OPERATORS = (ast.Call, ast.BinOp, ast.UnaryOp, ast.Subscript)
+_CONDITIONS = (ast.Name, ast.Attribute, ast.Constant, ast.Compare, ast.BoolOp, ast.cmpop, ast.boolop, ast.Load)
 _HOLDERS = (ast.Tuple, ast.List, ast.Attribute, ast.keyword, ast.Starred)
 
 
@@ -152,14 +153,36 @@ class Forward:
         add(last, last.value, inside(last.value))
         return parts
 
+    def _around_unused_branches(self, block: list[ast.stmt]) -> list[ast.stmt]:
+        """Copies the statements on both sides of an `if` that was never entered into both its arms, so they can fuse."""
+
+        def is_light(node: ast.stmt) -> bool:
+            return isinstance(node, ast.Assign) and self._nature(node) in ("nothing", "fusable")
+
+        for at, node in enumerate(block[1:], 1):
+            before, after = block[at - 1], list(itertools.takewhile(is_light, block[at + 1 :]))
+            if (
+                isinstance(node, ast.If)
+                and not (node.orelse or any(map(self._own, ast.walk(node))))
+                and all(isinstance(each, _CONDITIONS) for each in ast.walk(node.test))
+                and is_light(before)
+                and self._nature(before) == "fusable"
+                and any(self._nature(each) == "fusable" for each in after)
+                and all(isinstance(each, ast.Name) for each in before.targets)  # type: ignore[attr-defined]
+                and not _names([before], ast.Store) & _names([node.test], ast.Load)
+            ):
+                node.body, node.orelse = [copy.deepcopy(before), *node.body, *copy.deepcopy(after)], [before, *after]
+                return [*block[: at - 1], node, *self._around_unused_branches(block[at + 1 + len(after) :])]
+        return block
+
     def _block(self, block: list[ast.stmt], *, is_last: bool) -> list[ast.stmt]:
-        parts = [part for statement in block for part in self._apart(statement)]
+        parts = [part for statement in self._around_unused_branches(block) for part in self._apart(statement)]
         chains: dict[_Statement, list[ast.stmt]] = {}
         taken: set[_Statement] = set()
-        for members in _chains(parts):
+        for members in _chains(parts, set(self.code.co_varnames[1:]) | set(self.code.co_cellvars)):
             after = [each.node for each in parts[parts.index(members[-1]) + 1 :]]
             chain = self._chain(members, after, is_last=is_last)
-            while chain and members[0].nature == "part" and members[0].names(ast.Store) & set(chain.outputs):
+            while chain and members[0].nature == "part" and _is_an_output(members, chain):
                 members = members[1:]  # A view that is needed later, such as the values beside queries and keys.
                 chain = self._chain(members, after, is_last=is_last)
             if chain:
@@ -229,8 +252,8 @@ class Forward:
         )
 
 
-def _chains(parts: list[_Statement]) -> Iterator[list[_Statement]]:
-    """Yields the groups of statements that feed one another, and that nothing between them reads or disturbs."""
+def _chains(parts: list[_Statement], local: set[str]) -> Iterator[list[_Statement]]:
+    """Yields the groups of statements that feed one another or share inputs, if nothing between disturbs them."""
     growing: list[list[_Statement]] = []
 
     def names(group: list[_Statement], context: type) -> set[str]:
@@ -242,6 +265,8 @@ def _chains(parts: list[_Statement]) -> Iterator[list[_Statement]]:
     for part in parts:
         loads, stores = part.names(ast.Load), part.names(ast.Store)
         fed = [group for group in growing if loads & names(group, ast.Store)]
+        if part.nature == "fusable" and not part.is_a_module:  # The keys are turned by the same table as the queries.
+            fed += [each for each in growing if each not in fed and len(loads & local & names(each, ast.Load)) > 1]
         is_alias = isinstance(part.node, ast.Assign) and isinstance(part.node.value, ast.Name) and fed
         joins = part.nature in ("fusable", "part") or is_alias
         for group in list(growing):
@@ -253,6 +278,13 @@ def _chains(parts: list[_Statement]) -> Iterator[list[_Statement]]:
         if joins:
             growing.append(sorted([part, *(each for group in fed for each in group)], key=parts.index))
     yield from map(trimmed, growing)
+
+
+def _is_an_output(members: list[_Statement], chain: Chain) -> bool:
+    """Whether something that the first member assigns leaves the chain as it is."""
+    return bool(
+        members[0].names(ast.Store) & set(chain.outputs) - _names([each.node for each in members[1:]], ast.Store)
+    )
 
 
 def _site(chain: Chain, number: int) -> list[ast.stmt]:

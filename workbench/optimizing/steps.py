@@ -48,7 +48,7 @@ class ModelStep:
         """Returns the model's results and the losses. With `wide`, inputs get that dtype, and there is no autocast."""
         found = []
         for call in self.calls:
-            found += self._call(call, forward or self.model, wide)
+            found += self._call(call, self.model if forward is None else forward, wide)
         return found
 
     def _call(self, call: ModelCall, forward: Any, wide: torch.dtype | None) -> list[torch.Tensor]:

@@ -43,7 +43,7 @@ class Head(NamedTuple):
     dtype: torch.dtype
 
 
-class Survey(TorchFunctionMode):
+class ForwardSurvey(TorchFunctionMode):
     def __init__(self, step: ModelStep, tally: AbstractContextManager) -> None:
         super().__init__()
         forwards = ((getattr(forward_of(each), "__code__", None), each) for each in step.model.modules())

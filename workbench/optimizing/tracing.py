@@ -51,7 +51,7 @@ class Trace:
         return [f"eps_{place + 1}" if place else "eps" for place in range(len(self.numbers))]
 
 
-class _Tracer(TorchFunctionMode):
+class _OperatorWriter(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.trace, self.names, self.made = Trace(), dict[int, str](), list[torch.Tensor]()
@@ -124,7 +124,7 @@ class _Tracer(TorchFunctionMode):
 
 def trace(chain: Callable[..., tuple], values: tuple) -> Trace:
     """Raises Untraceable. Activations come before weights, and among them those with more axes first."""
-    with torch.no_grad(), _Tracer() as tracer:
+    with torch.no_grad(), _OperatorWriter() as tracer:
         assigned = chain(*values)
     found, held = tracer.trace, {id(each.tensor): each for each in reversed(list(_held(values)))}
     if any(id(each) not in held for each in tracer.outer):

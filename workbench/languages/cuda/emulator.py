@@ -176,7 +176,7 @@ class Emulator:
             trace=np.zeros((traced_sites, trace_depth, request.threads), np.int64),
             undefined=np.zeros(len(program.sites), np.uint8),
         )
-        regions = (structs.Region * len(self.areas))(*(_region(*each) for each in enumerate(self.areas)))
+        regions = (structs.MemoryRegion * len(self.areas))(*(_region(*each) for each in enumerate(self.areas)))
         launch = structs.NativeLaunch(
             grid=request.grid,
             block=request.block,
@@ -213,10 +213,10 @@ def area_numbers(addresses: np.ndarray) -> np.ndarray:
     return np.where(addresses >> 32, (addresses >> WINDOW_BITS) - FIRST_WINDOW, addresses >> 22)
 
 
-def _region(number: int, area: Area) -> structs.Region:
+def _region(number: int, area: Area) -> structs.MemoryRegion:
     host_address = area.buffer.address if area.buffer else area.data * (area.space == "const")
     space = structs.SPACES.index(area.space)
-    return structs.Region(origin(number, area.space), area.size_bytes, area.data, host_address, space)
+    return structs.MemoryRegion(origin(number, area.space), area.size_bytes, area.data, host_address, space)
 
 
 def _is_static(variable: ptx.Variable) -> bool:

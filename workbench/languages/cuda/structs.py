@@ -16,7 +16,7 @@ def _words(names: str) -> list[tuple[str, type]]:
     return [(name, _WORD) for name in names.split()]
 
 
-class Region(ctypes.Structure):
+class MemoryRegion(ctypes.Structure):
     _fields_ = _words("origin size data host_address space was_read stamps latest_stamp")
 
 

@@ -12,6 +12,7 @@ from workbench.languages.triton.tracing import Probe
 _BY_NAME: dict[str, Feature] = {"math.exp": "exp", "arith.divf": "division", "tt.precise_divf": "division"}
 _BY_NAME |= {"tt.reshape": "reshape", "tt.trans": "reshape"}
 _BITWISE = ("arith.shrsi", "arith.shrui", "arith.shli", "arith.andi", "arith.ori")
+_BITWISE_PTX = ("and.b", "shr.", "shl.", "lop3", "prmt", "bfe.")
 
 
 def of_a_launch(code: MachineCode, probe: Probe, layouts: list[Row]) -> dict[str, set[int]]:
@@ -30,7 +31,7 @@ def of_a_launch(code: MachineCode, probe: Probe, layouts: list[Row]) -> dict[str
 def _dataflow(op: Op) -> DataflowOp:
     addresses = [op.operands[place] for place in access.address_operands(op)] if op.name in access.ACCESSES else []
     is_bitwise = op.name in _BITWISE and bool(op.types) and op.types[-1].element != "i1" and op.types[-1].size > 1
-    is_bitwise |= op.name == "tt.elementwise_inline_asm"
+    is_bitwise |= op.name == "tt.elementwise_inline_asm" and any(word in op.text for word in _BITWISE_PTX)
     return DataflowOp(op.line, op.results, op.operands, addresses, op.name in access.LOADS, is_bitwise)
 
 

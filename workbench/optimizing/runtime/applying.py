@@ -8,7 +8,7 @@ import torch
 
 from . import logits
 from .kernels import Kernel
-from .patching import Patches, digest, fingerprint, forward_of, rewritten
+from .patching import Patches, digest, fingerprint, forward_of, rewritten, role_of
 from .sites import Site, Use
 
 
@@ -52,8 +52,11 @@ def apply(
                 raise LookupError("its code is not the code that was tuned")
             if host:
                 marks = [fingerprint(module, site["attributes"]) for site in host["sites"]]
-                if (key := (type(module), *marks)) not in made:
-                    sites = [_site(site, mark, kernels) for site, mark in zip(host["sites"], marks, strict=True)]
+                if (key := (type(module), role := role_of(path), *marks)) not in made:
+                    sites = [
+                        _site(site, {mark, f"{role}:{mark}"}, kernels)
+                        for site, mark in zip(host["sites"], marks, strict=True)
+                    ]
                     made[key] = any(each.uses for each in sites) and rewritten(module, *read(host["file"]), sites)
                 if made[key]:
                     handle.patches.put(module, made[key])
@@ -66,6 +69,6 @@ def apply(
     return handle
 
 
-def _site(spec: dict[str, Any], mark: str, kernels: dict[str, Kernel]) -> Site:
-    fitting = (each for each in spec["uses"] if mark in each["fingerprints"] and each["region"] in kernels)
+def _site(spec: dict[str, Any], marks: set[str], kernels: dict[str, Kernel]) -> Site:
+    fitting = (each for each in spec["uses"] if marks & set(each["fingerprints"]) and each["region"] in kernels)
     return Site([Use(each, kernels[each["region"]]) for each in fitting])

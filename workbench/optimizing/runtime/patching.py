@@ -20,6 +20,11 @@ def forward_of(module: torch.nn.Module) -> Any:
     return inspect.unwrap(type(module).forward)
 
 
+def role_of(path: str) -> str:
+    """Returns the name under which a module's parent holds it, which is the same in every layer."""
+    return next((name for name in reversed(path.split(".")) if not name.isdigit()), "")
+
+
 @functools.cache
 def digest(function: Any, *, is_host: bool = False) -> str:
     """Returns a hash of a function's code and of the functions of its own file that it calls.

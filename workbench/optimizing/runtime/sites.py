@@ -15,6 +15,7 @@ class Use:
     def __init__(self, spec: dict[str, Any], kernel: Kernel) -> None:
         self.spec, self.kernel = spec, kernel
         self.dtypes = [getattr(torch, each["dtype"]) for each in kernel.spec["arguments"]]
+        self.autocast = spec["autocast"] and getattr(torch, spec["autocast"])
         self.constants = [
             (place, getattr(torch, value["dtype"]) if isinstance(value, dict) else value)
             for place, value in spec["constants"]
@@ -50,6 +51,10 @@ class Use:
                 elif tensor.shape[place] != size:
                     return [], None, "a tensor has other sizes than were tuned"
             tensors.append(tensor)
+        if self.autocast:  # The kernel rounds a result as the layers after it would.
+            place = tensors[0].device.type
+            if not (torch.is_autocast_enabled(place) and torch.get_autocast_dtype(place) == self.autocast):
+                return [], None, "autocast is not as it was tuned"
         return tensors, leading, self.kernel.why_not(tensors)
 
     def values(self, results: Tensors, leading: Any) -> tuple:

@@ -23,7 +23,8 @@ class GpuMode(TaskFormat):
         if not file.is_file():
             return None
         task = _read_task(file)
-        places = {each.get("name"): each.get("source") for each in task.get("files") or [] if isinstance(each, dict)}
+        files = task["files"] if isinstance(task.get("files"), list) else []
+        places = {str(each.get("name")): each.get("source") for each in files if isinstance(each, dict)}
 
         def listed(name: str) -> str | None:
             source = file.parent / str(places.get(name) or name)
