@@ -1,6 +1,6 @@
 """`optimize` on whole models. It needs `pip install transformers`: python benchmarks/models.py [CASE ...]
 
-The cases are finetune, generate, kills, layers, and any architecture that benchmarks/models/small.py takes. Each model's
+The cases are finetune, generate, kills, layers, and any architecture that models/small.py takes. Each model's
 package is then applied in a new process at another batch size and length. Exits 1 if a target is missed.
 """
 

@@ -64,7 +64,7 @@ class Tally(Mode):
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
-        """On a CPU, dropout takes several operators, and keeps attention from its fused kernel. Here it does neither."""
+        """On a CPU, dropout is several operators and keeps attention from its fused kernel. Here it does neither."""
         attention, dropout = F.scaled_dot_product_attention, F.dropout
 
         def fused_attention(*args: Any, **kwargs: Any) -> torch.Tensor:

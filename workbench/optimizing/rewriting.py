@@ -154,7 +154,7 @@ class Forward:
         return parts
 
     def _around_unused_branches(self, block: list[ast.stmt]) -> list[ast.stmt]:
-        """Copies the statements on both sides of an `if` that was never entered into both its arms, so they can fuse."""
+        """Copies the statements around an `if` that was never entered into both its arms, so that they can fuse."""
 
         def is_light(node: ast.stmt) -> bool:
             return isinstance(node, ast.Assign) and self._nature(node) in ("nothing", "fusable")

@@ -30,7 +30,8 @@ class Use:
         for place, path in self.spec["modules"]:
             if (module := _at(values[place], path))._forward_hooks or module._forward_pre_hooks:
                 return [], None, "a module in the region has hooks"
-        tensors, leading, sizes = [], None, dict[str, int]()
+        sizes: dict[str, int] = {}
+        tensors, leading = [], None
         for source, argument, dtype in zip(
             self.spec["sources"], self.kernel.spec["arguments"], self.dtypes, strict=True
         ):
