@@ -27,3 +27,6 @@ grep -l "The best kernel so far" results/*/rounds/001/prompt.md
 workbench report latest
 workbench export latest --out dist/attention
 workbench tune softmax --language cuda --effort quick --rounds 0
+cp "$root/tests/fixtures/models/decoder.py" .
+workbench optimize decoder.py --package fast --effort quick --install -- 1
+python -c "import fast; print(fast.apply)"

@@ -110,6 +110,7 @@ def compiled_and_checkpointed(package, **_):
     model.checkpoints = True
     torch.testing.assert_close(gradients(model), expected)
     assert handle.stats()["rope"]["kernel"] == 3
+    torch.testing.assert_close(gradients(model, torch.compile(model, fullgraph=True, backend="aot_eager")), expected)
 
 
 def planted_faults(monkeypatch, tmp_path, **_):
