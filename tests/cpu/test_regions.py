@@ -14,6 +14,7 @@ from workbench.hardware.detect import choose_target
 from workbench.optimizing import capture, ranking
 from workbench.optimizing.runtime import applying
 from workbench.optimizing.runtime.kernels import Kernel
+from workbench.optimizing.steps import TorchDefaults
 from workbench.problems.load import load_file
 from workbench.records import quiet
 
@@ -194,3 +195,15 @@ def test_a_chain_spans_a_branch_that_was_not_taken_and_the_branch_still_works():
     found, expected = ranked(capture.of_examples(model, x)), model(x, extra=x)
     with torch.no_grad(), patched(model, found):
         assert [each.name for each in found.shares] == ["add_layernorm"] and torch.equal(model(x, extra=x), expected)
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_a_scripts_global_settings_hold_for_its_model_alone(tmp_path, encoding, newline):
+    settings = "torch.set_default_dtype(torch.float64); torch.set_grad_enabled(False)  # \xe9\n"
+    calls = settings + "torch.backends.cuda.matmul.fp32_precision = 'tf32'\nDecoder()(torch.randint(9, (2, 4)))\n"
+    source = DECODER.read_text().partition('if __name__ == "__main__"')[0] + calls
+    (tmp_path / "run.py").write_text(source, encoding, newline=newline)
+    before = TorchDefaults.now()
+    found = ranked(capture.of_a_script(tmp_path / "run.py", []))
+    assert {(each.arguments[0].dtype, each.backward) for each in found.shares} == {(torch.float64, False)}
+    assert (len(found.shares), TorchDefaults.now()) == (4, before)

@@ -65,6 +65,10 @@ def optimize(
         step = _step_of(model, example_inputs, progress)
         with GpuLock(suite.target.uuid):
             job = _Job(step, rank(step, suite.target, progress), written, progress)
+        if suite.target.evidence == "measured" and not job.ranking.is_measured:
+            job.warnings.append(
+                "The model is on the CPU, so its step is only estimated. Move it to the GPU to measure it."
+            )
         for region, outcome in budgeting.tune(suite, job.ranking.savings_us, progress):
             announce(job.take(region, outcome))
         with GpuLock(suite.target.uuid):

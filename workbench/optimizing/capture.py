@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from workbench.errors import UserError
-from workbench.optimizing.steps import Earlier, ModelCall, ModelStep, snapshot, tensors_in
+from workbench.optimizing.steps import Earlier, ModelCall, ModelStep, TorchDefaults, snapshot, tensors_in
 from workbench.profiling.recording import private
 from workbench.profiling.recording.lines import place_of_error
 from workbench.profiling.recording.recorder import Enough
@@ -91,7 +91,7 @@ class StepWatcher(TorchFunctionMode):
 
 def of_a_script(script: Path, arguments: list[str]) -> ModelStep:
     """Runs the script in this process. It ends at its first backward pass, so it has neither trained nor saved."""
-    watcher, before = StepWatcher(), (sys.argv, Path.cwd())
+    watcher, before, defaults = StepWatcher(), (sys.argv, Path.cwd()), TorchDefaults.now()
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
     random.seed(0)  # A resumed command must see the same batch, whose sizes are part of each problem.
@@ -123,6 +123,7 @@ def of_a_script(script: Path, arguments: list[str]) -> ModelStep:
     finally:
         sys.argv = before[0]
         os.chdir(before[1])
+        defaults.restore()
     if watcher.step is None:
         raise UserError(f"{script} called no torch.nn.Module that has parameters, so there is no model to optimise.")
     watcher.step.model = getattr(watcher.step.model, "_orig_mod", watcher.step.model)

@@ -65,7 +65,8 @@ class Tally(Mode):
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:
         """On a CPU, dropout is several operators and keeps attention from its fused kernel. Here it does neither."""
-        attention, dropout = F.scaled_dot_product_attention, F.dropout
+        attention: Callable[..., torch.Tensor] = F.scaled_dot_product_attention
+        dropout = F.dropout
 
         def fused_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
             return (

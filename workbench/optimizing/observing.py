@@ -97,7 +97,7 @@ class Observation:
             each for each in compile(chain.function, "<chain>", "exec").co_consts if type(each) is types.CodeType
         )
         statements = types.FunctionType(code, forward_of(module).__globals__)
-        origins = [(type(module), role, number, place) for place in range(len(chain.outputs))]
+        origins: list[Any] = [(type(module), role, number, place) for place in range(len(chain.outputs))]
         dtypes = [self._rounded.get(each) for each in origins]
         autocast = next(filter(None, dtypes), None)
         mark = f"{role}:{mark}" if autocast else mark

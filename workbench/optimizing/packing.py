@@ -32,7 +32,7 @@ from workbench.runs.writer import check_writable, write_file
 from workbench.templates import environment
 from workbench.text import read_source
 
-_HERE, _SPEC, _DRAFT = Path(__file__).parent, "model.json", ".draft"
+_HERE, _SPEC, _DRAFT = Path(__file__).parent, "model.json", ".workbench-draft"
 _FORWARD = "# A site returns a kernel's results, or None. Then the model's own statements run.\n"
 
 

@@ -68,6 +68,8 @@ class Baseline:
             return Parity(
                 ok=False, reason=f"The model fails: {type(error).__name__}: {one_line(str(error))}", batch=batch
             )
+        if not errors:
+            return Parity(ok=False, reason="The model returns no floating-point tensor to compare.", batch=batch)
         used = {name: error and error / (self._allowed[name] or 1e-300) for name, error in errors.items()}
         worst = max(used, key=used.__getitem__)
         failure = next((f"{name}: {each.failure}" for name, each in handle.kernels.items() if each.failure), "")

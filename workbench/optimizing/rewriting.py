@@ -165,10 +165,11 @@ class Forward:
                 isinstance(node, ast.If)
                 and not (node.orelse or any(map(self._own, ast.walk(node))))
                 and all(isinstance(each, _CONDITIONS) for each in ast.walk(node.test))
-                and is_light(before)
-                and self._nature(before) == "fusable"
+                and isinstance(before, ast.Assign)
+                and getattr(self._own(before.value), "nature", "") == "fusable"
+                and (is_light(before) or not any(isinstance(each, ast.Attribute) for each in ast.walk(node.test)))
                 and any(self._nature(each) == "fusable" for each in after)
-                and all(isinstance(each, ast.Name) for each in before.targets)  # type: ignore[attr-defined]
+                and all(isinstance(each, ast.Name) for each in before.targets)
                 and not _names([before], ast.Store) & _names([node.test], ast.Load)
             ):
                 node.body, node.orelse = [copy.deepcopy(before), *node.body, *copy.deepcopy(after)], [before, *after]

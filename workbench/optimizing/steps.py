@@ -19,6 +19,27 @@ class Earlier(NamedTuple):
     number: int
 
 
+class TorchDefaults(NamedTuple):
+    """What a script may set for its whole process. Its model needs these, and the judge must not get them."""
+
+    dtype: torch.dtype
+    device: torch.device
+    has_gradients: bool
+    precisions: tuple[str, str]
+
+    @classmethod
+    def now(cls) -> "TorchDefaults":
+        precisions = (torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision)  # type: ignore[attr-defined]
+        return cls(torch.get_default_dtype(), torch.get_default_device(), torch.is_grad_enabled(), precisions)
+
+    def restore(self) -> None:
+        torch.set_default_dtype(self.dtype)
+        torch.set_grad_enabled(self.has_gradients)
+        torch.backends.cuda.matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision = self.precisions  # type: ignore[attr-defined]
+        if self.device != torch.get_default_device():
+            torch.set_default_device(None if self.device.type == "cpu" else self.device)
+
+
 @dataclass
 class ModelCall:
     args: tuple
@@ -35,6 +56,7 @@ class ModelCall:
 class ModelStep:
     model: torch.nn.Module
     calls: list[ModelCall]
+    defaults: TorchDefaults = field(default_factory=TorchDefaults.now)
 
     @property
     def trains(self) -> bool:
@@ -103,10 +125,13 @@ class ModelStep:
         gradients, modes = [each.grad for each in parameters], [each.training for each in modules]
         buffers = [(each, each.clone()) for each in self.model.buffers()]
         self.model.zero_grad(set_to_none=True)
+        ours = TorchDefaults.now()
         try:
+            self.defaults.restore()
             with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
                 yield
         finally:
+            ours.restore()
             for parameter, gradient in zip(parameters, gradients, strict=True):
                 parameter.grad = gradient
             for module, mode in zip(modules, modes, strict=True):
