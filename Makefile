@@ -6,12 +6,15 @@ REHEARSAL := .rehearsal/venv
 PYTHON_312 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python) python3.12)
 PYTHON ?= $(if $(wildcard $(BIN)/python),$(BIN)/python,python3)
 
-.PHONY: tune test test-quick lint install install-check gpu-check rehearse
+.PHONY: tune test test-all test-quick lint install install-check gpu-check rehearse
 
 tune: install
 	$(BIN)/workbench tune attention
 
 test: install
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
+
+test-all: install
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
 test-quick: install

@@ -1,4 +1,4 @@
-"""A language model's output projection with its cross-entropy, forward and backward, in bfloat16, as in Llama 3 8B.
+"""A language model's output projection with its cross-entropy, forward and backward, in bfloat16, as in TinyLlama.
 
 The loss is summed over the tokens. A target of -100 marks one that is ignored, which here is one token in eight.
 """
@@ -23,7 +23,7 @@ def inputs(tokens, width, vocab, dtype, device):
 problem = Problem(
     reference=reference,
     inputs=inputs,
-    shapes=[{"tokens": 8192, "width": 4096, "vocab": 128256}],
+    shapes=[{"tokens": 8192, "width": 2048, "vocab": 32000}],
     dtype=torch.bfloat16,
     backward=True,
     allow=["library"],

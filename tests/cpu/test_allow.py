@@ -114,6 +114,7 @@ run = lambda x: Twice.apply(x)
     assert "the gradient of argument 0" in evaluator.check(changed(in_place, "twice(upstream)", "upstream")).reason
 
 
+@pytest.mark.slow
 def test_a_start_keeps_convolutions_and_attention_and_the_run_records_its_rules(tmp_path):
     reference = (
         "lambda x, w: torch.nn.functional.scaled_dot_product_attention("

@@ -235,6 +235,7 @@ def test_imports_are_relocated(old, new):
     assert relocate(old, "problem/problem.py", {"workbench": "runtime.api", "tables": "problem.tables"}) == new
 
 
+@pytest.mark.slow
 def test_a_kernelbench_task_as_a_solution_and_as_a_package(tuned, tmp_path, open_evaluator, monkeypatch):
     run = tuned(EXPORTS / "scale_task.py", EXPORTS / "scale_kernel.py")
     source = workbench.export(run, tmp_path, format="kernelbench").path.read_text()

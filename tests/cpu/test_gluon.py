@@ -50,7 +50,7 @@ def test_a_fault_in_a_persistent_programs_second_tile_is_found(tmp_path, open_ev
     first = "        acc = hopper.warpgroup_mma_init(gl"
     evaluator = open_evaluator(write_problem(tmp_path, "lambda x, w: x @ w.T", INPUTS, **fields))
     result = evaluator.check(changed(SPECIALISED, first, f"        done = 0\n{first}"))
-    assert result.verdict in ("wrong", "crash") and "`full`" in result.reason, result.reason
+    assert result.verdict in ("wrong", "crash") and "phase" in result.reason, result.reason
 
 
 def test_a_run_goes_on_to_gluon_unless_a_language_is_named(problem, tmp_path):

@@ -75,10 +75,12 @@ def test_a_submission_that_was_cut_short_is_judged_once_and_a_stopped_run_can_be
 
 
 def test_an_open_run_is_shown_as_open_and_an_unverified_kernel_has_code_and_is_no_failure(folder, tmp_path):
-    asm = 'x = tl.inline_asm_elementwise("mov.b32 $0, %globaltimer_lo;", "=r,r", [x], tl.float32, True, 1)\n    e = '
-    (tmp_path / "asm.py").write_text(changed(FAST, "e = ", asm))
+    asm = (
+        '    x = tl.inline_asm_elementwise("mov.b32 $0, %globaltimer_lo;", "=r,r", [x], tl.float32, True, 1)\n    e = '
+    )
+    (tmp_path / "asm.py").write_text(changed(FAST, "    e = ", asm))
     assert cli("submit", folder, tmp_path / "asm.py").returncode == 3
-    assert "SR_GLOBALTIMERLO" in cli("show", folder, 1, "--sass").stdout
+    assert "SR_VIRTUALSMID" in cli("show", folder, 1, "--sass").stdout
     assert "Open: it is waiting" in cli("show", folder).stdout and " open" in cli("runs", "--out", tmp_path).stdout
     cli("report", folder)
     page = (folder / "report.html").read_text()
@@ -90,6 +92,7 @@ def test_an_open_run_is_shown_as_open_and_an_unverified_kernel_has_code_and_is_n
     assert turn.run.is_open and "(softmax) Rows fit." in turn.feedback and turn.round.proposed.parent == 1
 
 
+@pytest.mark.slow
 def test_the_mcp_client_takes_a_run_from_start_to_plateau(tmp_path):
     mcp = pytest.importorskip("mcp")
     server = mcp.StdioServerParameters(

@@ -62,6 +62,7 @@ def long_matmul(folder, **fields):
     return write_problem(folder, "lambda a, b: a @ b", inputs, shapes='[{"k": 16384}]', **fields)
 
 
+@pytest.mark.slow
 def test_a_long_sum_in_order_passes_and_tf32_does_not(tmp_path, open_evaluator):
     evaluator = open_evaluator(long_matmul(tmp_path))
     in_order = evaluator.check(IN_ORDER)
@@ -90,6 +91,7 @@ def test_the_last_shipped_variant_of_each_language_passes_in_full(problem, open_
 
 @needs_shared
 @pytest.mark.parametrize("problem", ["softmax", "rmsnorm", "matmul", "attention"])
+@pytest.mark.slow
 def test_the_shared_cases_get_their_verdicts(problem, open_evaluator):
     evaluator = open_evaluator(SHARED / "judge" / problem, timeout_s=100)
     with (SHARED / "judge" / "cases.tsv").open() as file:

@@ -150,6 +150,7 @@ def wait_for(condition, process):
         time.sleep(0.005)
 
 
+@pytest.mark.slow
 def test_a_run_killed_at_any_moment_resumes_whole_and_pays_once(tmp_path):
     def logged(event, number):
         return any(f'"event":"{event}","round":{number},' in log.read_text() for log in tmp_path.glob("2*/log.jsonl"))

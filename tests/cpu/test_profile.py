@@ -201,6 +201,7 @@ def test_a_script_that_fails_or_is_too_short_gets_one_message(tmp_path, monkeypa
         launch.record(launch.ProfiledScript(tmp_path / "run.py", ["--size"], False), Plan(out=tmp_path / "out"))
 
 
+@pytest.mark.slow
 def test_a_stopped_script_cleans_up_and_its_waiting_thread_does_not_hang_the_command(tmp_path):
     (tmp_path / "run.py").write_text(
         "import sys, threading, torch\nthreading.Thread(target=threading.Event().wait).start()\n"

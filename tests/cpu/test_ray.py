@@ -29,6 +29,7 @@ def sealed(scenario, folder):
     return json.loads(result.stdout), printed, workbench.open_run("latest", folder / "results")
 
 
+@pytest.mark.slow
 def test_a_run_survives_the_loss_of_a_node_with_the_verdicts_of_a_run_without_ray(tmp_path, softmax, monkeypatch):
     found, printed, run = sealed("two_nodes", tmp_path)
     assert printed.count("A worker was lost") == 1 and "No GPU on the cluster" in printed

@@ -106,6 +106,7 @@ def test_the_self_test_fails_a_broken_stopwatch(times_us, agrees):
     assert TimerRow(nominal_us=5, times_us=times_us).agrees == agrees
 
 
+@pytest.mark.slow
 def test_it_carries_on_past_failures_and_keeps_each_time_beside_its_estimate(gpu, tmp_path):
     problem = (SOFTMAX / "problem.py").read_text()
     for name, source in {

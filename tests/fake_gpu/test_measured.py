@@ -100,6 +100,7 @@ def test_a_measured_run(gpu, tmp_path):
     assert {each["locked"] for each in since if each["event"] == "compile"} == {False}
 
 
+@pytest.mark.slow
 def test_faults_that_only_the_device_shows_on_two_jobs_with_a_broken_card_and_a_refused_ncu(gpu, tmp_path):
     gpu |= {"CUDA_VISIBLE_DEVICES": "3,1", "CUDA_STAND_IN_BROKEN": "1"}
     overrun = changed(
@@ -138,6 +139,7 @@ def test_faults_that_only_the_device_shows_on_two_jobs_with_a_broken_card_and_a_
     assert run.result.shapes[0].health.sm_clock_mhz == (1003, 1003)
 
 
+@pytest.mark.slow
 def test_a_backward_pass_is_timed_on_both_sides_and_a_hot_card_marks_the_time(gpu, tmp_path):
     (tmp_path / "kernel.py").write_text(PRODUCT)
     result = cli("bench", product_problem(tmp_path), tmp_path / "kernel.py", "--json", **gpu, CUDA_STAND_IN_HOT="0")
@@ -148,6 +150,7 @@ def test_a_backward_pass_is_timed_on_both_sides_and_a_hot_card_marks_the_time(gp
     assert "clocks were cut (heat)" in " ".join(result.data["warnings"])
 
 
+@pytest.mark.slow
 def test_a_time_below_the_roofline_is_rejected(gpu):
     result = cli("bench", SOFTMAX, SOFTMAX / "fast.py", "--json", **gpu, CUDA_STAND_IN_FLAW="clock")
     assert (result.returncode, result.data["verdict"]) == (1, "rejected") and "escapes the clock" in result.data[
@@ -155,6 +158,7 @@ def test_a_time_below_the_roofline_is_rejected(gpu):
     ]
 
 
+@pytest.mark.slow
 def test_a_gpu_that_torch_cannot_use_is_an_error_before_any_paid_call(gpu, tmp_path):
     with ModelServer([]) as server:
         arguments = ["--agent", "openai:scripted", "--base-url", server.url, "--out", tmp_path / "out"]
@@ -163,6 +167,7 @@ def test_a_gpu_that_torch_cannot_use_is_an_error_before_any_paid_call(gpu, tmp_p
     assert "cannot use it" in result.stderr and "driver on your system is too old" in result.stderr
 
 
+@pytest.mark.slow
 def test_every_autotune_config_of_a_kernel_that_cannot_be_interpreted_is_judged_on_the_device(gpu, tmp_path):
     inline = (
         '    x = tl.inline_asm_elementwise("mov.b32 $0, $1; pmevent 1;", "=r,r", [x], tl.float32, True, 1)\n    e = '
@@ -174,6 +179,7 @@ def test_every_autotune_config_of_a_kernel_that_cannot_be_interpreted_is_judged_
     assert result.data["verdict"] == "wrong" and "config number 1 of @triton.autotune" in result.data["reason"]
 
 
+@pytest.mark.slow
 def test_a_kill_under_ncu_keeps_the_time_of_the_round(gpu, tmp_path):
     install_tool(tmp_path, "ncu", "import os, signal\nos.kill(os.getppid(), signal.SIGKILL)")
     (tmp_path / "kernel.py").write_text(changed(FAST, "return y", "torch.cuda.synchronize()\n    return y"))
@@ -215,6 +221,7 @@ def test_a_workers_memory_limit_has_a_floor(softmax, monkeypatch, total_gib, lim
         assert worker._memory_limit == limit_gib * 2**30
 
 
+@pytest.mark.slow
 def test_a_library_call_runs_on_the_device_and_its_share_is_measured(gpu, tmp_path):
     (tmp_path / "kernel.py").write_text(LINEAR)
     result = cli(

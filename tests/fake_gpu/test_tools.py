@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pytest
 import torch
 import torch._dynamo
 from stand_in_tools import STAND_IN, install_ncu, install_tool
@@ -11,6 +12,7 @@ from support import FAST, FORMAT_1, ROOT, SOFTMAX, cli
 from workbench.packaging.runtime.operator import _slower_sizes
 
 
+@pytest.mark.slow
 def test_nsys_records_the_steps_and_ncu_puts_the_top_kernel_on_the_roofline(tmp_path, gpu):
     install_ncu(tmp_path)
     install_tool(tmp_path, "nsys", (STAND_IN / "nsys.py").read_text())
@@ -25,6 +27,7 @@ def test_nsys_records_the_steps_and_ncu_puts_the_top_kernel_on_the_roofline(tmp_
     assert done.data["ncu"]["kernels"][0]["roofline"] and (tmp_path / "out" / "trace.roofline.png").is_file()
 
 
+@pytest.mark.slow
 def test_inspect_takes_its_lines_from_ncus_samples(tmp_path, gpu):
     install_ncu(tmp_path)
     lines = cli("inspect", SOFTMAX, SOFTMAX / "fast.py", "--json", **gpu).data["lines"]
@@ -32,6 +35,7 @@ def test_inspect_takes_its_lines_from_ncus_samples(tmp_path, gpu):
     assert all(each["why"].endswith("(barrier)") and each["code"] in FAST for each in lines)
 
 
+@pytest.mark.slow
 def test_an_estimated_run_is_measured_on_a_gpu_and_then_watched(tmp_path):
     gpu = {"PYTHONPATH": str(STAND_IN), "CUDA_VISIBLE_DEVICES": "0", "PATH": "/usr/bin:/bin"}
     shutil.copytree(FORMAT_1, tmp_path / "results" / "run")
@@ -54,6 +58,7 @@ def test_an_estimated_run_is_measured_on_a_gpu_and_then_watched(tmp_path):
     assert len(kernel["now"]["shapes"][0]["samples_us"]) == 30
 
 
+@pytest.mark.slow
 def test_with_a_gpu_the_operator_is_measured_and_falls_back_where_it_lost(tmp_path, monkeypatch):
     """The stand-in interprets kernels, so PyTorch wins."""
     stand_in = {"PYTHONPATH": f"{ROOT / 'tests' / 'stand_in_gpu'}:{ROOT}"}

@@ -102,6 +102,8 @@ def test_a_run_that_was_cut_short_reports(lines, folder):
     log = folder / "log.jsonl"
     log.write_text("".join(log.read_text().splitlines(keepends=True)[:lines]))
     (folder / "best.py").unlink()
+    for later in sorted((folder / "rounds").iterdir())[(lines + 1) // 2 :]:  # A kill comes before these are made.
+        shutil.rmtree(later)
     text = Page(write_report(Run(folder)).read_text()).text
     assert "Not finished" in text and ("No kernel has passed" in text) == (lines < 2)
 

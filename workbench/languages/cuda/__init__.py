@@ -22,11 +22,11 @@ class Cuda(Language):
         launch.intercept(on_launch, pause, gpu)
 
     def carried_modules(self) -> list[ModuleType]:
-        from workbench import caches, errors
+        from workbench import caches, errors, scratch
         from workbench.languages import faults
         from workbench.languages.cuda import api, cache, driver, nvrtc, request, signature, source, tensor_map
 
-        return [api, cache, driver, nvrtc, request, signature, source, tensor_map, faults, errors, caches]
+        return [api, cache, driver, nvrtc, request, signature, source, tensor_map, faults, errors, caches, scratch]
 
     def carried_files(self) -> list[str]:
         return ["native/standard.h"]
