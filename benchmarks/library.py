@@ -2,7 +2,7 @@
 
     python benchmarks/library.py [--check] [PROBLEM ...]
 
-Exits 1 if a run has no passing best, if the best spills or leaves the tensor cores out of a matrix product, or if any
+Exits 1 if a run has no passing best, if the best spills or leaves the tensor cores out of its own product, or if any
 kernel that was judged did not pass. With --check, every start and variant is judged, not only those that a run reaches.
 """
 
@@ -41,7 +41,7 @@ def report(name: str, file: Path, run: Run) -> Iterator[str]:
     if spill_bytes:
         yield f"{best} spills"
     problem = load_file(file)
-    if outline(problem, problem.shapes[0]).work.matrix_bits and not tensor_cores:
+    if outline(problem, problem.shapes[0]).work.matrix_bits and not tensor_cores and "library" not in problem.allow:
         yield f"{best} does not use the tensor cores"
 
 
