@@ -80,7 +80,7 @@ def test_an_open_run_is_shown_as_open_and_an_unverified_kernel_has_code_and_is_n
     )
     (tmp_path / "asm.py").write_text(changed(FAST, "    e = ", asm))
     assert cli("submit", folder, tmp_path / "asm.py").returncode == 3
-    assert "SR_VIRTUALSMID" in cli("show", folder, 1, "--sass").stdout
+    assert "SR_GLOBALTIMERLO" in cli("show", folder, 1, "--sass").stdout
     assert "Open: it is waiting" in cli("show", folder).stdout and " open" in cli("runs", "--out", tmp_path).stdout
     cli("report", folder)
     page = (folder / "report.html").read_text()
