@@ -16,8 +16,9 @@ FAULTS = {
     "no arrival": (
         ("mbarrier.arrive(free.index((done + STAGES - 1) % STAGES), pred=start > 0)", "pass"),
         "crash",
-        "a deadlock",
+        "of line 87's `barriers`[0]",
     ),
+    "deadlock": (("(done // STAGES + 1) % 2", "done // STAGES % 2"), "crash", "a deadlock"),
     "early release": (("warpgroup_mma_wait(1,", "warpgroup_mma_wait(2,"), "wrong", "the wgmma at line"),
     "few bytes": ((" + w.block_type.nbytes", ""), ("wrong", "crash"), "bytes"),
     "early reuse": (("tma.store_wait(0)\n            staged", "staged"), "wrong", "the TMA store at line"),

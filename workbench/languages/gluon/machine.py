@@ -144,7 +144,9 @@ class ExplicitMachine(IrMachine):
         if op.row not in self._lowering.offsets:  # Nothing uses it.
             return None
         name = re.sub(r"(_\d+)+$", "", op.results[0][1:])
-        view = self._view(op, f"the buffer of line {op.line}" if name.isdigit() else f"`{name}`", op.types[-1])
+        owner = f"line {op.caller}'s " * (op.caller != op.line)  # A helper gives all that it allocates one name.
+        name = f"the buffer of line {op.caller}" if name.isdigit() else f"{owner}`{name}`"
+        view = self._view(op, name, op.types[-1])
         self.clear(view)
         if initial:
             self._store_tile(op, initial[0], view)

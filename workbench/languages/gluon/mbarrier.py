@@ -113,7 +113,7 @@ class Mbarrier:
             f"waits for parity {parity} of {self.name}, but line {phase.parts[-1].op.line} can end a phase of parity "
             f"{1 - parity} before this wait begins. The wait then hangs, or else it passes on an earlier phase: a "
             "wrong phase. The parity flips each time that a barrier is used, and whoever signals a barrier must not "
-            "get two phases ahead of those who wait."
+            "get two phases ahead of those who wait, as it can if a wait of its own is missing."
         )
         fault.line = wait.op.line
         return fault
