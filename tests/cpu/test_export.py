@@ -318,7 +318,8 @@ def test_an_exports_floors_admit_the_noise_of_a_result_that_cancels(tmp_path):
 
 
 def test_one_file_and_a_repository_for_the_hub(tmp_path):
-    alone = runpy.run_path(str(workbench.export(FORMAT_1, tmp_path, format="file").path))
+    alone = runpy.run_path(str(workbench.export(FORMAT_1, tmp_path / "mine.py", format="file").path))
+    assert (tmp_path / "mine.py").is_file()
     x = torch.randn(3, 40).to(getattr(torch, alone["JUDGED"][0][1].removeprefix("torch.")))
     with interpreting():
         torch.testing.assert_close(alone["run"](x), x.softmax(-1))

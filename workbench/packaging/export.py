@@ -69,7 +69,7 @@ def export(
     is_package = format in ("package", "hub")
     winner, out = winner_of(_opened(run)), Path(out)
     if out.exists() and not out.is_dir():
-        raise UserError(f"{out} is a file. Give a folder as --out.")
+        raise UserError(f"{out} is a file, and is left as it is. Give a folder as --out.")
     scratch.clear(out)
     if is_package and out.exists() and any(out.iterdir()):
         raise UserError(f"{out} is not empty, and is left as it is. Remove it, or give a new folder as --out.")
@@ -85,7 +85,8 @@ def export(
             packages.check_package_name(name)
         problem = load_file((winner.run.folder / "problem" / "problem.py").resolve())
         if format == "file":
-            file = _new_file(out / f"{name or packages.function_name(winner.run.info.problem)}.py")
+            stem = name or packages.function_name(winner.run.info.problem)
+            file = _new_file(out if out.suffix == ".py" else out / f"{stem}.py")
             write_file(file, other_forms.one_file(winner, problem))
             return Export(winner, file)
         if server is None:
