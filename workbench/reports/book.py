@@ -63,11 +63,12 @@ def _section(runs: list[Run]) -> IndexSection:
     rows = []
     for run in ranked + [run for run in runs if run not in results]:
         control, usage = controls.get(run.settings.language), run.usage
+        languages = {each.language for each in results[run].kernels} if run in results else set()
         rows.append(
             [
                 run.folder.name,
                 " then ".join(run.agents),
-                run.settings.language,
+                ", ".join(sorted(languages)) or run.settings.language,
                 *_figures(run, results.get(run)),
                 "control" if run is control else _against(results[control] if control else None, results.get(run)),
                 f"{sum(each.outcome == 'pass' for each in run.rounds if each.number)} of {run.agent_rounds}",
