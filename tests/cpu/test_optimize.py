@@ -45,10 +45,11 @@ def gradients(model, forward=None):
 def test_a_script_becomes_a_package(made, monkeypatch, tmp_path, subtests):
     """The parts share one test, so that only one worker has to make the package."""
     folder, report = made
-    for check in (the_report, the_patched_model, the_loss_curve, compiled_and_checkpointed, planted_faults, on_a_gpu):
+    uses = (the_patched_model, a_script_that_applies_it, the_loss_curve, compiled_and_checkpointed)
+    for check in (the_report, *uses, planted_faults, on_a_gpu):
         with subtests.test(check.__name__), monkeypatch.context() as patches:
             patches.chdir(folder)
-            patches.setenv("TRITON_INTERPRET", "1") if check not in (planted_faults, on_a_gpu) else None
+            patches.setenv("TRITON_INTERPRET", "1") if check in uses else None
             with packing.imported(folder / "my-kernels" / "my_kernels") as package:
                 check(report=report, package=package, monkeypatch=patches, tmp_path=tmp_path)
 
@@ -66,6 +67,7 @@ def the_report(report, **_):
     assert report["step_us"]["after"] < report["step_us"]["before"]
     text = Path("my-kernels/README.md").read_text()
     assert all(f"(../{each['run']}/README.md)" in text for each in report["regions"]) and "Nothing was measured" in text
+    assert "By estimate, the package is faster than eager PyTorch" in text
     alone = "import sys; sys.modules['workbench'] = None; import my_kernels.kernels.rope"
     subprocess.run([sys.executable, "-Bc", alone], check=True, cwd="my-kernels", env=environment())
 
@@ -85,6 +87,16 @@ def the_patched_model(package, **_):
     before = handle.stats()
     gradients(model)
     assert handle.stats() == before
+
+
+def a_script_that_applies_it(package, tmp_path, **_):
+    (script := tmp_path / "applies.py").write_text(
+        f"import runpy, {package.__name__} as kernels, torch\n"
+        f"model = runpy.run_path({str(DECODER)!r})['Decoder'](layers=1)\n"
+        "kernels.apply(model)\nmodel(torch.ones(1, 2).long()).sum().backward()"
+    )
+    model = capture.of_a_script(script, []).model
+    assert not any("forward" in vars(each) for each in model.modules()) and package.apply(model).patches
 
 
 def the_loss_curve(package, **_):
@@ -117,7 +129,11 @@ def planted_faults(monkeypatch, tmp_path, **_):
     copied = shutil.copytree("my-kernels", tmp_path / "my-kernels")
     assert api.check(DECODER, ["1"], copied).ok
     kernel = copied / "my_kernels" / "kernels" / "swiglu.py"
-    kernel.write_text(changed(kernel.read_text(), *WRONG))
+    right = kernel.read_text()
+    kernel.write_text(right.replace("at < size", "at < size // 64 * 64"))  # Right for an even number of rows.
+    found = api.check(DECODER, ["1"], copied)
+    assert not found.ok and "swiglu.py has been edited, and the judge's verdict on it is `wrong`" in found.reason
+    kernel.write_text(changed(right, *WRONG))
     found = api.check(DECODER, ["1"], copied)
     assert not found.ok and "the gradient of blocks.0.up.weight" in found.reason
     with pytest.raises(UserError, match=r"swiglu\.py has been edited.*--check"):
@@ -180,7 +196,8 @@ def test_a_model_with_nothing_to_gain_or_to_trace_stays_as_it_was(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("torch", "would hide"), ("1st", "cannot name"), ("taken", "no empty folder")]
+    ("name", "words"),
+    [("torch", "would hide"), ("1st", "cannot name"), ("taken", "not an empty folder"), ("run", "would find")],
 )
 def test_a_bad_folder_is_refused_before_the_script_runs(tmp_path, name, words):
     (tmp_path / "taken").mkdir()

@@ -162,6 +162,22 @@ def test_logits_that_are_read_are_computed_with_their_gradient():
     torch.testing.assert_close(model.head.weight.grad, original.head.weight.grad)
 
 
+@pytest.mark.parametrize("targets", [torch.arange(10), torch.full((10,), -100)], ids=["some", "all ignored"])
+def test_the_loss_its_step_and_logits_read_after_it_are_pytorchs(targets):
+    def trained(model):
+        logits = model(tokens)
+        (loss := F.cross_entropy(logits.flatten(0, 1), targets)).backward()
+        torch.optim.SGD(model.parameters(), 1).step()
+        return loss, logits + 0, model.head.weight
+
+    script = runpy.run_path(str(DECODER))
+    found, model, tokens = ranked(capture.of_a_script(DECODER, [])), script["Decoder"](), torch.randint(96, (2, 5))
+    expected = trained(copy.deepcopy(model))
+    with patched(model, found) as handle:
+        torch.testing.assert_close(trained(model), expected, equal_nan=True)
+    assert handle.stats()["linear_cross_entropy"]["kernel"] == 1
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [

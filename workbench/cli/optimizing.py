@@ -81,7 +81,7 @@ def optimize(
         screen.say(line, "yellow")
     screen.say(result.parity.verdict, "bold")
     screen.table(result.step_table())
-    screen.say(result.method)
+    screen.say(f"{result.conclusion} {result.method}".lstrip())
     if result.package:
         place = str(package) if package.is_absolute() else f"./{package}"
         screen.verbatim(f"\nReport:  {package / 'README.md'}")

@@ -10,10 +10,13 @@ from typing import Any
 
 import torch
 
+from workbench import scratch
 from workbench.errors import UserError
+from workbench.evaluation.evaluate import evaluate
 from workbench.harness.gpu_lock import GpuLock
 from workbench.languages import registry
 from workbench.optimizing import budgeting, capture, costs, measuring, packing
+from workbench.optimizing.observing import Observation
 from workbench.optimizing.parity import Checker, Parity
 from workbench.optimizing.ranking import LEAST_SHARE, MOST_REGIONS, RankedRegions, rank
 from workbench.optimizing.regions import Region
@@ -21,9 +24,11 @@ from workbench.optimizing.results import Change, Optimization, RegionResult, Ste
 from workbench.optimizing.runtime import applying
 from workbench.optimizing.runtime.kernels import Kernel
 from workbench.optimizing.steps import ModelStep
+from workbench.optimizing.survey import ForwardSurvey
 from workbench.packaging.winner import Winner, winner_of
 from workbench.records import Progress, Usage, quiet
 from workbench.runs.reader import RESULTS, Run
+from workbench.runs.writer import write_file
 from workbench.text import one_line, read_source
 from workbench.tuning.suite import Suite, TaskResult
 
@@ -59,6 +64,8 @@ def optimize(
     """
     _check_input(model, settings)
     written, settings = packing.ModelPackage(Path(package).absolute()), settings | {"language": registry.DEFAULT}
+    if isinstance(model, str | os.PathLike) and (twin := Path(model).with_name(f"{written.module}.py")).exists():
+        raise UserError(f"`import {written.module}` would find {twin}, and not the package. Choose another --package.")
     with written.reserved(), contextlib.closing(Suite([], Path(out), settings, ray, announce, progress)) as suite:
         announce(suite.target.announcement)
         announce(f"Agent: {suite.agent_description}.")
@@ -79,7 +86,10 @@ def optimize(
 
 
 def check(script: Path, arguments: list[str], package: Path, progress: Progress = quiet) -> Parity:
-    """Compares the script's model, patched by a package as it now is on disk, with the original."""
+    """Compares the script's model, patched by a package as it now is on disk, with the original.
+
+    One batch says little about a kernel's other sizes, so each kernel that has been edited also goes to the judge.
+    """
     _check_input(script, {})
     if not (written := packing.ModelPackage(package.absolute())).exists:
         raise UserError(f"{package} holds no package. Leave out --check to write one.")
@@ -89,6 +99,16 @@ def check(script: Path, arguments: list[str], package: Path, progress: Progress 
         found = Checker(step).check(functools.partial(_applier(module, step), None))
     if found.ok and found.unreached:
         return found.model_copy(update={"ok": False, "reason": f"The model never calls {', '.join(found.unreached)}."})
+    edited = written.edited() if found.ok else []
+    for region in Observation(step, ForwardSurvey(step, contextlib.nullcontext())).regions if edited else ():
+        if (kernel := written.kernel_of(region)) in edited:
+            with scratch.Folder() as temporary:
+                write_file(problem := Path(temporary, region.name, "problem.py"), region.problem_text)
+                judged = evaluate(problem, kernel, timed=False, progress=progress)
+            said = f"{kernel.name} has been edited, and the judge's verdict on it is `{judged.verdict}`."
+            if judged.verdict != "pass":
+                return Parity(ok=False, reason=f"{said} {judged.reason}")
+            found = found.model_copy(update={"reason": f"{found.reason} {said}"})
     return found
 
 

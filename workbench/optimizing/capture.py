@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from workbench.errors import UserError
+from workbench.optimizing.runtime.applying import SWITCH
 from workbench.optimizing.steps import Earlier, ModelCall, ModelStep, TorchDefaults, snapshot, tensors_in
 from workbench.profiling.recording import private
 from workbench.profiling.recording.lines import place_of_error
@@ -93,6 +94,7 @@ def of_a_script(script: Path, arguments: list[str]) -> ModelStep:
     """Runs the script in this process. It ends at its first backward pass, so it has neither trained nor saved."""
     watcher, before, defaults = StepWatcher(), (sys.argv, Path.cwd()), TorchDefaults.now()
     sys.argv = [str(script), *arguments]
+    switch, os.environ[SWITCH] = os.environ.get(SWITCH, ""), "0"  # The script may already apply a package.
     sys.path.insert(0, str(script.resolve().parent))
     random.seed(0)  # A resumed command must see the same batch, whose sizes are part of each problem.
     numpy.random.seed(0)
@@ -111,9 +113,8 @@ def of_a_script(script: Path, arguments: list[str]) -> ModelStep:
         pass
     except SystemExit as error:
         if error.code:
-            raise UserError(
-                f"{script} exited with {one_line(repr(error.code))}. Give its arguments after --."
-            ) from None
+            remedy = "Check the arguments after --" if arguments else "If it needs arguments, give them after --"
+            raise UserError(f"{script} exited with {one_line(repr(error.code))}. {remedy}.") from None
     except Exception as error:
         place = place_of_error(error)
         raise UserError(
@@ -121,7 +122,7 @@ def of_a_script(script: Path, arguments: list[str]) -> ModelStep:
             f"{one_line(str(error), 500).rstrip('.')}. Run it with python alone to see more."
         ) from None
     finally:
-        sys.argv = before[0]
+        sys.argv, os.environ[SWITCH] = before[0], switch
         os.chdir(before[1])
         defaults.restore()
     if watcher.step is None:

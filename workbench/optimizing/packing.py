@@ -66,11 +66,11 @@ class ModelPackage:
         folder, is_new = self.folder, not self.folder.exists()
         is_ours = self.exists or self.draft.parent.is_dir()
         if not (is_new or is_ours) and (not folder.is_dir() or any(folder.iterdir())):
-            raise UserError(f"{folder} is no empty folder, and is left as it is. Give a new folder as --package.")
-        if edited := self._edited():
+            raise UserError(f"{folder} is not an empty folder, and is left as it is. Give a new folder as --package.")
+        if edited := self.edited():
             raise UserError(
-                f"{edited} has been edited or added, and would be lost. Give --check to verify the package as it is, "
-                "or another --package."
+                f"{edited[0]} has been edited or added, and would be lost. Give --check to verify the package as it "
+                "is, or another --package."
             )
         check_writable(folder)
         self.draft.parent.mkdir(parents=True, exist_ok=True)
@@ -86,15 +86,18 @@ class ModelPackage:
                 if is_new and not any(folder.iterdir()):
                     folder.rmdir()
 
-    def _edited(self) -> Path | None:
+    def edited(self) -> list[Path]:
         if not self.exists:
-            return None
+            return []
         try:
             hashes = json.loads(read_source(self.home / _SPEC, "JSON"))["files"]
         except (ValueError, KeyError, TypeError):
-            return self.home / _SPEC
+            return [self.home / _SPEC]
         found = {name: self.home / name for name in catalog.python_files(self.home)}
-        return next((path for name, path in found.items() if hashes.get(name) != _hash(read_source(path))), None)
+        return [path for name, path in found.items() if hashes.get(name) != _hash(read_source(path))]
+
+    def kernel_of(self, region: Region) -> Path:
+        return self.home / "kernels" / f"{function_name(region.name)}.py"
 
     def write_draft(self, observation: Observation, winners: dict[Region, Winner], model: str) -> None:
         spec, forwards = observation.patches(list(winners))

@@ -32,8 +32,8 @@ class Parity(Record):
         if not self.tensors:
             return self.reason
         return (
-            f"The patched model {'agrees' if self.ok else 'does NOT agree'} with the original in {self.tensors} "
-            f"outputs and gradients, on a batch of {' x '.join(map(str, self.batch))}. {self.reason}"
+            f"The patched model {'agrees' if self.ok else 'does NOT agree'} with the original. {self.tensors} "
+            f"outputs and gradients were compared, on a batch of {' x '.join(map(str, self.batch))}. {self.reason}"
         )
 
 

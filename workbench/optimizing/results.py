@@ -2,7 +2,8 @@
 
 from workbench.optimizing.measuring import Measured
 from workbench.optimizing.parity import Parity
-from workbench.records import Evidence, Interval, Record, Table
+from workbench.records import EstimatedTime, Evidence, Interval, Record, Table
+from workbench.runs.wording import are_tied
 from workbench.text import format_time
 
 
@@ -62,7 +63,7 @@ class Optimization(Record):
                 str(each.calls),
                 "yes" * each.backward,
                 f"{each.share:.1%}",
-                each.start,
+                each.start.removeprefix("kernels/"),
                 "yes" if each.applied else "no",
             ]
             for each in self.regions
@@ -89,6 +90,23 @@ class Optimization(Record):
                 )
         time = ["time", "range", "peak MiB"] if self.measured else ["est. time", "range"]
         return ["one step", "launches", "MB moved", *time], rows
+
+    @property
+    def conclusion(self) -> str:
+        """A sentence on how the package's step compares with the other two, or nothing."""
+        times = {
+            key: EstimatedTime(time_us=getattr(self.step_us, key), range_us=span)
+            for key, span in self.step_us.ranges.items()
+        }
+        if not self.package:
+            return ""
+        parts, ours = [], times["after"]
+        for key, name in (("before", "eager PyTorch"), ("torch_compile", "torch.compile")):
+            if theirs := times.get(key):
+                ratio = theirs.time_us / ours.time_us
+                word = "tied with" if are_tied(ours, theirs) else "faster than" if ratio > 1 else "slower than"
+                parts.append(f"{word} {name} ({ratio:.2f}x its speed)")
+        return f"{'As measured' if self.measured else 'By estimate'}, the package is {', and '.join(parts)}."
 
     @property
     def method(self) -> str:

@@ -1,5 +1,6 @@
 """`apply`, and the handle that it returns."""
 
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,9 @@ from . import logits
 from .kernels import Kernel
 from .patching import Patches, digest, fingerprint, forward_of, rewritten, role_of
 from .sites import Site, Use
+
+SWITCH = "WORKBENCH_KERNELS"
+"""With this variable set to 0, `apply` leaves the model as it is."""
 
 
 class Handle:
@@ -39,6 +43,8 @@ def apply(
 ) -> Handle:
     """Patches the model for these kernels. `read` gives the source and the path of a rewritten forward."""
     handle, made, refusals = Handle(kernels), dict[tuple, Any](), dict[str, str]()
+    if os.environ.get(SWITCH) == "0":
+        return handle
     for path, module in model.named_modules():
         title = type(module).__qualname__
         try:

@@ -1,7 +1,6 @@
 """Puts off a model's output projection, so that a cross-entropy of it never needs all the logits at once."""
 
 import inspect
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -38,13 +37,12 @@ class Logits(torch.Tensor):
     x: torch.Tensor
     weight: torch.Tensor
     kernel: Kernel
-    version: int
     computed: torch.Tensor | None = None
 
     @staticmethod
     def of(x: torch.Tensor, weight: torch.Tensor, kernel: Kernel, dtype: torch.dtype) -> "Logits":
         made = _Placeholder.apply(x, weight, dtype).as_subclass(Logits)
-        made.x, made.weight, made.kernel, made.version = x, weight, kernel, weight._version
+        made.x, made.weight, made.kernel = x, weight, kernel
         return made
 
     @classmethod
@@ -64,11 +62,6 @@ class Logits(torch.Tensor):
 
     def _compute(self) -> torch.Tensor:
         if self.computed is None:
-            if self.weight._version != self.version:
-                warnings.warn(
-                    "The logits are first read after a step of the optimizer, so they have its new weights.",
-                    stacklevel=2,
-                )
             with torch.set_grad_enabled(self.requires_grad), torch.autocast(self.device.type, enabled=False):
                 self.computed = F.linear(self.x, self.weight).to(self.dtype)
         return self.computed
@@ -119,7 +112,10 @@ class Logits(torch.Tensor):
             return self.kernel.decline(reason)  # type: ignore[func-returns-value]
         if (results := self.kernel(tensors)) is None:
             return None
-        loss = results[0] / (target != IGNORED).sum() if given["reduction"] == "mean" else results[0]
+        loss = results[0]
+        if given["reduction"] == "mean":  # As in PyTorch, a mean over no tokens is NaN, and its gradients are 0.
+            counted = (target != IGNORED).sum()
+            loss = torch.where(counted > 0, loss / counted.clamp(min=1), torch.nan)
         return loss if torch.is_autocast_enabled(self.device.type) else loss.to(self.dtype)
 
 
@@ -135,6 +131,7 @@ def deferring(kernel: Kernel) -> Callable[..., torch.Tensor]:
         if dtype != tuned or type(self.weight) is not torch.nn.Parameter or list(self.weight.shape) != sizes:
             kernel.decline("a tensor has another type, dtype or size than was tuned")
             return F.linear(input, self.weight)
-        return Logits.of(input.to(dtype), self.weight.to(dtype), kernel, dtype)
+        # The logits may be first read after the optimizer's step, so they keep the weight as it is now.
+        return Logits.of(input.to(dtype), self.weight.to(dtype, copy=self.weight.requires_grad), kernel, dtype)
 
     return forward

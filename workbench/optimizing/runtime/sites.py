@@ -36,8 +36,10 @@ class Use:
             self.spec["sources"], self.kernel.spec["arguments"], self.dtypes, strict=True
         ):
             tensor = _at(values[source["value"]], source["path"])
-            if type(tensor) not in _PLAIN or tensor.dtype != dtype or tensor.dim() != len(source["order"]):
-                return [], None, "a tensor has another type, dtype or rank than was tuned"
+            if type(tensor) not in _PLAIN or tensor.dim() != len(source["order"]):
+                return [], None, "a tensor has another type or rank than was tuned"
+            if tensor.dtype != dtype:
+                return [], None, f"a tensor is {tensor.dtype}, and the kernel was tuned for {dtype}"
             if source["is_flattened"]:
                 leading = tensor.shape[:-1] if leading is None else leading
                 if tensor.shape[:-1] != leading:
