@@ -213,6 +213,7 @@ def test_a_small_load_beside_tma_copies_does_not_pass_for_an_unrolled_loop(open_
     assert int(re.search(r"(\d+) of the", found["vector_math"])[1]) >= 64  # A thread scales its 64 sums in each trip.
 
 
+@pytest.mark.skipif(triton.__version__.startswith("3.6"), reason="its machine code does not name a line's callers")
 def test_inlined_copies_of_one_loop_each_get_their_own_trips(open_evaluator):
     plain = (ROOT / "kernels" / "matmul" / "variants" / "2_tma.py").read_text()
     loop = plain[plain.index("    for start in range(0, k") : plain.index("    out_desc.store")]

@@ -45,8 +45,10 @@ def test_unpacking_and_a_trip_through_shared_memory_are_named_by_line(tmp_path, 
     with open_evaluator(folder) as evaluator:
         compiled = evaluator.inspect(PACKED, ir="ttgir", hot_only=True)
     found, unpacks, multiplies = {e.id: e for e in compiled.findings}, line_of(PACKED, ">>"), line_of(PACKED, "tl.dot")
-    assert (found["unpacking"].lines, found["shared_round_trip"].lines) == ([unpacks], [multiplies])
-    assert f"See line {unpacks}." in found["unpacking"].message and "reshape" in found["shared_round_trip"].advice
+    # Triton 3.6 converts the tile's layout and keeps it in registers. Later ones hand it over in shared memory.
+    moved, word = ("shared_round_trip", "reshape") if "local_alloc" in compiled.ir else ("layout_conversion", "layout")
+    assert (found["unpacking"].lines, found[moved].lines) == ([unpacks], [multiplies])
+    assert f"See line {unpacks}." in found["unpacking"].message and word in found[moved].advice
     assert not re.search("Fuse|exp2|reciprocal", " ".join(each.advice for each in compiled.findings))
     assert (compiled.lines[0].line, compiled.lines[0].why[:9]) == (unpacks, "unpacking")
     assert "#ttg.nvidia_mma<" in compiled.ir and "tt.func" not in compiled.ir and 0 < compiled.unexplained < 1
