@@ -223,3 +223,13 @@ def test_a_scripts_global_settings_hold_for_its_model_alone(tmp_path, encoding, 
     found = ranked(capture.of_a_script(tmp_path / "run.py", []))
     assert {(each.arguments[0].dtype, each.backward) for each in found.shares} == {(torch.float64, False)}
     assert (len(found.shares), TorchDefaults.now()) == (4, before)
+
+
+def test_a_16_bit_product_on_the_cpu_is_rounded_once_and_counted_as_it_was_called():
+    layer = torch.nn.Linear(64, 8).bfloat16().eval()
+    step = capture.of_examples(layer, x := torch.randn(4, 64).bfloat16())
+    with torch.profiler.profile(record_shapes=True) as recording, step.leaving_no_trace():
+        (found,) = step.run()
+    assert torch.equal(found, F.linear(x.float(), layer.weight.float(), layer.bias.float()).bfloat16())
+    assert any("addmm" in each.name and each.input_dtypes[0] == "float" for each in recording.events())
+    assert ranked(step).eager.total.launches == 1

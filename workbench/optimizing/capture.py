@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from workbench.errors import UserError
+from workbench.optimizing import cpu_products
 from workbench.optimizing.runtime.applying import SWITCH
 from workbench.optimizing.steps import Earlier, ModelCall, ModelStep, TorchDefaults, snapshot, tensors_in
 from workbench.profiling.recording import private
@@ -35,14 +36,16 @@ class StepWatcher(TorchFunctionMode):
         self._depth = self._calls = 0
         self._latest: ModelStep | None = None
         self._tensors: list[torch.Tensor] = []
+        self._in_the_model = contextlib.ExitStack()
 
     def before(self, module: torch.nn.Module, args: tuple) -> None:
         is_model = not self._depth and next(module.parameters(), None) is not None
         if is_model and not (self._latest and self._follows(args)):
             self._depth, self._tensors = 1, []
-            autocast = _autocast(next(module.parameters()).device.type)
+            autocast = _autocast((device := next(module.parameters()).device).type)
             call = ModelCall(snapshot(args), snapshot(_keywords_of_the_call()), autocast, torch.is_grad_enabled())
             self._latest = ModelStep(module, [call])
+            self._in_the_model.enter_context(cpu_products.on(device))
         elif self._depth:
             self._depth += 1
 
@@ -54,6 +57,8 @@ class StepWatcher(TorchFunctionMode):
         if not self._depth:
             return
         self._depth -= 1
+        if not self._depth:
+            self._in_the_model.close()
         if self._depth or result is None or self._latest is None:
             return
         self._tensors, self._calls = tensors_in(result), self._calls + 1

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from workbench.optimizing import cpu_products
+
 SMALL_BATCH, SMALL_LENGTH = 2, 8
 
 
@@ -128,7 +130,8 @@ class ModelStep:
         ours = TorchDefaults.now()
         try:
             self.defaults.restore()
-            with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+            gpus = [self.device] if self.device.type == "cuda" else []
+            with torch.random.fork_rng(devices=gpus), cpu_products.on(self.device):
                 yield
         finally:
             ours.restore()
