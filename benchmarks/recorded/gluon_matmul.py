@@ -13,14 +13,18 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from workbench import Problem
 
+# No name for these two is in every supported Triton.
+tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
+tma_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
+
 
 @gluon.jit
 def _fetch(a, b, a_ring, b_ring, landed, row, col, step, count, wanted):
     slot = count % a_ring.shape[0]
     start = step * a.block_shape[1]
     mbarrier.expect(landed.index(slot), a.block_type.nbytes + b.block_type.nbytes, pred=wanted)
-    tma.async_copy_global_to_shared(a, [row, start], landed.index(slot), a_ring.index(slot), pred=wanted)
-    tma.async_copy_global_to_shared(b, [start, col], landed.index(slot), b_ring.index(slot), pred=wanted)
+    tma_load(a, [row, start], landed.index(slot), a_ring.index(slot), pred=wanted)
+    tma_load(b, [start, col], landed.index(slot), b_ring.index(slot), pred=wanted)
 
 
 @gluon.jit
@@ -51,7 +55,7 @@ def _kernel(a, b, c, SLOTS: gl.constexpr, AHEAD: gl.constexpr, ASYNC: gl.constex
             total = hopper.warpgroup_mma_wait(0, deps=[total])
         staged = gl.allocate_shared_memory(c.dtype, [BLOCK_M, BLOCK_N], c.layout, total.to(c.dtype))
         hopper.fence_async_shared()
-        tma.async_copy_shared_to_global(c, [row, col], staged)
+        tma_store(c, [row, col], staged)
         tma.store_wait(0)
 
 

@@ -4,6 +4,7 @@ import csv
 
 import pytest
 from support import ROOT, SHARED, changed, cli, needs_shared, write_problem
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from workbench.hardware.gpus import GPUS
 from workbench.languages import registry
@@ -16,7 +17,7 @@ FAULTS = {
     "no arrival": (
         ("mbarrier.arrive(free.index((done + STAGES - 1) % STAGES), pred=start > 0)", "pass"),
         "crash",
-        "of line 87's `barriers`[0]",
+        "of line 90's `barriers`[0]",
     ),
     "deadlock": (("(done // STAGES + 1) % 2", "done // STAGES % 2"), "crash", "a deadlock"),
     "early release": (("warpgroup_mma_wait(1,", "warpgroup_mma_wait(2,"), "wrong", "the wgmma at line"),
@@ -77,5 +78,8 @@ def test_a_variant_says_which_gpus_it_is_for():
 def test_a_fence_between_partitions_is_needed(open_evaluator):
     with (SHARED / "hopper/cases.tsv").open() as table:
         (case,) = (row for row in csv.DictReader(table, delimiter="\t") if "no fence_async" in row["what it shows"])
-    result = open_evaluator(SHARED / "hopper/matmul").check((SHARED / "hopper" / case["file"]).read_text())
+    source = (SHARED / "hopper" / case["file"]).read_text()
+    for old, new in {"async_copy_global_to_shared": "async_load", "async_copy_shared_to_global": "async_store"}.items():
+        source = source.replace(old, new) if hasattr(tma, new) else source
+    result = open_evaluator(SHARED / "hopper/matmul").check(source)
     assert result.verdict == "wrong" and "a missing fence" in result.reason

@@ -19,6 +19,9 @@ BUILDS_ON = "6_overlap.py"
 ARCHITECTURES = [90]
 BLOCK, HALF, HEAD_DIM, STAGES = (gl.constexpr(size) for size in (128, 64, 128, 2))
 SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))
+# No name for these two is in every supported Triton.
+tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
+tma_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
 
 
 @gluon.jit
@@ -36,7 +39,7 @@ def _fill(ring, done, source, head, row):
     slot = done % buffers.shape[0]
     mbarrier.wait(free.index(slot), (done // buffers.shape[0] + 1) % 2)  # A fresh barrier passes a wait for 1.
     mbarrier.expect(full.index(slot), source.block_type.nbytes)
-    tma.async_copy_global_to_shared(source, [head, row, 0], full.index(slot), buffers.index(slot))
+    tma_load(source, [head, row, 0], full.index(slot), buffers.index(slot))
 
 
 @gluon.jit
@@ -111,7 +114,7 @@ def _consume(out, staged, q_ring, k_ring, v_ring, band, scale, SIDE: gl.constexp
         _release(v_ring, done)
     staged.reshape([HALF, HEAD_DIM]).store((acc * (1 / total)[:, None]).to(out.dtype))
     hopper.fence_async_shared()
-    tma.async_copy_shared_to_global(out, [head, first + SIDE * HALF, 0], staged)
+    tma_store(out, [head, first + SIDE * HALF, 0], staged)
     tma.store_wait(0)
 
 

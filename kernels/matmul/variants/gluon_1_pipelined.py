@@ -16,6 +16,9 @@ BUILDS_ON = "4_warp_specialised.py"
 ARCHITECTURES = [90]
 SPACE = {"STAGES": [3, 4]}
 BAND = gl.constexpr(16)
+# No name for these two is in every supported Triton.
+tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
+tma_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
 
 
 @gluon.jit
@@ -38,8 +41,8 @@ def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr):
 @gluon.jit
 def _fetch(x, w, x_ring, w_ring, landed, slot, row, col, start, wanted):
     mbarrier.expect(landed.index(slot), x.block_type.nbytes + w.block_type.nbytes, pred=wanted)
-    tma.async_copy_global_to_shared(x, [row, start], landed.index(slot), x_ring.index(slot), pred=wanted)
-    tma.async_copy_global_to_shared(w, [col, start], landed.index(slot), w_ring.index(slot), pred=wanted)
+    tma_load(x, [row, start], landed.index(slot), x_ring.index(slot), pred=wanted)
+    tma_load(w, [col, start], landed.index(slot), w_ring.index(slot), pred=wanted)
 
 
 @gluon.jit
@@ -68,7 +71,7 @@ def _matmul_kernel(
     # The ring is dead by now, so the compiler gives its memory to this buffer.
     staged = gl.allocate_shared_memory(out.dtype, [BLOCK_M, BLOCK_N], out.layout, total.to(out.dtype))
     hopper.fence_async_shared()
-    tma.async_copy_shared_to_global(out, [row, col], staged)
+    tma_store(out, [row, col], staged)
     tma.store_wait(0)
 
 

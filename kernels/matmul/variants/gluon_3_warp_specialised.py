@@ -18,6 +18,9 @@ BUILDS_ON = "gluon_2_persistent.py"
 ARCHITECTURES = [90]
 BLOCK_M, BLOCK_N, BLOCK_K, STAGES = (gl.constexpr(size) for size in (128, 256, 64, 4))
 BAND = gl.constexpr(16)
+# No name for these two is in every supported Triton.
+tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
+tma_store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
 
 
 @gluon.jit
@@ -46,8 +49,8 @@ def _produce(x, w, x_ring, w_ring, full, free):
             slot = done % STAGES
             mbarrier.wait(free.index(slot), (done // STAGES + 1) % 2)
             mbarrier.expect(full.index(slot), x.block_type.nbytes + w.block_type.nbytes)
-            tma.async_copy_global_to_shared(x, [row, start], full.index(slot), x_ring.index(slot))
-            tma.async_copy_global_to_shared(w, [col, start], full.index(slot), w_ring.index(slot))
+            tma_load(x, [row, start], full.index(slot), x_ring.index(slot))
+            tma_load(w, [col, start], full.index(slot), w_ring.index(slot))
             done += 1
 
 
@@ -74,7 +77,7 @@ def _consume(out, k, x_ring, w_ring, staged, full, free, TOP: gl.constexpr):
             tma.store_wait(0)
             staged.store(halves[side])
             hopper.fence_async_shared()
-            tma.async_copy_shared_to_global(out, [row + TOP, col + side * (BLOCK_N // 2)], staged)
+            tma_store(out, [row + TOP, col + side * (BLOCK_N // 2)], staged)
     tma.store_wait(0)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from workbench.languages.faults import DoesNotFit
 from workbench.languages.launch import Buffer, Buffers
 from workbench.languages.triton import access, formats, ir
-from workbench.languages.triton.hooks import TritonRequest
+from workbench.languages.triton.hooks import TritonRequest, first_ir
 from workbench.languages.triton.interpreter import Bound
 from workbench.languages.triton.memory import Memory
 
@@ -19,7 +19,7 @@ _parse = functools.cache(ir.parse)
 def bind(launch: TritonRequest, buffers: Buffers) -> Bound:
     if not all(0 <= size <= most for size, most in zip(launch.grid, MAX_GRID, strict=True)):
         raise DoesNotFit(f"the grid {launch.grid} is outside the GPU's limits, {MAX_GRID}. Put large sizes on axis 0.")
-    module, memory = _parse(launch.kernel.asm[launch.kernel.src.ext]), Memory()
+    module, memory = _parse(launch.kernel.asm[first_ir(launch.kernel.src)]), Memory()
 
     def pointer(name: str, value: Any) -> np.ndarray:
         tensor = getattr(value, "base", value)

@@ -146,6 +146,11 @@ def sass_of(cubin: bytes, **options: Any) -> MachineCode:
     return sass.read(cubin, nvdisasm=tools.nvdisasm.path, cuobjdump=tools.cuobjdump.path, **options)
 
 
+def first_ir(source: Any) -> str:
+    """Returns the stage whose IR is interpreted. Triton 3.9 gives Gluon an earlier one, with nothing inlined yet."""
+    return "ttgir" if source.ext == "glir" else source.ext
+
+
 class _FrontEndKernel:
     """A kernel compiled only to its first IR. The rest of the compiler runs if the candidate reads its metadata."""
 
@@ -160,7 +165,8 @@ class _FrontEndKernel:
         backend.add_stages(stages, parsed, source.language)
         self.src, self.name, self.asm, self.finish = source, source.name, {}, functools.cache(finish)
         functions, modules = backend.get_codegen_implementation(parsed), backend.get_module_map()
-        self.asm[source.ext] = str(stages[source.ext](source.make_ir(target, parsed, functions, modules, context), {}))
+        stage = first_ir(source)
+        self.asm[stage] = str(stages[stage](source.make_ir(target, parsed, functions, modules, context), {}))
 
     def _init_handles(self) -> None:
         pass
@@ -225,7 +231,7 @@ def intercept(pause: Pause, *, front_end_only: bool) -> None:
 
     def run(kernel: Any) -> Callable[..., None]:
         start = launcher(kernel) if isinstance(kernel, CompiledKernel) else lambda *_: None
-        return lambda *raw: listeners[kernel.src.ext](as_request(kernel, raw, lambda: on_behalf(start, *raw)))
+        return lambda *raw: listeners[first_ir(kernel.src)](as_request(kernel, raw, lambda: on_behalf(start, *raw)))
 
     triton.compiler.compile = compile_kernel
     CompiledKernel._init_handles = load_kernel
