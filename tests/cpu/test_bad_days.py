@@ -113,6 +113,7 @@ def test_a_broken_package_is_named(tmp_path):
     assert result.returncode == 2 and f"{sys.executable} is broken: libnvrtc" in result.stderr
 
 
+@pytest.mark.slow
 def test_replies_of_ten_megabytes_and_odd_kernels_cost_a_round_at_most(tune):
     filling = "x = [1, 2]  # and on\n" * 500_000
     odd = "# coding: klingon\ndef run(x): '\0\xe9'\n"

@@ -42,6 +42,7 @@ def gradients(model, forward=None):
     return torch.cat([each.grad.flatten() for each in model.parameters()])
 
 
+@pytest.mark.slow
 def test_a_script_becomes_a_package(made, monkeypatch, tmp_path, subtests):
     """The parts share one test, so that only one worker has to make the package."""
     folder, report = made

@@ -124,6 +124,7 @@ class FakeMeter(Meter):
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("kernels/*/problem.py")), ids=lambda file: file.parent.name)
+@pytest.mark.slow
 def test_a_full_shape_evaluation_stays_under_40_gb(file, monkeypatch):
     """The judge's peak on fake tensors, with attention unfused, plus the answers it keeps and the two workers."""
     oracle = oracle_for(file)

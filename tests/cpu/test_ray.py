@@ -44,6 +44,7 @@ def test_a_run_survives_the_loss_of_a_node_with_the_verdicts_of_a_run_without_ra
     assert [run.evaluation(number) for number in range(5)] == [plain.evaluation(number) for number in range(5)]
 
 
+@pytest.mark.slow
 def test_a_local_cluster_keeps_to_loopback_and_leaves_nothing_behind(tmp_path):
     found, _, run = sealed("local", tmp_path)
     assert (found["keys"], found["unroutable"], [each.outcome for each in run.rounds]) == (1, 0, ["pass", "wrong"])

@@ -130,6 +130,7 @@ def test_it_finds_the_one_corner_that_works():
     assert all(time_of(minimize(TILES[::-1], time_of, budget=20, seed=seed)) for seed in range(8))
 
 
+@pytest.mark.slow
 def test_a_long_search_reaches_every_config():
     best, asked = trace(TILES[-160:], bowl, budget=1000, seed=0)
     assert bowl(best) == 1 and len(set(map(repr, asked))) == len(asked) == 160
