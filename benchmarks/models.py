@@ -68,7 +68,7 @@ def kills(folder: Path) -> bool:
 
     subprocess.run(command(DECODER, folder / "whole"), check=True, capture_output=True)
     chance, left = random.Random(0), 0
-    for moment in ("running ", ": compiling and checking", ": estimating", ": judging round 0", "comparing the whole"):
+    for moment in ("running ", ": compiling and checking", ": estimating", ": profiling", "comparing the whole"):
         marked = os.environ | {"CUDA_BENCHMARK_MARK": str(folder)}  # Child processes keep variables of this prefix.
         with psutil.Popen(
             command(DECODER, folder / "killed"), stderr=subprocess.PIPE, text=True, env=marked
