@@ -21,7 +21,7 @@ from workbench.problems.outline import outline
 from workbench.runs.reader import Run
 
 TIMEOUT_S = 900
-ROW = "{:20}{:10}{:28}{:>10}  {:11}{:>9}{:>8}  {}"
+ROW = "{:22}{:10}{:28}{:>10}  {:11}{:>9}{:>8}  {}"
 
 
 def report(name: str, file: Path, run: Run) -> Iterator[str]:
